@@ -10,7 +10,7 @@ import onnxruntime
 from onnxruntime.quantization import QuantType, quantize_static
 
 import requant
-from requant.graph.load import load
+from requant.frontend.load import load
 from requant.runtimes.session import loader_for
 
 _LAYERS = ["Conv", "Gemm", "MatMul"]

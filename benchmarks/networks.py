@@ -103,14 +103,14 @@ def minilm():
             vectors = np.concatenate([session(feed([window]))[0].mean(1) for window in windows])
             return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-        firsts, seconds = (embed(passage[part] for passage in passages) for part in (slice(30), slice(30, 60)))
-        return np.mean((firsts @ seconds.T).argmax(1) == np.arange(len(passages)))
+        firsts, seconds = (embed(edge[part] for edge in edges) for part in (slice(30), slice(30, 60)))
+        return np.mean((firsts @ seconds.T).argmax(1) == np.arange(len(edges)))
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
     texts = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in re.split(r"\n\n", topic))
     encoded = [tokenizer.encode(text, add_special_tokens=False, padding=None, truncation=None).ids for text in texts]
     long = [tokens for tokens in encoded if len(tokens) >= 60]
-    passages, stream = long[:200], [token for tokens in long[200:] for token in tokens]
+    edges, stream = long[:200], [token for tokens in long[200:] for token in tokens]
     windows = np.reshape(stream[: 36 * 126], (36, 126))
     trials = {"1 x 128 tokens": feed(windows[:1]), "4 x 32 tokens": feed(windows[:4, :30])}
     task = "how often the start of a paragraph of Python's manual finds its continuation among 200"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from pathlib import Path
 
-from requant.rules import TABLE, Kind, Rule, Scaling
+from requant.ops import TABLE, Kind, Rule, Scaling
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 _INTRODUCTION = """\

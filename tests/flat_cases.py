@@ -9,8 +9,8 @@ import onnx
 from graphs import codes, feeds, floats, graph, grid, run
 
 import requant
-from requant.emit.flatbuffer.dialect import CIRCLE, TFLITE
-from requant.emit.flatbuffer.serialize import read
+from requant.backends.tflite.dialect import CIRCLE, TFLITE
+from requant.backends.tflite.serialize import read
 
 
 class Case(NamedTuple):

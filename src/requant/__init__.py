@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from requant.errors import InputError, RequantError, VerificationError
 
 if TYPE_CHECKING:
-    from requant.comparison import verify
     from requant.inspection import inspect
-    from requant.operators import dequantize, quantize
     from requant.pipeline import optimize
+    from requant.qdq_ops import dequantize, quantize
     from requant.record import Report, Verification
     from requant.report.files import load_report, save_report
     from requant.result import Result
+    from requant.verification.comparison import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,13 +38,13 @@ __all__ = [
 
 # Importing onnx takes seconds, so nothing does until it is needed.
 _HOMES = {
-    "dequantize": "operators",
+    "dequantize": "qdq_ops",
     "inspect": "inspection",
     "load_report": "report.files",
     "optimize": "pipeline",
-    "quantize": "operators",
+    "quantize": "qdq_ops",
     "save_report": "report.files",
-    "verify": "comparison",
+    "verify": "verification.comparison",
     "Report": "record",
     "Result": "result",
     "Verification": "record",

@@ -13,16 +13,16 @@ import onnx
 import onnx_ir as ir
 
 from requant import progress, tuning
-from requant.emit import Format, find_format
-from requant.emit.artifact import Artifact
+from requant.backends import Format, find_format
+from requant.backends.artifact import Artifact
 from requant.errors import VerificationError
+from requant.frontend.inference import infer_operators
+from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
+from requant.frontend.normalize import flatten
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface, fix_input_shapes
-from requant.graph.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
 from requant.graph.lower import lowered_copy
-from requant.graph.normalize import flatten
 from requant.graph.shapes import infer_shapes
-from requant.operators import infer_operators
 from requant.options import Options, parse_allowances
 from requant.passes import stages
 from requant.passes.choices import Choices
@@ -30,8 +30,8 @@ from requant.passes.job import Job
 from requant.record import Fidelity, Report
 from requant.result import Result
 from requant.runtimes.samples import Samples, SampleSource
-from requant.runtimes.verification import Baseline
 from requant.targets import Target, load_target
+from requant.verification.baseline import Baseline
 
 
 def optimize(

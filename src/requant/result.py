@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from requant.emit.artifact import Artifact
+from requant.backends.artifact import Artifact
 from requant.graph.save import serialize
 from requant.record import Report
 

@@ -8,15 +8,15 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from requant import progress
-from requant.emit.artifact import Artifact
+from requant.backends.artifact import Artifact
 from requant.errors import InputError, RunError
 from requant.passes.choices import Choices, Site
 from requant.record import Finding
 from requant.runtimes import ort
 from requant.runtimes.session import Feed, Session
 from requant.runtimes.timing import time_interleaved
-from requant.runtimes.verification import Baseline
 from requant.targets import Target
+from requant.verification.baseline import Baseline
 
 _SECONDS = 0.3
 _ROUNDS = 3

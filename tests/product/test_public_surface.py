@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 import requant
-from requant.emit import FORMATS
+from requant.backends import FORMATS
 from requant.options import ALLOWANCES
 from requant.targets import load_target
 

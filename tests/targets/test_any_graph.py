@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import feeds, largest_error, optimized
-from grids.random_graphs import random_graph
+from random_graphs import random_graph
 
 CHIPS = {
     "npu": 'extends = "qnn"\nruntime = "onnxruntime-reference"',

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from requant.analysis.layers import Layer
 from requant.graph.constants import stored_of
 from requant.graph.nodes import attribute, grid_of, static_shape
 from requant.grid import INT32, Array
+from requant.ops.layers import Layer
 
 
 def largest_input(layer: Layer) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from requant.analysis.accumulator import accumulator_load
-from requant.analysis.layers import Layer
 from requant.graph.constants import is_constant
 from requant.graph.nodes import PAIR, attribute, grid_after, grid_of, name_of, op_of, readers
 from requant.grid import Grid
+from requant.ops.layers import Layer
 from requant.record import Finding
 from requant.targets import Target
 

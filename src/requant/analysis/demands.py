@@ -10,8 +10,8 @@ import onnx_ir as ir
 from requant.analysis.facts import fit_like, map_grid, without_lean
 from requant.graph.nodes import PAIR, dims, node_grid, op_of, operand, readers
 from requant.grid import INT16, Grid, Interval
-from requant.rules import Rule, affine_of
-from requant.rules.carry import carry
+from requant.ops import Rule, affine_of
+from requant.ops.carry import carry
 from requant.targets import Target
 
 

@@ -11,8 +11,8 @@ from requant.analysis.ranges import Ranges
 from requant.graph.constants import LAZY_FROM, Stored, array_of, is_constant, read, shape_of, tensor_of
 from requant.graph.nodes import attribute, dims, grid_of, operand, rank
 from requant.grid import Array, Grid, Interval, grid_for_range
-from requant.rules import Affine, Kind, Rule, affine_of, clamp_limits, rule_of
-from requant.rules.carry import carry
+from requant.ops import Affine, Kind, Rule, affine_of, clamp_limits, rule_of
+from requant.ops.carry import carry
 from requant.targets import Target
 from requant.targets.target import middle_code
 

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from requant.analysis.blockers import takes_weight
 from requant.analysis.integer_paths import on_integer_paths
-from requant.analysis.layers import LAYER_OPS, Layer, layers_of
 from requant.analysis.norms import norm_statistics
 from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
@@ -24,8 +23,9 @@ from requant.graph.nodes import (
     readers,
     sole_reader,
 )
+from requant.ops import Kind, rule_of
+from requant.ops.layers import LAYER_OPS, Layer, layers_of
 from requant.record import Hole
-from requant.rules import Kind, rule_of
 from requant.targets import Target
 
 _INTEGER_GLUE = frozenset({"Add", "Mul", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"})

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from requant.analysis.layers import Layer
 from requant.graph.constants import array_of, is_constant
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import PAIR, QUANTIZE, attribute, dims, is_float, op_of, operand, optional_operand, rank
-from requant.rules import rule_of
+from requant.ops import rule_of
+from requant.ops.layers import Layer
 
 POINTWISE_OPS = frozenset(
     "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish "

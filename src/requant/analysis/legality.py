@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.analysis.layers import LAYER_OPS, Layer
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.nodes import (
     LIFTED,
@@ -21,8 +20,9 @@ from requant.graph.nodes import (
     op_of,
     readers,
 )
+from requant.ops import rule_of
+from requant.ops.layers import LAYER_OPS, Layer
 from requant.record import Finding, Severity
-from requant.rules import rule_of
 from requant.targets import Target
 
 _LIMITS = {

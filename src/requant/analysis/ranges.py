@@ -10,7 +10,7 @@ import onnx_ir as ir
 from requant.graph.constants import LAZY_FROM, array_of, stored_of, tensor_of
 from requant.graph.nodes import DEQUANTIZE, PAIR, is_float, node_grid, nodes_of, op_of, operand
 from requant.grid import Grid, Interval
-from requant.rules import rule_of
+from requant.ops import rule_of
 
 
 class Ranges:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.layers import Layer
 from requant.graph.nodes import attribute
 from requant.grid import INT8, INT16, Array
+from requant.ops.layers import Layer
 
 _CHUNK = 1 << 22
 

@@ -41,7 +41,7 @@ def bench(
     check_report_path(report, *models)
     shapes = parse_shapes(input_shape)
     with working():
-        from requant.comparison.bench import bench
+        from requant.inspection.bench import bench
 
         timings = bench(models, samples, runtime, threads, seconds, shapes)
     present(Report(timings[0].model, command="bench", timings=timings), report, json=json)

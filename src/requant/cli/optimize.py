@@ -86,7 +86,7 @@ def optimize(
             if report is None or not is_html(report):
                 result.save(output)
             else:
-                from requant.inspection.sides import surveying
+                from requant.inspection.before_after import surveying
 
                 with surveying(result, model, output, samples, shapes, target=target, run=not no_verify):
                     result.save(output)

@@ -37,7 +37,7 @@ def verify(
     check_report_path(report, original, result)
     result, shapes = result or original, parse_shapes(input_shape)
     with working():
-        from requant.comparison import verify
+        from requant.verification.comparison import verify
 
         record = verify(original, result, samples, runtime, input_shapes=shapes)
     alike = original.name == result.name and original != result

@@ -9,20 +9,20 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from requant import progress
-from requant.analysis.half import overflow_findings
 from requant.analysis.holes import describe_hole, holes_of
 from requant.analysis.ranges import Ranges
-from requant.comparison.opening import Shapes, open_model
+from requant.backends.float16.analysis import overflow_findings
+from requant.backends.onnxruntime.optimized_graph import Kernels
+from requant.backends.onnxruntime.profile import profile as run_profiler
 from requant.errors import RequantError
-from requant.graph.load import ModelSource, blaming_invalid, display_name, refuse_invalid
+from requant.frontend.load import ModelSource, blaming_invalid, display_name, refuse_invalid
+from requant.frontend.opening import Shapes, open_model
 from requant.graph.nodes import PAIR, name_of, node_grid, nodes_of
 from requant.inspection import hazards, waste
+from requant.inspection.dry_run import as_back_ends_read, dry_run
 from requant.inspection.flow import node_statuses
-from requant.inspection.kernels import Kernels
 from requant.inspection.layers import add_forecast, add_layers, float_ops
-from requant.inspection.profile import profile as run_profiler
 from requant.inspection.ranges import measure_ranges
-from requant.inspection.rehearsal import as_back_ends_read, rehearsal
 from requant.inspection.survey import describe_model, kernel_times
 from requant.passes.job import Job
 from requant.record import Finding, Report
@@ -75,7 +75,7 @@ def examine(
     progress.step("loading")
     model = open_model(source, shapes)
     feeds = None if samples is None else Samples(samples, model)
-    job = rehearsal(model, target)
+    job = dry_run(model, target)
     kernels, timed = None, False
     if target.kernels == "onnxruntime":
         progress.step("reading ONNX Runtime's optimized graph")

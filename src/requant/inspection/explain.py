@@ -9,10 +9,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from requant.analysis.holes import describe_hole
-from requant.comparison.opening import open_model
+from requant.backends.onnxruntime.optimized_graph import CONVERSIONS
 from requant.errors import InputError
+from requant.frontend.load import ModelSource, blaming_invalid
+from requant.frontend.opening import open_model
 from requant.graph.constants import is_constant
-from requant.graph.load import ModelSource, blaming_invalid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import (
     PAIR,
@@ -28,13 +29,12 @@ from requant.graph.nodes import (
     produced_by,
     readers,
 )
+from requant.inspection.dry_run import dry_run
 from requant.inspection.examine import inspect
-from requant.inspection.kernels import CONVERSIONS
-from requant.inspection.rehearsal import rehearsal
+from requant.ops import Kind, rule_of
 from requant.passes import stages
 from requant.report.layout import ELLIPSIS, printable, wrap
 from requant.report.text import diagnostic
-from requant.rules import Kind, rule_of
 from requant.targets import load_target
 
 _MOST_HOPS = 40
@@ -103,7 +103,7 @@ class _Tracer:
     """Answers from the graph as it is once every grid that follows from the model is written out."""
 
     def __init__(self, model: ir.Model, target: str) -> None:
-        job = rehearsal(model, load_target(target))
+        job = dry_run(model, load_target(target))
         self._stated = values_by_name(job.model.clone())
         stages.simplify(job)
         self._values = values_by_name(job.model)

@@ -6,21 +6,11 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from requant.graph.nodes import (
-    PAIR,
-    QUANTIZE,
-    attribute,
-    grid_of,
-    is_float,
-    name_of,
-    nodes_of,
-    op_of,
-    readers,
-)
-from requant.inspection.causes import op_cause
-from requant.inspection.kernels import CONVERSIONS, Kernels, is_layer, multiplies_codes
+from requant.backends.onnxruntime.causes import op_cause
+from requant.backends.onnxruntime.optimized_graph import CONVERSIONS, Kernels, is_layer, multiplies_codes
+from requant.graph.nodes import PAIR, QUANTIZE, attribute, grid_of, is_float, name_of, nodes_of, op_of, readers
+from requant.ops import clamp_limits, rule_of
 from requant.record import Arithmetic, LayerStatus, NodeStatus
-from requant.rules import clamp_limits, rule_of
 from requant.runtimes.segments import needs
 
 

@@ -9,23 +9,13 @@ import onnx_ir as ir
 
 from requant.analysis.accumulator import accumulator_load
 from requant.analysis.blockers import keeps_float_bias
-from requant.analysis.layers import Layer
 from requant.analysis.ranges import Ranges
 from requant.analysis.saturation import PairSums
+from requant.backends.onnxruntime.optimized_graph import Kernel
 from requant.graph.constants import stored_of, tensor_of
-from requant.graph.nodes import (
-    DEQUANTIZE,
-    PAIR,
-    QUANTIZE,
-    grid_after,
-    name_of,
-    node_grid,
-    nodes_of,
-    op_of,
-    operand,
-)
+from requant.graph.nodes import DEQUANTIZE, PAIR, QUANTIZE, grid_after, name_of, node_grid, nodes_of, op_of, operand
 from requant.grid import INT8, INT32
-from requant.inspection.kernels import Kernel
+from requant.ops.layers import Layer
 from requant.record import Finding, Severity
 from requant.targets import Target
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from requant.analysis.blockers import blocker
-from requant.analysis.layers import Layer, layers_of
 from requant.analysis.ranges import Ranges
+from requant.backends.onnxruntime.causes import Cause, layer_cause, op_cause
+from requant.backends.onnxruntime.optimized_graph import Kernel, Kernels, is_layer, multiplies_codes
 from requant.graph.nodes import attribute, name_of, nodes_of
 from requant.inspection import hazards
-from requant.inspection.causes import Cause, layer_cause, op_cause
-from requant.inspection.kernels import Kernel, Kernels, is_layer, multiplies_codes
+from requant.ops.layers import Layer, layers_of
 from requant.passes import stages
 from requant.passes.job import Job
 from requant.record import Finding, LayerStatus, NodeStatus, Report

@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.layers import layers_of
 from requant.graph.nodes import PAIR, QUANTIZE, is_float, name_of, node_grid, op_of, operand
 from requant.grid import Array, Grid
+from requant.ops.layers import layers_of
 from requant.record import TensorRange
 from requant.runtimes.samples import Samples
 from requant.runtimes.segments import can_cross
 from requant.runtimes.session import REFERENCE, loader_for
 from requant.runtimes.stepper import Stepper
-from requant.runtimes.verification import run_reference
+from requant.verification.baseline import run_reference
 
 
 def measure_ranges(model: ir.Model, lifted: ir.Model, samples: Samples | None) -> list[TensorRange]:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.analysis.layers import layers_of
-from requant.comparison.opening import file_bytes
+from requant.backends.onnxruntime.optimized_graph import Kernel, Kernels, is_layer, multiplies_codes
+from requant.frontend.load import ModelSource, display_name
+from requant.frontend.opening import file_bytes
 from requant.graph.constants import is_constant, tensor_of
-from requant.graph.load import ModelSource, display_name
 from requant.graph.nodes import PAIR, QUANTIZE, grid_after, grid_of, node_grid, nodes_of
 from requant.graph.opset import opset_of
 from requant.grid import Grid, storage_of
-from requant.inspection.kernels import Kernel, Kernels, is_layer, multiplies_codes
+from requant.ops.layers import layers_of
 from requant.record import Arithmetic, KernelTime, Survey
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from requant.analysis.ranges import Ranges
+from requant.backends.onnxruntime.optimized_graph import Kernels, is_layer
 from requant.graph.constants import LAZY_FROM, is_constant, stored_of
 from requant.graph.nodes import (
     DEQUANTIZE,
@@ -22,9 +23,8 @@ from requant.graph.nodes import (
     sole_reader,
 )
 from requant.grid import Grid
-from requant.inspection.kernels import Kernels, is_layer
+from requant.ops import Kind, rule_of
 from requant.record import Finding, Report
-from requant.rules import Kind, rule_of
 from requant.targets import Target
 
 _FEWEST_STEPS = 16

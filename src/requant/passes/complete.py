@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from requant.passes.calibrate import calibrate
-from requant.passes.derive import derive_output_grids
 from requant.passes.job import Job
-from requant.passes.leaky import split_leaky_relus
-from requant.passes.pairs import simplify_pairs
-from requant.passes.propagate import propagate
-from requant.passes.scale_table import ScaleTable
-from requant.passes.weights import round_weights
+from requant.passes.quantize.calibrate import calibrate
+from requant.passes.quantize.scale_table import ScaleTable
+from requant.passes.quantize.weights import round_weights
+from requant.passes.simplify.derive import derive_output_grids
+from requant.passes.simplify.leaky import split_leaky_relus
+from requant.passes.simplify.pairs import simplify_pairs
+from requant.passes.simplify.propagate import propagate
 from requant.tables import read_table
 
 

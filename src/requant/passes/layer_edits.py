@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from requant.analysis.layers import Layer
 from requant.graph.constants import Stored
 from requant.graph.editor import Edit
 from requant.graph.nodes import name_of
 from requant.grid import Array
+from requant.ops.layers import Layer
 
 
 def set_weight(edit: Edit, layer: Layer, weight: Stored) -> None:

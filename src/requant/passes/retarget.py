@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from requant.analysis.legality import unmet_limits
-from requant.passes.activations import encode_activations
-from requant.passes.derive import derive_output_grids
+from requant.backends.openvino.emulation import cast_boundaries, protect_emulated_pairs
+from requant.backends.openvino.pair_sums import separate_products
+from requant.backends.qnn.extrema import avoid_faulty_extrema
+from requant.backends.qnn.rescaling import aim_biases
+from requant.backends.qnn.ties import round_ties_to_even
+from requant.backends.qnn.twins import keep_pairs_apart, tell_biases_apart, unshare_codes
 from requant.passes.job import Job
-from requant.passes.limits.clamps import spell_out_clamps
-from requant.passes.limits.emulation import cast_boundaries, protect_emulated_pairs
-from requant.passes.limits.extrema import avoid_faulty_extrema
-from requant.passes.limits.kernel_grids import meet_kernel_grids
-from requant.passes.limits.missing_ops import replace_missing_ops
-from requant.passes.limits.operands import encode_operands, grid_operands
-from requant.passes.limits.pair_sums import separate_products
-from requant.passes.limits.placement import grid_skips, reach_layer_inputs, unround_sums
-from requant.passes.limits.regrid import regrid_activations
-from requant.passes.limits.rescaling import aim_biases
-from requant.passes.limits.shapes import require_static_shapes
-from requant.passes.limits.stage import Stage
-from requant.passes.limits.ties import round_ties_to_even
-from requant.passes.limits.twins import keep_pairs_apart, tell_biases_apart, unshare_codes
-from requant.passes.limits.weights import dequantize_biases, regrid_weights
-from requant.passes.pairs import simplify_pairs
-from requant.passes.propagate import propagate
-from requant.passes.weight_codes import encode_weights
+from requant.passes.legalize.activations import encode_activations
+from requant.passes.legalize.clamps import spell_out_clamps
+from requant.passes.legalize.kernel_grids import meet_kernel_grids
+from requant.passes.legalize.missing_ops import replace_missing_ops
+from requant.passes.legalize.operands import encode_operands, grid_operands
+from requant.passes.legalize.placement import grid_skips, reach_layer_inputs, unround_sums
+from requant.passes.legalize.regrid import regrid_activations
+from requant.passes.legalize.shapes import require_static_shapes
+from requant.passes.legalize.stage import Stage
+from requant.passes.legalize.weight_codes import encode_weights
+from requant.passes.legalize.weights import dequantize_biases, regrid_weights
+from requant.passes.simplify.derive import derive_output_grids
+from requant.passes.simplify.pairs import simplify_pairs
+from requant.passes.simplify.propagate import propagate
 from requant.record import Finding
 
 

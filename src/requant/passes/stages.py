@@ -4,30 +4,30 @@ from __future__ import annotations
 
 from requant.analysis.blockers import blocker
 from requant.analysis.holes import describe_hole, holes_of
-from requant.analysis.layers import layers_of
-from requant.graph.lift import lift
-from requant.graph.normalize import normalize
-from requant.passes.bias import quantize_biases
-from requant.passes.boundaries import pair_boundaries
+from requant.backends.onnxruntime.matmul_nbits import round_inputs_at_run_time
+from requant.backends.onnxruntime.narrow_convs import widen_narrow_convs
+from requant.backends.onnxruntime.pooling import means_to_global_pools
+from requant.backends.onnxruntime.transposed_convs import expand_transposed_convs
+from requant.backends.onnxruntime.wide_inputs import splits_into_bytes
+from requant.backends.onnxruntime.widen import widen_half_precision
+from requant.backends.onnxruntime.zero_points import halve_wide_weights
+from requant.frontend.lift import lift
+from requant.frontend.normalize import normalize
+from requant.ops.layers import layers_of
 from requant.passes.complete import fill_gaps
-from requant.passes.constants import fold_constants
-from requant.passes.derive import derive_output_grids
-from requant.passes.fold import fold_into_layers
 from requant.passes.job import Job
-from requant.passes.leaky import split_leaky_relus
-from requant.passes.packed import round_inputs_at_run_time
-from requant.passes.pairs import simplify_pairs
-from requant.passes.propagate import propagate
+from requant.passes.legalize.bias import quantize_biases
+from requant.passes.legalize.saturation import prevent_saturation
+from requant.passes.quantize.weights import recover_weight_grids
 from requant.passes.retarget import admit, conform, encode
-from requant.passes.saturation import prevent_saturation
-from requant.passes.scales import repair_scales
-from requant.passes.speed.narrow_convs import widen_narrow_convs
-from requant.passes.speed.pooling import means_to_global_pools
-from requant.passes.speed.transposed_convs import expand_transposed_convs
-from requant.passes.speed.wide_inputs import splits_into_bytes
-from requant.passes.speed.zero_points import halve_wide_weights
-from requant.passes.weights import recover_weight_grids
-from requant.passes.widen import widen_half_precision
+from requant.passes.simplify.boundaries import pair_boundaries
+from requant.passes.simplify.constants import fold_constants
+from requant.passes.simplify.derive import derive_output_grids
+from requant.passes.simplify.fold import fold_into_layers
+from requant.passes.simplify.leaky import split_leaky_relus
+from requant.passes.simplify.pairs import simplify_pairs
+from requant.passes.simplify.propagate import propagate
+from requant.passes.simplify.scales import repair_scales
 from requant.record import LayerStatus
 
 

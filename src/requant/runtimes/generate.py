@@ -12,7 +12,7 @@ from requant.graph.constants import array_of
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import attribute, dims, name_of, operand, optional_operand, readers
 from requant.grid import Array, Interval, storage_of
-from requant.rules import Kind, rule_of
+from requant.ops import Kind, rule_of
 from requant.runtimes.session import Feed
 
 _SEARCH_LIMIT = 32

@@ -1,0 +1,1 @@
+"""Half precision, with power-of-two factors that keep every tensor in range."""

@@ -1,0 +1,131 @@
+"""Carry out a plan: give each node its inputs in the type and at the exponent that it asks for."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.float16.analysis.extents import Extents
+from requant.backends.float16.analysis.ops import is_float32
+from requant.backends.float16.analysis.types import takes_float16
+from requant.backends.float16.constants import rescaled_constant, rescaled_grid
+from requant.backends.float16.plan import Plan, Step
+from requant.backends.float16.verification import Counterpart
+from requant.graph.constants import is_constant
+from requant.graph.editor import Edit
+from requant.graph.nodes import DEQUANTIZE, LIFTED, PAIR, QUANTIZE, attribute, name_of, node_grid, op_of, operand
+from requant.graph.opset import opset_of
+from requant.ops import Scaling, rule_of
+
+_LONGEST_SHIFT = 14
+"""2^14 and 2^-14 are both normal float16 numbers."""
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+
+def convert(edit: Edit, plan: Plan, extents: Extents, comparable: dict[str, ir.Value]) -> dict[str, Counterpart]:
+    """Returns what has become of each of the `comparable` tensors."""
+    known = {name: (value, extents[value]) for name, value in comparable.items() if value.producer() in plan}
+    converter = _Converter(edit, plan)
+    for node, step in plan.items():
+        converter.run(node, step)
+    converter.restore_outputs()
+    return {
+        name: Counterpart(name_of(value), converter.exponents.get(value, 0), extent)
+        for name, (value, extent) in known.items()
+        if (producer := value.producer()) is not None and producer.graph is not None
+    }
+
+
+class _Converter:
+    def __init__(self, edit: Edit, plan: Plan) -> None:
+        self._edit, self._opset = edit, opset_of(edit.model)
+        self._reals = {value for node in plan for value in (*node.inputs, *node.outputs) if is_float32(value)}
+        self._forms: dict[tuple[object, ...], ir.Value] = {}
+        self.exponents: dict[ir.Value, int] = {}
+
+    def run(self, node: ir.Node, step: Step) -> None:
+        edit = self._edit
+        if op_of(node) == PAIR and step.half and operand(node).dtype == _FLOAT:
+            self._quantize_in_float32(node)
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in self._reals:
+                half = step.half and takes_float16(node, index, self._opset)
+                edit.set_input(node, index, self._read(value, node, half, step.inputs.get(index, 0)))
+        results = [value for value in node.outputs if value in self._reals]
+        for value in results:
+            self.exponents[value] = step.output
+            if step.half:
+                value.type = ir.TensorType(_HALF)
+            if step.output and not value.is_graph_output():  # it no longer means what its name did
+                value.name = edit.names.value(f"{value.name}_scaled")
+        if op_of(node) == "Identity" and results and not results[0].is_graph_output():
+            self._reals.add(source := operand(node))
+            self.exponents[source] = step.output
+            edit.replace(results[0], source)
+        elif step.half:
+            self._adjust(node, step, bool(results))
+
+    def restore_outputs(self) -> None:
+        for graph in self._edit.model.graphs():
+            for position, value in enumerate(graph.outputs):
+                if value in self.exponents and (restored := self._tensor(value, False, 0)) is not value:
+                    graph.outputs[position] = restored
+                    if not value.is_graph_output():
+                        restored.name, value.name = value.name, self._edit.names.value(f"{value.name}_half")
+
+    def _quantize_in_float32(self, pair: ir.Node) -> None:
+        """Rounding the input to float16 first would only flip codes. The pair is left as its second half."""
+        grid = node_grid(pair)
+        self._edit.set_input(pair, 0, self._edit.lifted(QUANTIZE, operand(pair), grid, before=pair))
+        self._edit.set_grid(pair, grid.full)
+        pair.op_type = DEQUANTIZE
+
+    def _adjust(self, node: ir.Node, step: Step, makes_reals: bool) -> None:
+        if node.domain == LIFTED:
+            exponent = step.output if makes_reals else step.inputs[0]
+            self._edit.set_grid(node, rescaled_grid(node_grid(node), True, exponent))
+        elif op_of(node) == "Cast" and makes_reals:
+            self._edit.set_attributes(node, to=int(_HALF))
+        elif rule_of(node).scaling == Scaling.INVARIANT:
+            if exponent := step.inputs[0]:
+                epsilon = attribute(node, "epsilon", 1e-5) * 4.0**-exponent
+                tiny, huge = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+                self._edit.set_attributes(node, epsilon=min(max(epsilon, tiny), huge))
+            self._edit.set_attributes(node, stash_type=None)  # the default is float32
+
+    def _read(self, value: ir.Value, reader: ir.Node, half: bool, exponent: int) -> ir.Value:
+        if not is_constant(value):
+            return self._tensor(value, half, exponent)
+        key = (value, half, exponent, reader.graph)
+        if key not in self._forms and (half or exponent):
+            self._forms[key] = rescaled_constant(self._edit, value, reader, half, exponent)
+        return self._forms.get(key, value)
+
+    def _tensor(self, value: ir.Value, half: bool, exponent: int) -> ir.Value:
+        """Between the two types, the factor is applied in float32, where nothing can overflow."""
+        key, shift = (value, half, exponent), self.exponents.get(value, 0) - exponent
+        if key in self._forms:
+            return self._forms[key]
+        if (value.dtype == _HALF) == half:
+            result = self._times(value, shift)
+        elif half:
+            result = self._cast(self._times(value, shift), _HALF)
+        else:
+            result = self._times(
+                self._tensor(value, False, exponent + shift) if shift else self._cast(value, _FLOAT), shift
+            )
+        self._forms[key] = result
+        return result
+
+    def _cast(self, value: ir.Value, to: ir.DataType) -> ir.Value:
+        hint = f"{value.name}_{'half' if to == _HALF else 'float'}"
+        return self._edit.add("Cast", [value], {"to": to}, like=value, dtype=to, hint=hint)
+
+    def _times(self, value: ir.Value, shift: int) -> ir.Value:
+        half = value.dtype == _HALF
+        while shift:
+            part = max(min(shift, _LONGEST_SHIFT), -_LONGEST_SHIFT) if half else shift
+            factor = self._edit.constant(np.array(2.0**part, np.float16 if half else np.float32), f"two_to_{part}")
+            value = self._edit.add("Mul", [value, factor], like=value, hint=f"{value.name}_rescaled")
+            shift -= part
+        return value

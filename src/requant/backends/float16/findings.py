@@ -1,0 +1,52 @@
+"""Tell where factors begin, what stays in float32 and why, and what had to be taken on trust."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from requant.backends.float16.analysis.ops import is_float32
+from requant.backends.float16.plan import Plan
+from requant.backends.float16.windows import Windows
+from requant.graph.nodes import DEQUANTIZE, QUANTIZE, name_of, op_of
+from requant.passes.job import Job
+from requant.record import Finding
+
+_NAMED_NODES = 6
+
+
+def report_plan(job: Job, plan: Plan, windows: Windows) -> None:
+    for node, step in plan.items():
+        if step.output and op_of(node) != "Identity":
+            job.editor.exact("rescale", node, f"by 2^{-step.output}")
+    for first, *others in _islands(plan):
+        extent = f" with {len(others)} more {'node' if len(others) == 1 else 'nodes'}" if others else ""
+        notes = [plan[first].reason]
+        if others:
+            more = ", ..." if len(others) > _NAMED_NODES else ""
+            notes.append("the others are " + ", ".join(f"`{node.name}`" for node in others[:_NAMED_NODES]) + more)
+        message = f"{first.op_type} `{first.name}` stays in float32{extent}"
+        job.editor.find(Finding("float32-island", "note", message, name_of(first), tuple(notes)))
+    halves = [node for node, step in plan.items() if step.half and is_float32(node.outputs[0])]
+    if guessed := [node for node in halves if windows.extents[node.outputs[0]].source == "guess"]:
+        first, count = guessed[0], len(guessed)
+        message = f"nothing bounds {first.op_type} `{first.name}`, so it is taken to fit float16"
+        notes = [f"the same goes for {count - 1} more nodes"] if count > 1 else []
+        remedy = "`--samples FILE` measures the range of every tensor outside the bodies of If, Loop and Scan"
+        job.editor.find(Finding("float16-unbounded", "warning", message, name_of(first), tuple(notes), remedy))
+
+
+def _islands(plan: Plan) -> Iterator[list[ir.Node]]:
+    """Connected float32 nodes, in running order. Integer inputs and outputs are no islands."""
+    order = {node: at for at, (node, step) in enumerate(plan.items()) if step.reason}
+    left = {node for node in order if op_of(node) not in (QUANTIZE, DEQUANTIZE)}
+    for start in order:
+        if start in left:
+            left.remove(start)
+            island = [start]
+            for node in island:
+                near = [other for other in (*node.predecessors(), *node.successors()) if other in left]
+                island += dict.fromkeys(near)
+                left.difference_update(near)
+            yield sorted(island, key=order.__getitem__)

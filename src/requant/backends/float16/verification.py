@@ -1,0 +1,240 @@
+"""Check a float16 model in true float16 arithmetic.
+
+The pairs' own noise hides small errors, so there are two links. The model without its 16-bit pairs, still in
+float32, is checked against the reference; and the result against that stripped model, node by node.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.float16.analysis.extents import Extent
+from requant.backends.float16.analysis.ops import STRIPPED
+from requant.backends.float16.analysis.types import DISCONTINUOUS
+from requant.backends.float16.arithmetic import rounding_every_op
+from requant.errors import RunError
+from requant.graph.constants import array_of, is_constant
+from requant.graph.lower import lowered_copy
+from requant.graph.names import values_by_name
+from requant.graph.nodes import PAIR, is_float, name_of, node_grid, nodes_of, op_of
+from requant.grid import Array, Grid
+from requant.record import RegionCheck, Verification
+from requant.runtimes.metrics import differences, sqnr_db
+from requant.runtimes.segments import can_cross, needs
+from requant.runtimes.session import REFERENCE, Feed, loader_for
+from requant.runtimes.stepper import Stepper
+from requant.verification.baseline import Baseline, add_outputs, describe, fail, run_all
+from requant.verification.replay import Replayed, replay
+
+_NODE_DB = 40.0
+"""One rounding to float16 gives over 66 dB, and a wrong power of two at most 6."""
+_FEW_ELEMENTS, _FEW_ELEMENTS_DB = 16, 20.0
+"""A handful of sums may all cancel by chance."""
+_ORDINARY = 2.0**-10
+_POOR_DB, _LOST_DB = 30.0, 10.0
+_DECISIONS = "ArgMax ArgMin DynamicQuantizeLinear Hardmax NonMaxSuppression QuantizeLinear TopK".split()
+_STEPS = 1.5
+"""A flipped code, and the rounding of the scale or the step by which an idle clamp may be passed."""
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """The result's tensor `name` holds a tensor of the stripped model over 2^`exponent`."""
+
+    name: str
+    exponent: int
+    extent: Extent
+
+
+@dataclass(frozen=True)
+class Conversion:
+    stripped: ir.Model
+    """Lifted, in float32, and without its 16-bit pairs."""
+    counterparts: Mapping[str, Counterpart]
+
+
+def verify_float16(baseline: Baseline, conversion: Conversion, result: ir.Model) -> Verification:
+    record, feeds, wants = baseline.start("float16 arithmetic")
+    if record.status == "skipped":
+        return record
+    stripped, device = lowered_copy(conversion.stripped), rounding_every_op(result)
+    grids = _grids(conversion.stripped)
+    try:
+        loader_for(REFERENCE)(result)  # only loading shows whether the types of operands agree
+        outputs, overflows = _run(result, device, feeds)
+        harmless = {part.name for part in conversion.counterparts.values() if part.extent.saturates}
+        harmless = {name for name, makes_nan in overflows.items() if name in harmless and not makes_nan}
+        checks = _check_nodes(device, stripped, conversion.counterparts, grids, harmless, feeds)
+        _judge(record, result, conversion, checks, [name for name in overflows if name not in harmless])
+        _check_stripping(record, baseline.original, stripped, grids, feeds)
+        add_outputs(record, baseline.original, wants, outputs)
+        _add_drift(record, result, run_all(loader_for(REFERENCE)(stripped), feeds), outputs)
+    except RunError as error:
+        fail(record, f"the result does not run, though the input does. {error.message}")
+    return record
+
+
+def _grids(stripped: ir.Model) -> dict[str, Grid]:
+    """Of the pairs that were stripped, and of those that stay."""
+    grids = {name: value.meta[STRIPPED] for name, value in values_by_name(stripped).items() if STRIPPED in value.meta}
+    return grids | {name_of(pair.outputs[0]): node_grid(pair) for pair in nodes_of(stripped, PAIR)}
+
+
+def _run(result: ir.Model, device: ir.Model, feeds: list[Feed]) -> tuple[list[list[Array]], dict[str, bool]]:
+    """The outputs; and the tensors at which infinities begin, each with whether it holds NaN too."""
+    fixed: set[ir.Value] = set()
+    watched: list[tuple[ir.Node, ir.Value]] = []
+    for node in result.graph:
+        if node.inputs and all(value in fixed or value.is_initializer() for value in needs(node)):
+            fixed.update(node.outputs)
+        else:
+            watched += [(node, value) for value in node.outputs if is_float(value) and value.name and can_cross(value)]
+    names = [name_of(value) for value in (*(value for _, value in watched), *result.graph.outputs)]
+    stepper = Stepper(device, loader_for(REFERENCE), feeds, names)
+    spoiled: set[ir.Value] = set()
+    origins = {}
+    for node, value in watched:
+        arrays = stepper.take(name_of(value))
+        if not all(np.isfinite(array).all() for array in arrays):
+            spoiled.add(value)
+            inherits = any(source in spoiled or _is_infinite_constant(source) for source in needs(node))
+            if not inherits and value.dtype == ir.DataType.FLOAT16:
+                origins[name_of(value)] = any(np.isnan(array).any() for array in arrays)
+    return [stepper.take(name_of(value)) for value in result.graph.outputs], origins
+
+
+def _is_infinite_constant(value: ir.Value) -> bool:
+    return is_float(value) and is_constant(value) and not np.isfinite(np.asarray(array_of(value))).all()
+
+
+def _check_nodes(
+    device: ir.Model,
+    stripped: ir.Model,
+    counterparts: Mapping[str, Counterpart],
+    grids: Mapping[str, Grid],
+    skipped: set[str],
+    feeds: list[Feed],
+) -> list[RegionCheck]:
+    ours, theirs = _made_in(device), _made_in(stripped)
+    cuts = {
+        name: (part.name, part.exponent)
+        for name, part in counterparts.items()
+        if name in theirs and part.name in ours and part.name not in skipped
+    }
+    # One rounding can turn a comparison, and that is no fault of the nodes after it.
+    decisions = {name for name, value in theirs.items() if name in ours and _decides(value)}
+    cuts |= {name: (name, 0) for name in sorted(decisions)}
+    checks = []
+    for tensor in replay(device, stripped, cuts, feeds):
+        name = name_of(tensor.value)
+        if name in grids and grids[name].storage.bits <= 8:
+            checks.append(_in_steps(tensor, grids[name]))
+        elif name not in decisions:
+            checks.append(_in_decibels(tensor, counterparts[name].extent))
+        elif op_of(tensor.value.producer()) == "QuantizeLinear":
+            checks.append(_in_steps(tensor, None))
+    return checks
+
+
+def _made_in(model: ir.Model) -> dict[str, ir.Value]:
+    return {name_of(value): value for node in model.graph for value in node.outputs if value.name}
+
+
+def _decides(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is None or value.type is None or is_float(value) or not can_cross(value):
+        return False
+    undone = not value.is_graph_output() and all(n.op_type in ("Clip", "DequantizeLinear") for n in value.consumers())
+    return any(map(is_float, node.inputs)) and not undone and node.op_type not in ("Shape", "Size")
+
+
+def _in_steps(tensor: Replayed, grid: Grid | None) -> RegionCheck:
+    steps = 0.0
+    for want, got in zip(tensor.replayed, tensor.led, strict=True):
+        step = 1.0 if grid is None else np.abs(grid.spread(grid.scale.astype(np.float64), want.shape))
+        errors = differences(want, got) / step if want.shape == got.shape else np.array(math.inf)
+        steps = max(steps, float(np.nan_to_num(errors, posinf=math.inf).max(initial=0)))
+    return _check(tensor, steps <= _STEPS, round(steps, 2), _STEPS)
+
+
+def _in_decibels(tensor: Replayed, extent: Extent) -> RegionCheck:
+    if _vanished(tensor):
+        return _check(tensor, False)
+    few = sum(array.size for array in tensor.led) <= _FEW_ELEMENTS
+    if sqnr_db(tensor.replayed, tensor.led) >= (_FEW_ELEMENTS_DB if few else _NODE_DB):
+        return _check(tensor, True)
+    # These inputs may leave the tensor far smaller than it was made for, or make a difference cancel.
+    harmless = extent.resolution if extent.source in ("grid", "weights", "samples") else 0.0
+    if op_of(tensor.value.producer()) in ("Add", "Sub", "Sum"):
+        harmless = max(harmless, tensor.largest_operand * 2.0**-10)
+    pairs = zip(tensor.replayed, tensor.led, strict=True)
+    errors = [differences(want, got).max(initial=0) if want.shape == got.shape else math.inf for want, got in pairs]
+    return _check(tensor, math.isfinite(max(errors)) and max(errors) <= harmless < math.inf)
+
+
+def _vanished(tensor: Replayed) -> bool:
+    """Whether a factor sent a good part of the tensor to zero. A few huge elements would hide that in decibels."""
+    pairs = [(want, got) for want, got in zip(tensor.replayed, tensor.led, strict=True) if want.shape == got.shape]
+    lost = sum(np.count_nonzero((got == 0) & (np.abs(want) >= _ORDINARY)) for want, got in pairs)
+    return bool(lost > max(_FEW_ELEMENTS / 4, sum(want.size for want, _ in pairs) / 4))
+
+
+def _check(tensor: Replayed, passed: bool, steps: float | None = None, limit: float | None = None) -> RegionCheck:
+    node = tensor.value.producer()
+    assert node is not None
+    decibels = sqnr_db(tensor.replayed, tensor.led)
+    return RegionCheck(name_of(tensor.value), name_of(node), node.op_type, bool(passed), decibels, steps, limit)
+
+
+def _judge(
+    record: Verification, result: ir.Model, conversion: Conversion, checks: list[RegionCheck], overflows: list[str]
+) -> None:
+    record.regions += checks
+    # An infinity that the stripped model makes too, as the Log of zero, is no overflow.
+    agreed = {
+        conversion.counterparts[c.tensor].name for c in checks if c.passed and c.tensor in conversion.counterparts
+    }
+    if (name := next((name for name in overflows if name not in agreed), None)) is not None:
+        node = _made_in(result)[name].producer()
+        assert node is not None
+        remedy = "" if record.inputs == "samples" else "; `--samples` gives it a range"
+        fail(record, f"{node.op_type} `{node.name}` overflows: `{name}` is not finite in float16{remedy}")
+    if wrong := next((check for check in checks if not check.passed), None):
+        fail(record, describe(wrong))
+
+
+def _check_stripping(
+    record: Verification, original: ir.Model, stripped: ir.Model, grids: Mapping[str, Grid], feeds: list[Feed]
+) -> None:
+    """Fed the reference's values, each clamp must come within rounding of the pair that it replaced."""
+    if all(grid.storage.bits <= 8 for grid in grids.values()):
+        return
+    if not grids.keys() <= _made_in(original).keys() & _made_in(stripped).keys():
+        record.notes.append("the clamps were not checked one by one, as some lie inside functions or control flow")
+        return
+    for tensor in replay(original, stripped, {name: (name, 0) for name in grids}, feeds):
+        record.regions.append(check := _in_steps(tensor, grids[name_of(tensor.value)]))
+        if not check.passed:
+            fail(record, describe(check))
+
+
+def _add_drift(record: Verification, result: ir.Model, wants: list[list[Array]], gots: list[list[Array]]) -> None:
+    """Rounding may turn a code or a decision, and all that follows it. Elsewhere a lost output is a failure."""
+    ops = {op_of(node) for node in nodes_of(result)}
+    turns = not ops.isdisjoint((*DISCONTINUOUS - {"Cast"}, *_DECISIONS))
+    # Generated inputs span each grid, and can make logits so large that one rounding picks another winner.
+    turns = turns or ("Softmax" in ops and record.inputs != "samples")
+    for value, want, got in zip(result.graph.outputs, wants, gots, strict=True):
+        decibels = sqnr_db(want, got)
+        note = f"`{value.name}` is at {decibels:.1f} dB against the stripped float32 model"
+        if decibels < _LOST_DB and is_float(value) and not turns and any(map(np.any, want)):
+            fail(record, f"{note}: float16 is too coarse for it")
+        elif decibels < _POOR_DB and record.status == "passed":
+            cause = "flipped 8-bit codes spread" if "QuantizeLinear" in ops else "the model magnifies rounding"
+            note += f", though each node is right: {cause}"
+        record.notes.append(note)

@@ -1,0 +1,147 @@
+"""Compute several neighbouring pixels of a narrow Conv at once, as the channels of a wider one.
+
+Integer kernels work on many channels at a time, and have a cost per pixel that narrow layers cannot hide. With
+channels last, moving pixels of a row into the channels is free. The wider weight is padded with zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.analysis.blockers import blocker
+from requant.backends.onnxruntime.layout import Layout, sizes_of
+from requant.graph.constants import Stored, stored_of
+from requant.graph.editor import Edit, producer_of
+from requant.graph.nodes import PAIR, Origin, attribute, dims, name_of, node_grid, origin_of, sole_reader
+from requant.grid import INT8, Grid
+from requant.ops.layers import Layer, layers_of
+from requant.passes.job import Job
+
+_WIDEST = 128
+_FOLDS = (1, 2, 3, 4, 5, 6, 7, 8, 16)
+_LEAST_GAIN = 1.15
+"""The cost model is rough, so a fold must promise this much."""
+_LEAST_SAVING_NS = 4000
+"""What the added Reshapes may cost."""
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """Along the last axis, `outputs` pixels of the result are made from blocks of `inputs` pixels."""
+
+    outputs: int
+    inputs: int
+    taps: int
+    pads: tuple[int, int]
+
+
+def widen_narrow_convs(job: Job) -> None:
+    for layer in layers_of(job.model, "Conv"):
+        folds = _folds(layer)
+        if not folds or blocker(layer, job.target) or sole_reader(layer.output, PAIR) is None:
+            continue
+        ways = _ranked(layer, folds, job.target.saturating_pairs)
+        chosen = job.choices.choose("widen-conv", layer.node, list(ways)) if len(ways) > 1 else next(iter(ways))
+        if (fold := ways[chosen]) and (edit := job.editor.bounded("widen-conv", layer.node, chosen)):
+            _widen(edit, layer, fold)
+
+
+def _folds(layer: Layer) -> list[_Fold]:
+    stored, before, after = layer.stored, dims(layer.input), dims(layer.output)
+    if stored is None or stored.grid.storage != INT8 or stored.grid.zero_point.any() or not before or not after:
+        return []
+    if not before[-1] or not after[-1] or attribute(layer.node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        return []
+    stride, gap = (attribute(layer.node, name, [1])[-1] for name in ("strides", "dilations"))
+    front = attribute(layer.node, "pads", [0] * (len(before) - 2))[len(before) - 3]
+    folds = []
+    for count in _FOLDS:
+        block, channels = count * stride, stored.shape[1] * layer.groups
+        if block == 1 or before[-1] % block or after[-1] % count:
+            continue
+        if max(count * stored.shape[0], block * channels) > _WIDEST:
+            continue
+        first, last = -front // block, (stride * (count - 1) + gap * (stored.shape[-1] - 1) - front) // block
+        back = after[-1] // count - before[-1] // block + last
+        if back >= 0:
+            folds.append(_Fold(count, block, last - first + 1, (-first, back)))
+    return folds
+
+
+def _ranked(layer: Layer, folds: list[_Fold], slow_products: bool) -> dict[str, _Fold | None]:
+    """The Conv as it is and its most promising folds, by name, the likely fastest first."""
+    assert layer.stored is not None
+    outputs, inputs, *kernel = layer.stored.shape
+    pixels = math.prod(size or 1 for size in sizes_of(layer.output)[2:])
+    plain = _nanoseconds(inputs, outputs, layer.groups, math.prod(kernel), slow_products) * pixels
+
+    def cost(fold: _Fold) -> float:
+        channels, taps = inputs * layer.groups * fold.inputs, math.prod(kernel[:-1]) * fold.taps
+        return _nanoseconds(channels, outputs * fold.outputs, 1, taps, slow_products) * pixels / fold.outputs
+
+    best = [fold for fold in sorted(folds, key=cost)[:3] if cost(fold) < 1.3 * plain]
+    ways: dict[str, _Fold | None] = {f"{fold.outputs} pixels at once": fold for fold in best}
+    gains = best and cost(best[0]) * _LEAST_GAIN < plain and plain - cost(best[0]) > _LEAST_SAVING_NS
+    return {**ways, "off": None} if gains else {"off": None, **ways}
+
+
+def _nanoseconds(inputs: int, outputs: int, groups: int, taps: int, slow_products: bool) -> float:
+    """The time of one pixel in QLinearConv, fitted on an AVX-512 CPU. Only ratios matter."""
+    if groups > 1 and inputs == 1 and outputs == groups:
+        return 8 + 0.035 * taps * outputs if outputs % 16 == 0 else 12 + 0.07 * taps * outputs
+    width = -(-outputs // groups // 16) * 16
+    products = taps * inputs * width * (0.0087 if slow_products else 0.0044)
+    if groups == 1 and inputs % 4 == 0 and outputs >= 16 and outputs % 4 == 0:  # the direct kernel
+        return 0.1 * width + 0.7 * taps + products
+    return groups * (2 + 0.25 * width + (10 + 0.55 * taps if taps > 1 else 0) + 1.1 * products)
+
+
+def _widen(edit: Edit, layer: Layer, fold: _Fold) -> None:
+    node, grid, pair = layer.node, layer.input_grid, sole_reader(layer.output, PAIR)
+    assert grid is not None and pair is not None
+    layout, before, after = Layout(edit, node), sizes_of(layer.input), sizes_of(layer.output)
+    kept, origin = len(before) - 2, Origin("target", layer.name)
+    width, channels = (after[-1] or 0) // fold.outputs, after[1] or 0
+    tail = [(before[-1] or 0) // fold.inputs, -1 if before[1] is None else before[1] * fold.inputs]
+    blocks = layout.channels_first(layout.with_tail(layout.channels_last(layer.input), kept, tail))
+    inputs = [edit.pair(blocks, grid.full, origin), edit.stored(_wide_weight(layer, fold), node, name_of(layer.weight))]
+    if (bias := stored_of(layer.bias_value)) is not None:
+        wide_bias = Stored(ir.Tensor(np.tile(bias.codes(), fold.outputs)), _repeated(bias, fold.outputs))
+        inputs.append(edit.stored(wide_bias, node, f"{layer.name}_bias"))
+    strides, gaps = (list(attribute(node, name, [1] * kept)) for name in ("strides", "dilations"))
+    pads = list(attribute(node, "pads", [0] * 2 * kept))
+    strides[-1], gaps[-1], (pads[kept - 1], pads[-1]) = 1, 1, fold.pads
+    sizes = [after[0], channels * fold.outputs, *after[2:-1], width]
+    wide = layout.op("Conv", inputs, sizes, strides=strides, dilations=gaps, pads=pads)
+    producer_of(wide).name = node.name
+    rounded = edit.pair(wide, node_grid(pair), Origin("target", layer.name, approximate=origin_of(pair).approximate))
+    pixels = layout.with_tail(layout.channels_last(rounded), kept, [width * fold.outputs, channels])
+    edit.set_grid(pair, node_grid(pair).full)
+    edit.supersede(layer.output, layout.channels_first(pixels))
+
+
+def _repeated(constant: Stored, count: int) -> Grid:
+    grid = constant.grid
+    return grid if grid.per_tensor else grid.but(scale=np.tile(grid.scale, count), zero_point=0)
+
+
+def _wide_weight(layer: Layer, fold: _Fold) -> Stored:
+    stored, node = layer.stored, layer.node
+    assert stored is not None
+    codes = stored.codes()
+    outputs, inputs, *kernel = codes.shape
+    dense = np.zeros((outputs, layer.groups, inputs, *kernel), codes.dtype)
+    dense[np.arange(outputs), np.arange(outputs) // (outputs // layer.groups)] = codes
+    dense = dense.reshape(outputs, -1, *kernel)
+    stride, gap = (attribute(node, name, [1])[-1] for name in ("strides", "dilations"))
+    front = attribute(node, "pads", [0] * len(kernel))[len(kernel) - 1]
+    wide = np.zeros((fold.outputs, outputs, fold.inputs, dense.shape[1], *kernel[:-1], fold.taps), codes.dtype)
+    for pixel in range(fold.outputs):
+        for tap in range(kernel[-1]):
+            block, place = divmod(stride * pixel + gap * tap - front, fold.inputs)
+            wide[pixel, :, place, ..., block + fold.pads[0]] = dense[..., tap]
+    return Stored(ir.Tensor(wide.reshape(fold.outputs * outputs, -1, *wide.shape[4:])), _repeated(stored, fold.outputs))

@@ -1,0 +1,69 @@
+"""Time each kernel with ONNX Runtime's profiler."""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from requant.backends.onnxruntime.optimized_graph import Kernel, Kernels
+from requant.runtimes import ort
+from requant.runtimes.samples import Samples
+from requant.verification.baseline import run_on_some_inputs
+
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 15
+_MOST_EVENTS = 60_000
+_CONTAINERS = ("If", "Loop", "Scan")
+"""Their time is that of the kernels inside them."""
+
+
+def profile(kernels: Kernels, samples: Samples | None) -> None:
+    """Give each kernel its median time on one thread, and add those that the runtime inserts to change layouts."""
+    by_name = {kernel.name: kernel for kernel in kernels.all}
+    runs = list(_runs(_record(kernels, samples)))[1:]
+    for name, op in dict.fromkeys(key for run in runs for key in run):
+        # After the graph is written out, a change of layout renames a kernel once more.
+        kernel = by_name.get(name) or by_name.get(re.sub(r"_token_\d+$", "", name))
+        if "_nchwc" in name:
+            kernel = kernels.by_output.get(re.sub(r"(_bn)?_nchwc.*", "", name))
+        if kernel is None or (kernel.op != op and op == "Transpose"):
+            kernels.all.append(kernel := Kernel(name, op, "convert", [], []))
+        kernel.seconds += statistics.median(run[name, op] for run in runs) / 1e6
+
+
+def _record(kernels: Kernels, samples: Samples | None) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        session = ort.open_session(kernels.marked, options, threads=1)
+        try:
+            run = ort.as_session(session)
+            (feed,), _ = run_on_some_inputs(run, kernels.marked, samples, most=1)
+            deadline = time.perf_counter() + _SECONDS
+            for turn in range(_MOST_RUNS):
+                if turn >= _FEWEST_RUNS and (time.perf_counter() > deadline or turn * len(kernels.all) > _MOST_EVENTS):
+                    break
+                run(feed)
+        finally:
+            path = Path(session.end_profiling())
+        events: list[dict[str, Any]] = json.loads(path.read_text(errors="replace"), strict=False)
+    return events
+
+
+def _runs(events: list[dict[str, Any]]) -> Iterator[dict[tuple[str, str], int]]:
+    """For each inference, microseconds by kernel name and op. An event is logged when it ends."""
+    run: dict[tuple[str, str], int] = Counter()
+    for event in events:
+        if event["name"] == "model_run":
+            yield defaultdict(int, run)
+            run = Counter()
+        elif event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in _CONTAINERS:
+            run[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]] += event["dur"]

@@ -1,0 +1,80 @@
+"""Write a ConvTranspose, which has no integer kernel, as a Conv with a group of channels for each output phase."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.onnxruntime.layout import Layout, sizes_of
+from requant.graph.constants import Stored
+from requant.graph.editor import Edit, producer_of
+from requant.graph.nodes import attribute, grid_of, name_of, rank
+from requant.ops.layers import Layer, layers_of
+from requant.passes.job import Job
+
+_TO_THE_END = np.iinfo(np.int64).max
+
+
+def expand_transposed_convs(job: Job) -> bool:
+    """Says whether there were any."""
+    expanded = False
+    for layer in layers_of(job.model, "ConvTranspose"):
+        stored, grid, node = layer.stored, grid_of(layer.input), layer.node
+        if stored is None or stored.grid.storage.bits > 8 or layer.weight_scales is None or layer.bias() is None:
+            continue
+        reachable = "calibrate" in job.editor.options.allow if grid is None else job.target.takes_activation(grid)
+        explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape")
+        dense = layer.groups == 1 and set(attribute(node, "dilations", [1])) == {1}
+        if reachable and explicit and dense and rank(layer.input) and (edit := job.editor.bounded("expand-conv", node)):
+            _expand(edit, layer, stored)
+            expanded = True
+    return expanded
+
+
+def _expand(edit: Edit, layer: Layer, stored: Stored) -> None:
+    node, (_, channels, *kernel) = layer.node, stored.shape
+    count, layout = len(kernel), Layout(edit, node)
+    strides, extra = attribute(node, "strides", [1] * count), attribute(node, "output_padding", [0] * count)
+    pads, phases = np.array(attribute(node, "pads", [0] * 2 * count)), math.prod(strides)
+    taps = -(-np.array(kernel) // strides)
+    # What the full convolution has beyond the output at each end: whole strides are never computed.
+    excess = pads + np.concatenate([np.zeros(count, int), taps * strides - kernel - extra])
+    spared = np.minimum(excess // np.tile(strides, 2), np.tile(taps - 1, 2))
+    crops, conv_pads = excess - spared * np.tile(strides, 2), np.tile(taps - 1, 2) - spared
+    inputs = [layer.input, edit.stored(_phase_weight(layer, stored, strides, taps), node, name_of(layer.weight))]
+    if layer.bias_value is not None:
+        bias = np.tile(np.asarray(layer.bias()), phases).astype(stored.grid.scale.dtype)
+        inputs.append(edit.constant(bias, f"{layer.name}_bias"))
+    batch, _, *spatial = sizes_of(layer.input)
+    grown = (conv_pads[:count] + conv_pads[count:] - taps + 1).tolist()
+    spatial = [size and size + more for size, more in zip(spatial, grown, strict=True)]
+    product = layout.op("Conv", inputs, [batch, phases * channels, *spatial], pads=conv_pads.tolist())
+    producer_of(product).name = node.name
+    blocks = layout.channels_last(product)
+    split = layout.with_tail(blocks, count + 1, [*strides[:-1], strides[-1] * channels])
+    interleaved = [0, *(axis for at in range(1, count + 1) for axis in (at, at + count))]
+    pixels = layout.stretched(layout.transposed(split, interleaved), blocks, strides, channels)
+    if crops.any():
+        ends = [-int(crop) or _TO_THE_END for crop in crops[count:]]
+        limits = map(layout.integers, (crops[:count].tolist(), ends, range(1, count + 1)))
+        left = [n and n - int(a + b) for n, a, b in zip(sizes_of(pixels)[1:-1], crops, crops[count:], strict=False)]
+        pixels = layout.op("Slice", [pixels, *limits], [batch, *left, channels])
+    edit.supersede(layer.output, layout.channels_first(pixels))
+
+
+def _phase_weight(layer: Layer, stored: Stored, strides: list[int], taps: np.ndarray) -> Stored:
+    """From [in, out, k...] to [(phase..., out), in, taps...], with the taps reversed."""
+    inputs, _, *kernel = stored.shape
+    count, slots, grid = len(kernel), layer.slots, stored.grid
+    padding = [(0, int(more)) for more in taps * strides - kernel]
+    centered = np.pad(stored.centered(), [(0, 0), (0, 0), *padding])
+    split = centered.reshape(*stored.shape[:2], *(size for pair in zip(taps, strides, strict=True) for size in pair))
+    tap_axes, phase_axes = range(2, 2 + 2 * count, 2), range(3, 3 + 2 * count, 2)
+    wide = np.flip(split, tuple(tap_axes)).transpose(*phase_axes, 1, 0, *tap_axes).reshape(-1, inputs, *taps)
+    if not grid.per_tensor and slots is not None:
+        slots = np.tile(slots, math.prod(strides))
+        grid = grid.but(scale=grid.scale[slots], zero_point=grid.zero_point[slots], axis=0)
+    codes = wide + grid.spread(grid.zero_point, wide.shape)
+    return Stored(ir.Tensor(np.ascontiguousarray(codes).astype(grid.storage.dtype)), grid)

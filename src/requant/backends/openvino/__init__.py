@@ -1,0 +1,1 @@
+"""OpenVINO: remedies for what it computes wrongly without a word."""

@@ -1,0 +1,53 @@
+"""ONNX with no quantization ops: every Q and DQ is plain arithmetic that gives the same bits."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from requant.backends.artifact import Artifact, OnnxArtifact
+from requant.backends.expand_qdq import legalize
+from requant.graph.constants import stored_of
+from requant.graph.editor import Editor
+from requant.graph.interface import Interface
+from requant.graph.lower import lower
+from requant.graph.nodes import DEQUANTIZE, name_of, node_grid, nodes_of
+from requant.passes.job import Job
+from requant.record import Finding, Verification
+from requant.verification.baseline import Baseline
+
+_QUANTIZED_OPS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "ConvInteger", "MatMulInteger", "MatMulNBits")
+
+
+class _ExactArtifact(OnnxArtifact):
+    def verify(self, baseline: Baseline) -> Verification:
+        record = super().verify(replace(baseline, exact=True))
+        record.failure = record.failure.replace("`--exact`", "`--format primitives`")
+        return record
+
+
+def emit(job: Job, interface: Interface) -> Artifact:
+    editor = job.editor
+    report_overflow(editor)
+    lower(editor.respell(), contrib=True)
+    legalize(editor)
+    for node in nodes_of(job.model):
+        if node.op_type.startswith(_QUANTIZED_OPS):
+            message = f"{node.op_type} `{node.name}` is a quantized op that is no Q or DQ, and stays"
+            editor.find(Finding("quantized-op", "warning", message, name_of(node), help="export the model as QDQ"))
+    interface.restore(editor.respell())
+    return _ExactArtifact(job.model, job.target.runtime)
+
+
+def report_overflow(editor: Editor) -> None:
+    """Codes whose real value is beyond float16 become infinite, here as in the reference."""
+    for node in nodes_of(editor.model, DEQUANTIZE):
+        grid, stored = node_grid(node), stored_of(node.outputs[0])
+        reach = max(map(abs, grid.bounds))
+        if grid.scale.dtype != np.float16 or reach <= float(np.finfo(np.float16).max):
+            continue
+        if stored is None or np.isinf(stored.values()).any():
+            message = f"DequantizeLinear `{node.name}` can give values beyond float16, which become infinite"
+            note = f"its grid ({grid}) reaches {reach:g}"
+            editor.find(Finding("infinite-values", "warning", message, name_of(node), (note,), "use a float32 scale"))

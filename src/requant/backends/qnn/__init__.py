@@ -1,0 +1,1 @@
+"""Qualcomm's Hexagon NPUs: their rounding, and the faults of their compiler."""

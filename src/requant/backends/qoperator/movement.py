@@ -1,0 +1,133 @@
+"""Run data movement and selection on the codes themselves."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.qoperator.codes import coded, replace_quantizer
+from requant.graph.constants import LAZY_FROM, is_constant, stored_of, values_of
+from requant.graph.editor import Edit, Editor, producer_of
+from requant.graph.nodes import DEQUANTIZE, QUANTIZE, is_float, name_of, node_grid, nodes_of, op_of, operand, readers
+from requant.grid import Grid
+from requant.ops import Rule, clamp_limits, rule_of
+
+_ANY_WIDTH = frozenset(
+    "Compress Concat Expand Flatten Gather GatherElements GatherND Identity Reshape ScatterElements ScatterND "
+    "Slice Split Squeeze Tile Transpose Unsqueeze".split()
+)
+_EIGHT_BITS = _ANY_WIDTH | frozenset(
+    "Clip DepthToSpace Max MaxPool Min Pad ReduceMax ReduceMin Relu Resize SpaceToDepth Where".split()
+)
+_OPS_BY_BITS = {8: _EIGHT_BITS, 16: _ANY_WIDTH}
+"""What ONNX Runtime implements for integers."""
+
+
+def move_codes(editor: Editor) -> None:
+    for node in nodes_of(editor.model, QUANTIZE, *_EIGHT_BITS):
+        if op_of(node) == QUANTIZE:
+            _cancel(editor, node)
+        elif is_float(node.outputs[0]) and (rule := rule_of(node)).commutes and (grid := _common_grid(node, rule)):
+            _move(editor.exact("move-codes", node), node, rule, grid)
+    for node in nodes_of(editor.model, "Shape", "Size"):
+        if (source := coded(node.inputs[0])) is not None:
+            editor.respell().set_input(node, 0, source.codes)
+    _share_quantizers(editor)
+    _merge_twins(editor)
+
+
+def _share_quantizers(editor: Editor) -> None:
+    """A narrow range of codes is a Clip of the full one, where the tensor is rounded to that too."""
+    edit = editor.respell()
+    for node in nodes_of(editor.model, QUANTIZE):
+        grid, source = node_grid(node), operand(node)
+        if not grid.narrowed or grid.storage.bits != 8:
+            continue
+        siblings = [other for other in readers(source) if op_of(other) == QUANTIZE and other.graph is node.graph]
+        full = next((other for other in siblings if node_grid(other) == grid.full), None)
+        if full is not None and source.graph is node.graph:
+            edit.move_after_input(full)
+            replace_quantizer(edit, node, full.outputs[0])
+
+
+def _merge_twins(editor: Editor) -> None:
+    """The model may already do on codes what was just moved onto them."""
+    first: dict[object, ir.Node] = {}
+    for node in nodes_of(editor.model, QUANTIZE, *_EIGHT_BITS):
+        if len(node.outputs) == 1 and not is_float(node.outputs[0]):
+            attributes = tuple(sorted((name, str(attr.value)) for name, attr in node.attributes.items()))
+            twin = first.setdefault(
+                (node.graph, node.op_type, tuple(node.inputs), attributes, node.meta.get("grid")), node
+            )
+            if twin is not node:
+                editor.respell().replace(node.outputs[0], twin.outputs[0])
+
+
+def _cancel(editor: Editor, quantize: ir.Node) -> None:
+    source, grid = coded(quantize.inputs[0]), node_grid(quantize)
+    if (
+        source is not None
+        and source.grid == grid.full
+        and grid.stable
+        and (grid.storage.bits == 8 or not grid.narrowed)
+    ):
+        replace_quantizer(editor.respell(), quantize, source.codes)
+
+
+def _common_grid(node: ir.Node, rule: Rule) -> Grid | None:
+    """The grid on whose codes the node gives the same result, if there is one."""
+    data = [value for _, value in rule.data_inputs(node)]
+    leading = [value for value in data if not is_constant(value)] or data[:1]
+    sources = [coded(value) for value in leading]
+    grid = None if sources[0] is None else sources[0].grid
+    if grid is None or not grid.per_tensor or not grid.stable or any(s is None or s.grid != grid for s in sources):
+        return None
+    if op_of(node) not in _OPS_BY_BITS.get(grid.storage.bits, ()):
+        return None
+    # Where the result is rounded to this grid anyway, its constants may be rounded first.
+    outputs = rule.data_outputs(node)
+    after = [reader for output in outputs for reader in readers(output)]
+    rounded = not any(value.is_graph_output() for value in outputs) and all(
+        op_of(reader) == QUANTIZE and node_grid(reader).full == grid for reader in after
+    )
+    literals = rule.literal_values(node)
+    if literals is None:
+        return None
+    if clamp_limits(node) is not None:
+        literals = np.clip(literals, *grid.bounds).tolist()
+    for value in data:
+        stored = stored_of(value)
+        if value not in leading and (stored is None or stored.grid != grid):
+            array = np.asarray(values_of(value))
+            if array.size >= LAZY_FROM or not (rounded or grid.holds(array)):
+                return None
+    return grid if rounded or grid.holds(literals) else None
+
+
+def _move(edit: Edit, node: ir.Node, rule: Rule, grid: Grid) -> None:
+    def as_codes(values: object) -> ir.Value:
+        return edit.constant(grid.quantize(np.asarray(values)), f"{name_of(node)}_codes")
+
+    inputs, op = list(node.inputs), node.op_type
+    for index, value in rule.data_inputs(node):
+        source = coded(value)
+        inputs[index] = source.codes if source is not None and source.grid == grid else as_codes(values_of(value))
+    if op == "Identity":
+        assert inputs[0] is not None
+        return edit.rebuild(node, edit.lifted(DEQUANTIZE, inputs[0], grid, before=node))
+    if (limits := clamp_limits(node)) is not None:
+        op, inputs = "Clip", [inputs[0], *map(as_codes, limits)]
+    elif op == "Pad":
+        inputs[2:3] = [as_codes((rule.literal_values(node) or [0.0])[0])]
+    dtype, old = ir.DataType.from_numpy(grid.storage.dtype), tuple(node.outputs)
+    hint = f"{name_of(old[0])}_codes"
+    moved = producer_of(edit.add(op, inputs, node.attributes, before=node, like=old[0], dtype=dtype, hint=hint))
+    moved.name = node.name
+    moved.resize_outputs(len(old))
+    for codes, real in zip(moved.outputs[1:], old[1:], strict=True):
+        codes.name, codes.dtype, codes.shape = edit.names.value(f"{name_of(real)}_codes"), dtype, real.shape
+    results = [edit.lifted(DEQUANTIZE, codes, grid, before=node) for codes in moved.outputs]
+    for real, result in zip(old, results, strict=True):
+        edit.supersede(real, result)
+    for result in results:
+        edit.prune(result)

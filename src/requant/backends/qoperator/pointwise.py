@@ -1,0 +1,97 @@
+"""Make pointwise ops between codes cheap: fold scale ops into the nodes around them, and requantize by table."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.qoperator.codes import coded, has_kernels, quantizer_of, write_kernel
+from requant.backends.qoperator.floats import fence
+from requant.graph.constants import stored_of
+from requant.graph.editor import Editor
+from requant.graph.lower import parameters
+from requant.graph.nodes import CONTRIB, DEQUANTIZE, QUANTIZE, name_of, node_grid, nodes_of, operand, sole_reader
+from requant.grid import Grid
+from requant.ops import affine_of, rule_of
+
+
+def drop_idle_ops(editor: Editor) -> None:
+    """The runtime would drop them itself, and then merge the unequal pairs that they kept apart."""
+    for node in nodes_of(editor.model, "Dropout", "Add", "Sub", "Mul", "Div"):
+        affine, result = affine_of(node), node.outputs[0]
+        if affine is None:
+            idle = rule_of(node).commutes and not any(v.uses() or v.is_graph_output() for v in node.outputs[1:])
+        else:
+            idle = bool((affine.factor == 1).all()) and not affine.offset.any()
+        if idle and not result.is_graph_output():
+            editor.respell().replace(result, operand(node, 0 if affine is None else affine.source))
+
+
+def collapse_scale_ops(editor: Editor) -> None:
+    """A positive factor after a Dequantize or before a Quantize is only another scale."""
+    for node in nodes_of(editor.model, "Mul", "Div"):
+        affine = affine_of(node)
+        if affine is None or affine.axis is not None or affine.factor <= 0:
+            continue
+        source, result = operand(node, affine.source), node.outputs[0]
+        before, quantize = coded(source), quantizer_of(result)
+        if before is not None and (grid := before.grid.times(affine.factor)).stable:
+            # A scale that differs from the next in its last bit is the same scale.
+            if quantize is not None and _nearly_equal(grid, node_grid(quantize).full):
+                grid = node_grid(quantize).full
+            if grid.scale.dtype == np.float32 and (edit := editor.exact_if(affine.exact, "collapse-scale", node)):
+                edit.rebuild(node, edit.lifted(DEQUANTIZE, before.codes, grid, before=node))
+        elif quantize is not None and (grid := node_grid(quantize).times(1 / affine.factor)).stable:
+            # Its own pair would let ONNX Runtime take the op before it for a quantized one.
+            safe = grid.scale.dtype == np.float32 and (sole_reader(source) is None or not _is_layer(source))
+            if safe and (edit := editor.exact_if(affine.exact, "collapse-scale", node)):
+                edit.set_grid(quantize, grid)
+                edit.set_input(quantize, 0, source)
+
+
+def _is_layer(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def _nearly_equal(a: Grid, b: Grid) -> bool:
+    return a.per_tensor and b.per_tensor and a.but(scale=b.scale) == b and abs(a.step - b.step) <= 3e-7 * b.step
+
+
+def match_constant_types(editor: Editor) -> None:
+    """Integer Add, Mul, Concat and Where want one type throughout, their constants included."""
+    for node in nodes_of(editor.model, "Add", "Mul", "Concat", "Where"):
+        quantize = quantizer_of(node.outputs[0])
+        if quantize is None or not has_kernels(grid := node_grid(quantize)):
+            continue
+        data = [(at, value) for at, value in enumerate(node.inputs) if node.op_type != "Where" or at]
+        sources = [coded(value) for _, value in data]
+        if any(source is None or not has_kernels(source.grid) for source in sources):
+            continue
+        constants = {at: stored for at, value in data if (stored := stored_of(value))}
+        if any(
+            s is not None and s.grid.storage != grid.storage
+            for (at, _), s in zip(data, sources, strict=True)
+            if at not in constants
+        ):
+            continue
+        node.meta["integer"] = True
+        for index, stored in constants.items():
+            if stored.grid.storage != grid.storage:
+                edit = editor.exact("weight-type", node, f"{stored.grid.storage} to {grid.storage}")
+                shifted = stored.grid.shifted(grid.storage, grid.storage.lowest - stored.grid.storage.lowest)
+                edit.set_input(node, index, edit.stored(stored.recoded(shifted), node, name_of(operand(node, index))))
+
+
+def requantize_by_table(editor: Editor) -> None:
+    """ONNX Runtime merges two pairs in a row into one, wrongly. A LeakyRelu of slope 1 is its table lookup."""
+    for node in nodes_of(editor.model, QUANTIZE):
+        source, grid = coded(node.inputs[0]), node_grid(node)
+        if source is None or source.grid.storage != grid.storage:
+            continue
+        edit = editor.exact("keep-requantization", node)
+        if has_kernels(source.grid) and has_kernels(grid):
+            inputs = [*source.operands(edit), *parameters(edit, grid, name_of(node.outputs[0]))]
+            write_kernel(edit, node, node, "QLinearLeakyRelu", inputs, {"alpha": 1.0}, CONTRIB)
+        else:
+            fence(edit, node)

@@ -1,0 +1,284 @@
+"""Append operators to a model. Operators on constants are done at once, and none is made twice for one tensor."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from requant.backends.tflite.dialect import Dialect
+from requant.backends.tflite.kernels import CLAMPS, LARGEST_GAIN, LAYERS
+from requant.backends.tflite.layout import View, ordered
+from requant.backends.tflite.model import FLOAT, INDEX, Model, Operator, Shape, Size, Tensor
+from requant.backends.tflite.serialize import type_code
+from requant.errors import InputError
+from requant.grid import Grid
+
+MOST_AXES = 6
+"""LiteRT's kernels abort the process beyond this."""
+_VAST = 1e5
+_UNBOUNDED = ("EXP", "LOG", "POW")
+_BOUNDED = ("SOFTMAX", "LOGISTIC", "TANH", "SIN", "COS", "SIGN")
+_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+
+
+class Builder:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.model = Model([], [], [])
+        self.node = self.op = self.hint = ""
+        """The ONNX node that is being translated, its op type, and the name for new tensors."""
+        self._made: dict[object, Tensor] = {}
+        self._reshaped: dict[Tensor, Tensor] = {}
+        self._vast: set[Tensor] = set()
+
+    def unsupported(self, what: str, remedy: str = "") -> InputError:
+        remedy = remedy or "docs/tflite.md lists the supported ops; cut the model before this node, or replace it"
+        return InputError(f"{self.op} `{self.node}` cannot be written as {self.dialect.name}: {what}", remedy)
+
+    def needs_sizes(self) -> InputError:
+        return self.unsupported("it needs sizes that are symbolic", "fix them with `--input-shape NAME=1,3,224,224`")
+
+    def fixed(self, sizes: Sequence[Size]) -> list[int]:
+        if any(isinstance(size, str) for size in sizes):
+            raise self.needs_sizes()
+        return [int(size) for size in sizes]
+
+    def add(
+        self,
+        kind: str,
+        inputs: Sequence[Tensor | None],
+        shape: Sequence[Size],
+        holds: Grid | np.dtype[Any] | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """An operator with one output, which `holds` codes on a grid or a plain type; by default, what the first
+        input does."""
+        first = inputs[0]
+        assert first is not None
+        holds = (first.grid or first.dtype) if holds is None else holds
+        return self.add_many(kind, inputs, [shape], holds, **options)[0]
+
+    def add_many(
+        self,
+        kind: str,
+        inputs: Sequence[Tensor | None],
+        shapes: Sequence[Sequence[Size]],
+        holds: Grid | np.dtype[Any],
+        **options: Any,
+    ) -> list[Tensor]:
+        if kind != "RESHAPE" and max(map(len, shapes)) > MOST_AXES:
+            raise self.unsupported(f"it has more than {MOST_AXES} axes")
+        dtype, grid = (holds.storage.dtype, holds) if isinstance(holds, Grid) else (holds, None)
+        outputs = [Tensor(self.hint, dtype, tuple(shape), grid) for shape in shapes]
+        self.model.operators.append(operator := Operator(kind, list(inputs), outputs, options, self.node, self.op))
+        if dtype == FLOAT and self._may_be_vast(operator):
+            self._vast.update(outputs)
+        return outputs
+
+    def _may_be_vast(self, operator: Operator) -> bool:
+        """Whether its result may be a mask's -3e38, or infinite."""
+        if operator.kind in LAYERS or operator.kind in _BOUNDED:
+            return False
+        constants = (x.data for x in operator.sources if x.data is not None and x.is_float)
+        return (
+            operator.kind in _UNBOUNDED
+            or not self._vast.isdisjoint(operator.sources)
+            or any(np.abs(data).max(initial=0) >= _VAST for data in constants)
+        )
+
+    def constant(self, data: ArrayLike, grid: Grid | None = None, role: str = "constant") -> Tensor:
+        array = np.asarray(data, order="C")
+        return Tensor(f"{self.hint}/{role}", array.dtype, array.shape, grid, array)
+
+    def indices(self, values: ArrayLike) -> Tensor:
+        return self.constant(np.asarray(values, INDEX))
+
+    def like(self, values: ArrayLike, tensor: Tensor) -> Tensor:
+        """Real values as a constant of the tensor's type and grid."""
+        grid = tensor.grid
+        return self.constant(np.asarray(values, tensor.dtype) if grid is None else grid.quantize(values), grid)
+
+    def unary(self, kind: str, x: Tensor, grid: Grid | None = None, **options: Any) -> Tensor:
+        return self.add(kind, [x], x.shape, grid, **options)
+
+    def binary(self, kind: str, x: Tensor | ArrayLike, y: Tensor | ArrayLike, grid: Grid | None = None) -> Tensor:
+        """With broadcasting. One operand may be plain numbers."""
+        model = x if isinstance(x, Tensor) else y
+        assert isinstance(model, Tensor)
+        pair = [side if isinstance(side, Tensor) else self.like(side, model) for side in (x, y)]
+        options = {"potScaleInt16": False} if kind in ("ADD", "SUB") else {}
+        holds = np.dtype(bool) if kind in _COMPARISONS else grid
+        return self.add(kind, pair, broadcast(*(side.shape for side in pair)), holds, **options)
+
+    def reduce(self, kind: str, x: Tensor, axes: Sequence[int], grid: Grid | None = None, keep: bool = True) -> Tensor:
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
+        return self.add(kind, [x, self.indices(sorted(axes))], shape, grid, keepDims=keep)
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        return self.add("GATHER", [x, indices], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), axis=axis)
+
+    def slice(self, x: Tensor, slices: Sequence[slice], shape: Sequence[Size] | None = None) -> Tensor:
+        """As NumPy slices. The result's `shape` is needed only where a symbolic axis is cut."""
+        cuts = [*slices, *[slice(None)] * (len(x.shape) - len(slices))]
+        if shape is None:
+            shape = [n if cut == slice(None) else len(range(int(n))[cut]) for n, cut in zip(x.shape, cuts, strict=True)]
+        if len(shape) >= MOST_AXES:
+            raise self.unsupported(f"it slices {len(shape)} axes")
+        if all(
+            cut == slice(None) or (cut.step in (None, 1) and isinstance(n, int))
+            for n, cut in zip(x.shape, cuts, strict=True)
+        ):
+            fronts = [cut.indices(n)[0] if isinstance(n, int) else 0 for n, cut in zip(x.shape, cuts, strict=True)]
+            counts = [size if isinstance(size, int) else -1 for size in shape]
+            return self.add("SLICE", [x, self.indices(fronts), self.indices(counts)], shape)
+        starts, stops = [cut.start for cut in cuts], [cut.stop for cut in cuts]
+        masks = [sum(1 << axis for axis, at in enumerate(ends) if at is None) for ends in (starts, stops)]
+        bounds = [self.indices([at or 0 for at in ends]) for ends in (starts, stops)]
+        steps = self.indices([cut.step or 1 for cut in cuts])
+        return self.add("STRIDED_SLICE", [x, *bounds, steps], shape, beginMask=masks[0], endMask=masks[1])
+
+    def pad(self, x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Tensor:
+        if not np.any(widths):
+            return x
+        shape = [grown(size, sum(width)) for size, width in zip(x.shape, widths, strict=True)]
+        value, zero = self.like([fill], x), self.like([0], x)
+        if np.array_equal(np.asarray(value.data), np.asarray(zero.data)):
+            return self.add("PAD", [x, self.indices(widths)], shape)
+        return self.add("PADV2", [x, self.indices(widths), value], shape)
+
+    def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        """Of the stored numbers: a grid is dropped."""
+        if x.dtype == dtype and x.grid is None:
+            return x
+        if x.data is not None:
+            return self.constant(x.data.astype(dtype))
+        return self._once(("cast", x, dtype), lambda: self.add("CAST", [x], x.shape, dtype))
+
+    def on_grid(self, x: Tensor, grid: Grid | None) -> Tensor:
+        """The same real values as codes on a grid, or with None as floats."""
+        if x.grid == grid:
+            return x
+        if x.data is not None:
+            real = x.data if x.grid is None else x.grid.dequantize(x.data)
+            return self.constant(real if grid is None else grid.quantize(real), grid)
+        if grid is None:
+            return self._once((x, grid), lambda: self.add("DEQUANTIZE", [x], x.shape, FLOAT))
+        return self._once((x, grid), lambda: self._quantized(x, grid))
+
+    def _quantized(self, x: Tensor, grid: Grid) -> Tensor:
+        if x in self._vast or (x.grid is not None and x.grid.step >= grid.step * LARGEST_GAIN):
+            # QUANTIZE converts to int32 before it saturates, and so gives a vast value the wrong sign.
+            return self.unary("QUANTIZE", self.clamp(self.on_grid(x, None), *grid.bounds), grid)
+        if (x.dtype.name, grid.storage.name) not in self.dialect.missing_casts:
+            return self.unary("QUANTIZE", x, grid)
+        if x.dtype == grid.storage.dtype:  # adding zero rescales too, and stays on integers
+            return self.binary("ADD", x, np.zeros([1] * len(x.shape)), grid)
+        return self.unary("QUANTIZE", self.on_grid(x, None), grid)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        """To real limits. Kinds that an earlier operator can take in are preferred."""
+
+        def effect(limits: tuple[float, float]) -> tuple[float, ...]:
+            return limits if x.grid is None else tuple(x.grid.quantize(limits).tolist())
+
+        wanted, done = effect((low, high)), effect((-math.inf, math.inf))
+        usable = [k for k in CLAMPS if (x.is_float if x.grid is None else self.dialect.has_kernel(k, x.grid.storage))]
+        kind = next((kind for kind in usable if effect(CLAMPS[kind]) == wanted), None)
+        kind = kind or ("RELU" if usable and effect(CLAMPS["RELU"])[0] == wanted[0] != done[0] else None)
+        if kind is not None and wanted != done:
+            x, done = self.unary(kind, x), effect(CLAMPS[kind])
+        for side, (bound, limit) in enumerate((("MAXIMUM", low), ("MINIMUM", high))):
+            if wanted[side] != done[side]:
+                x = self.binary(bound, x, [limit] if x.shape else limit)
+        return x
+
+    def sizes(self, shape: Sequence[Size], source: Tensor, *, infer_one: bool = False) -> Tensor:
+        """A shape as an operand. Symbols are read at run time, off `source` or an input; one may be left as -1."""
+        symbols = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
+        known = {size: (x, axis) for x in (*self.model.inputs, source) for axis, size in enumerate(x.shape)}
+        if infer_one and symbols:
+            inferred = next((axis for axis in symbols if shape[axis] not in known), symbols[0])
+            return self.sizes([-1 if axis == inferred else size for axis, size in enumerate(shape)], source)
+        if not symbols:
+            return self.indices(shape)
+        if any(shape[axis] not in known for axis in symbols):
+            raise self.needs_sizes()
+        parts = []
+        for size in shape:
+            x, axis = known[size] if isinstance(size, str) else (None, 0)
+            parts.append(self.indices([size]) if x is None else self.slice(self.shape(x), [slice(axis, axis + 1)]))
+        return self.add("CONCATENATION", parts, [len(shape)], axis=0)
+
+    def stretched(self, x: Tensor, factors: Sequence[int], offsets: Sequence[int]) -> Tensor:
+        """The shape of `x` times and plus numbers, computed at run time."""
+        return self.binary("ADD", self.binary("MUL", self.shape(x), factors), offsets)
+
+    def shape(self, x: Tensor) -> Tensor:
+        code = type_code(self.dialect, INDEX)
+        return self._once(("shape", x), lambda: self.add("SHAPE", [x], [len(x.shape)], INDEX, outType=code))
+
+    def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        if x.shape == tuple(shape):
+            return x
+        if x.data is not None:
+            return self.constant(x.data.reshape(self.fixed(shape)), x.grid)
+        x = self._reshaped.get(x, x)
+        made = x if x.shape == tuple(shape) else self._once(("reshape", x, *shape), lambda: self.copy(x, shape))
+        self._reshaped[made] = x
+        return made
+
+    def copy(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        return self.add("RESHAPE", [x, self.sizes(shape, x, infer_one=True)], shape)
+
+    def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        if x.data is not None:
+            return self.constant(x.data.transpose(perm), x.grid)
+        shape = ordered(x.shape, perm)
+        return self._once(("transpose", x, *perm), lambda: self.add("TRANSPOSE", [x, self.indices(perm)], shape))
+
+    def place(self, view: View, order: Sequence[int] | None = None, shape: Sequence[Size] | None = None) -> Tensor:
+        """A tensor that has the view's axes in this order (by default, ONNX's), and perhaps another shape."""
+        order = range(view.rank) if order is None else order
+        x, sequence = view.tensor, view.sequence(order)
+        if sequence != sorted(sequence):
+            whole = [run for axis in order for run in view.axes[axis]]
+            if view.runs == x.shape and len(whole) == len(x.shape) < MOST_AXES:
+                x = self.transpose(x, whole)
+            else:
+                sizes, perm = _merged(view.runs, sequence)
+                x = self.transpose(self.reshape(x, sizes), perm)
+        return self.reshape(x, ordered(view.shape, order) if shape is None else shape)
+
+    def _once(self, key: object, make: Callable[[], Tensor]) -> Tensor:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+
+def _merged(runs: Shape, sequence: list[int]) -> tuple[list[Size], list[int]]:
+    """The shape and permutation of the smallest Transpose: fixed runs that stay neighbours are one."""
+    memory, groups = sorted(sequence), [[sequence[0]]]
+    for before, run in itertools.pairwise(sequence):
+        fixed = isinstance(runs[run], int) and isinstance(runs[before], int)
+        if fixed and memory.index(run) == memory.index(before) + 1:
+            groups[-1].append(run)
+        else:
+            groups.append([run])
+    stored = sorted(groups)
+    sizes = [runs[group[0]] if len(group) == 1 else math.prod(int(runs[run]) for run in group) for group in stored]
+    return sizes, [stored.index(group) for group in groups]
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """Where a symbol meets a fixed size above 1, it can only be that size or 1."""
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return tuple(max(sizes, key=lambda size: (size != 1, isinstance(size, int))) for sizes in columns)[::-1]
+
+
+def grown(size: Size, more: int) -> Size:
+    return size + more if isinstance(size, int) else f"{size}{more:+}" if more else size

@@ -1,0 +1,63 @@
+"""A Circle file. It is verified in onert where that can run it, and else by reading it back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from requant.backends.artifact import Artifact
+from requant.backends.tflite.artifact import FlatArtifact, Runner
+from requant.backends.tflite.dialect import CIRCLE, TFLITE
+from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
+from requant.backends.tflite.serialize import serialize
+from requant.backends.tflite.simulate import simulated
+from requant.graph.interface import Interface
+from requant.grid import Array
+from requant.passes.job import Job
+from requant.runtimes import litert, onert
+
+_SIMULATED = "the file was read back, and its operators were run in float between their grids, in LiteRT"
+
+
+def emit(job: Job, interface: Interface) -> Artifact:
+    return FlatArtifact(job, interface, CIRCLE, _runners)
+
+
+def _runners(model: Model, notes: list[str]) -> list[Runner]:
+    runners = []
+    obstacle = next(filter(None, map(_beyond_onert, model.operators)), None)
+    if not onert.is_installed():
+        notes.append("onert is not installed; the `onert` extra brings it")
+    elif obstacle is not None:
+        notes.append(f"onert cannot run the model: it has no {obstacle}")
+    else:
+        runners.append(Runner("onert", _run_in_onert, optional=True))
+    if litert.is_installed():
+        runners.append(
+            Runner("read-back", lambda part, feeds: litert.run(serialize(simulated(part), TFLITE), feeds), _SIMULATED)
+        )
+    return runners
+
+
+def _run_in_onert(model: Model, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    """Its Python binding cannot feed codes, so they cross as the floats that they stand for."""
+    inputs, outputs = ([_real(x) for x in ports] for ports in (model.inputs, model.outputs))
+    operators = [
+        *(Operator("QUANTIZE", [real], [x]) for real, x in zip(inputs, model.inputs, strict=True) if x.grid),
+        *model.operators,
+        *(Operator("DEQUANTIZE", [x], [real]) for real, x in zip(outputs, model.outputs, strict=True) if x.grid),
+    ]
+    fed = [[x.grid.dequantize(a) if x.grid else a for x, a in zip(model.inputs, feed, strict=True)] for feed in feeds]
+    rows = onert.run(serialize(Model(inputs, outputs, operators), CIRCLE), fed)
+    return [[x.grid.quantize(a) if x.grid else a for x, a in zip(model.outputs, row, strict=True)] for row in rows]
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.grid is None else Tensor(x.name, FLOAT, x.shape)
+
+
+def _beyond_onert(operator: Operator) -> str | None:
+    """What onert is known to lack, or to get wrong without a word."""
+    coded = [tensor for tensor in (*operator.sources, *operator.outputs) if tensor.grid is not None]
+    if other := next((x.dtype.name for x in coded if x.dtype.name not in ("uint8", "int32")), None):
+        return f"full set of {other} kernels"
+    return None

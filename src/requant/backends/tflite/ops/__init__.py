@@ -1,0 +1,33 @@
+"""The translator of each ONNX op, in a file per family."""
+
+from __future__ import annotations
+
+from requant.backends.tflite.ops import (
+    arithmetic,
+    convolution,
+    indexing,
+    matrix,
+    movement,
+    normalization,
+    pairs,
+    pointwise,
+    pooling,
+    reduction,
+    resize,
+)
+from requant.backends.tflite.translation import Translator
+
+_FAMILIES = (
+    pairs,
+    convolution,
+    matrix,
+    pooling,
+    arithmetic,
+    pointwise,
+    reduction,
+    normalization,
+    movement,
+    indexing,
+    resize,
+)
+TRANSLATORS: dict[str, Translator] = {op: function for family in _FAMILIES for op, function in family.TABLE.items()}

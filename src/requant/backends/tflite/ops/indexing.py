@@ -1,0 +1,87 @@
+"""Gather, and the ops that make shapes and positions."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.tflite.model import FLOAT, INDEX, Tensor
+from requant.backends.tflite.translation import Translation
+from requant.graph.constants import Stored, read, stored_of
+from requant.graph.nodes import attribute, operand
+from requant.grid import INT8, UINT8
+
+
+def _gather(t: Translation, node: ir.Node) -> None:
+    source, indices = operand(node), t.place(t.view(node.inputs[1]))
+    shape, stored = t.shape_of(source), stored_of(source)
+    axis = attribute(node, "axis", 0) % len(shape)
+    if indices.data is not None and isinstance(size := shape[axis], int):
+        indices = t.indices(indices.data % size)
+    elif indices.data is not None and (indices.data < 0).any():
+        count = t.sizes([shape[axis]], t.place(t.view(source)))
+        indices = t.reshape(t.binary("FLOOR_MOD", t.indices(indices.data), count), indices.shape)
+    by_row = stored is not None and stored.grid.axis == axis and not stored.grid.block_size
+    if stored is not None and by_row and t.wanted is None and stored.grid.storage in (INT8, UINT8):
+        return t.give(node, _scaled_rows(t, stored, indices, axis), None)
+    (view,) = t.shared("GATHER", source)
+    count_added = len(indices.shape)
+    order = [
+        new
+        for old in view.order
+        for new in (range(axis, axis + count_added) if old == axis else [old + (count_added - 1) * (old > axis)])
+    ]
+    t.give(node, t.gather(t.place(view, view.order), indices, view.order.index(axis)), order)
+
+
+def _scaled_rows(t: Translation, table: Stored, indices: Tensor, axis: int) -> Tensor:
+    """An embedding with a scale for each row stays in codes. Only the rows that are picked become floats."""
+    grid, rows = table.grid, t.cast(t.gather(t.constant(table.codes(), role="table"), indices, axis), FLOAT)
+    for kind, entries in (("SUB", grid.zero_point), ("MUL", grid.scale)):
+        if entries.any():
+            column = entries.astype(FLOAT).reshape([-1 if at == axis else 1 for at in range(len(table.shape))])
+            rows = t.binary(kind, rows, t.gather(t.constant(column), indices, axis))
+    return rows
+
+
+def _shape(t: Translation, node: ir.Node) -> None:
+    view = t.view(operand(node))
+    sizes = t.sizes(view.shape[attribute(node, "start", 0) : attribute(node, "end")], view.tensor)
+    t.give(node, t.cast(sizes, np.dtype(np.int64)), None)
+
+
+def _constant(t: Translation, node: ir.Node) -> None:
+    tensor = ir.convenience.get_const_tensor(node.outputs[0])
+    if tensor is None:
+        raise t.unsupported("it is sparse")
+    t.give(node, _number(t, read(tensor)), None)
+
+
+def _constant_of_shape(t: Translation, node: ir.Node) -> None:
+    given = attribute(node, "value")
+    value = _number(t, np.zeros((), FLOAT) if given is None else read(given).reshape(()))
+    sizes = t.cast(t.place(t.view(operand(node))), INDEX)
+    result = node.outputs[0]
+    unknown = [f"{result.name}[{axis}]" for axis in range(*t.fixed(sizes.shape))]
+    t.give(
+        node, t.add("FILL", [sizes, value], unknown if result.shape is None else t.shape_of(result), value.dtype), None
+    )
+
+
+def _number(t: Translation, array: np.ndarray) -> Tensor:
+    return t.constant(array.astype(FLOAT) if array.dtype.kind == "f" else array)
+
+
+def _range(t: Translation, node: ir.Node) -> None:
+    bounds = [t.reshape(t.operand(value, None).tensor, ()) for value in node.inputs]
+    narrow = [x if x.is_float else t.cast(x, INDEX) for x in bounds]
+    t.give(node, t.cast(t.add("RANGE", narrow, t.shape_of(node.outputs[0])), bounds[0].dtype), None)
+
+
+TABLE = {
+    "Gather": _gather,
+    "Shape": _shape,
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+}

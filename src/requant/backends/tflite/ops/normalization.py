@@ -1,0 +1,133 @@
+"""Normalizations. Their statistics have no grids, so most are spelled out in float."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.tflite.layout import View, channels_last
+from requant.backends.tflite.model import FLOAT, Tensor
+from requant.backends.tflite.ops.patterns import rms_norm
+from requant.backends.tflite.translation import Translation
+from requant.backends.tflite.weights import coded, weight_types
+from requant.backends.tflite.windows import image, image_order
+from requant.graph.constants import values_of
+from requant.graph.nodes import attribute, op_of, operand, optional_operand
+from requant.grid import INT32, Array, Grid
+from requant.ops import affine_of
+
+_UNIT_WEIGHT = 127
+
+
+def _standardized(t: Translation, node: ir.Node, x: Tensor, axes: Sequence[int]) -> Tensor:
+    if op_of(node) != "RMSNormalization":
+        x = t.binary("SUB", x, t.reduce("MEAN", x, axes))
+    variance = t.reduce("MEAN", t.binary("MUL", x, x), axes)
+    return t.binary("MUL", x, t.unary("RSQRT", t.binary("ADD", variance, attribute(node, "epsilon", 1e-5))))
+
+
+def _give_scaled(t: Translation, node: ir.Node, view: View, trailing: int = 0) -> None:
+    """Apply the gain and the bias, which lie `trailing` axes from the end."""
+    for kind, value in (("MUL", node.inputs[1]), ("ADD", optional_operand(node, 2))):
+        if value is not None:
+            other = t.operand(value, None)
+            (x, y), layout = t.aligned([view, other.reshaped(other.shape + (1,) * trailing) or other])
+            t.give(node, t.binary(kind, x, y), layout)
+            view = t.view(node.outputs[0])
+
+
+def _layer_norm(t: Translation, node: ir.Node) -> None:
+    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        raise t.unsupported("its statistics are read")
+    source, gain = operand(node), values_of(node.inputs[1])
+    rank = t.view(source).rank
+    first = attribute(node, "axis", -1) % rank
+    plain = op_of(node) == "RMSNormalization" and first == rank - 1 and gain is not None and (gain == 1).all()
+    if plain and rms_norm(t, node, source, attribute(node, "epsilon", 1e-5)):
+        return
+    view = t.operand(source, None)
+    axes = [view.order.index(axis) for axis in range(first, rank)]
+    _give_scaled(t, node, View.of(_standardized(t, node, t.place(view, view.order), axes), view.order))
+
+
+def _instance_norm(t: Translation, node: ir.Node) -> None:
+    view = t.operand(operand(node), None)
+    axes = [view.order.index(axis) for axis in range(2, view.rank)]
+    y = _standardized(t, node, t.place(view, view.order), axes)
+    _give_scaled(t, node, View.of(y, view.order), view.rank - 2)
+
+
+def _group_norm(t: Translation, node: ir.Node) -> None:
+    view, groups = t.operand(operand(node), None), attribute(node, "num_groups")
+    if t.shape_of(operand(node, 1)) != view.shape[1:2]:
+        raise t.unsupported("it has one gain for each group", "export it at opset 21 or later")
+    order = channels_last(view.rank)
+    x = t.place(view, order)
+    grouped = t.reshape(x, (*x.shape[:-1], groups, t.fixed(x.shape[-1:])[0] // groups))
+    y = t.reshape(_standardized(t, node, grouped, [*range(1, view.rank - 1), view.rank]), x.shape)
+    _give_scaled(t, node, View.of(y, order), view.rank - 2)
+
+
+def _batch_norm(t: Translation, node: ir.Node) -> None:
+    affine = affine_of(node)
+    if affine is None:
+        raise t.unsupported("its statistics are not constants")
+    if _as_depthwise(t, node, affine.factor, affine.offset):
+        return
+    view = t.operand(operand(node), None)
+    sizes = [-1 if axis == 1 else 1 for axis in view.order]
+    factor, offset = (part.astype(FLOAT).reshape(sizes) for part in (affine.factor, affine.offset))
+    t.give(node, t.binary("ADD", t.binary("MUL", t.place(view, view.order), factor), offset), view.order)
+
+
+def _as_depthwise(t: Translation, node: ir.Node, factor: Array, offset: Array) -> bool:
+    """Each factor becomes the scale of a weight of one code, and each offset a bias."""
+    grid, view = t.plan("DEPTHWISE_CONV_2D", operand(node)), t.view(operand(node))
+    if grid is None or view.tensor.grid is None or view.rank not in (3, 4) or not t.job.target.per_channel_weights:
+        return False
+    step, storage = view.tensor.grid.step, weight_types(t, grid.storage)[0]
+    scales = np.where(factor == 0, grid.step / step, np.abs(factor)) / _UNIT_WEIGHT
+    counts = np.rint(offset / (scales * step))
+    misfit = np.abs(counts).max() > INT32.highest / 2 or scales.max() * step > grid.step
+    if misfit or not t.job.editor.bounded("bias-to-int32", node):
+        return False
+    codes = (np.sign(factor) * _UNIT_WEIGHT).astype(np.int16).reshape(1, 1, 1, -1)
+    given = coded(t, step, grid, codes, Grid.of(storage, scales, 0 if storage.signed else 128, 3), counts, 3)
+    x = image(t, t.operand(operand(node), grid))
+    y = t.add(
+        "DEPTHWISE_CONV_2D", [x, given.weight, given.bias], x.shape, grid, strideH=1, strideW=1, depthMultiplier=1
+    )
+    t.give(node, y, image_order(view.rank))
+    return True
+
+
+def _lp_norm(t: Translation, node: ir.Node) -> None:
+    view = t.operand(operand(node), None)
+    x, axes = t.place(view, view.order), [view.order.index(attribute(node, "axis", -1) % view.rank)]
+    if attribute(node, "p", 2) == 1:
+        norm = t.reduce("SUM", t.unary("ABS", x), axes)
+    else:
+        norm = t.unary("SQRT", t.reduce("SUM", t.binary("MUL", x, x), axes))
+    t.give(node, t.binary("DIV", x, t.binary("MAXIMUM", norm, np.finfo(FLOAT).tiny)), view.order)
+
+
+def _local_response(t: Translation, node: ir.Node) -> None:
+    view, size = t.operand(operand(node), None), attribute(node, "size")
+    if size % 2 == 0:
+        raise t.unsupported("its size is even")
+    options = {"bias": attribute(node, "bias", 1.0), "beta": attribute(node, "beta", 0.75)}
+    options |= {"radius": size // 2, "alpha": attribute(node, "alpha", 1e-4) / size}
+    t.give(node, t.unary("LOCAL_RESPONSE_NORMALIZATION", image(t, view), None, **options), image_order(view.rank))
+
+
+TABLE = {
+    "LayerNormalization": _layer_norm,
+    "RMSNormalization": _layer_norm,
+    "InstanceNormalization": _instance_norm,
+    "GroupNormalization": _group_norm,
+    "BatchNormalization": _batch_norm,
+    "LpNormalization": _lp_norm,
+    "LRN": _local_response,
+}

@@ -1,0 +1,146 @@
+"""Functions of one element: on codes by a kernel, else on codes by a table, else in float."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.tflite.model import FLOAT, INDEX, Tensor
+from requant.backends.tflite.translation import Translation, Translator
+from requant.graph.constants import is_constant, values_of
+from requant.graph.evaluate import Evaluator
+from requant.graph.nodes import attribute, op_of, operand
+from requant.graph.opset import opset_of
+from requant.ops import clamp_limits
+
+Formula = Callable[[Translation, ir.Node, Tensor], Tensor]
+
+_ERF_LIMIT = 4.0
+_ERF_SERIES = (-2.85566383e-06, 6.83652932e-05, -0.000563072881, -0.00026390782, 0.102803585, 1.12837517)
+"""atanh(erf(x)) / x as a polynomial in x * x, highest power first. Erf comes out within 1e-6."""
+
+
+def look_up(t: Translation, node: ir.Node) -> bool:
+    """Write a node whose other inputs are single numbers as a table of its result for each code, if it has grids."""
+    moving = [value for value in node.inputs if value is not None and not is_constant(value)]
+    arrays = [values_of(value) for value in node.inputs]
+    if len(moving) != 1 or t.wanted is None or any(array is not None and array.size != 1 for array in arrays):
+        return False
+    view = t.view(moving[0])
+    x, grid = view.tensor, view.tensor.grid
+    if grid is None or moving[0].dtype is None or view.rank != len(t.shape_of(node.outputs[0])):
+        return False
+    real = grid.dequantize(np.arange(grid.qmin, grid.qmax + 1)).astype(moving[0].dtype.numpy())
+    inputs = [real if value is moving[0] else array for value, array in zip(node.inputs, arrays, strict=True)]
+    results = Evaluator(node, opset_of(t.job.model))(inputs)[0].ravel()
+    table = t.constant(t.wanted.quantize(results), t.wanted, "table")
+    places = t.cast(x, INDEX)
+    t.give(node, t.gather(table, t.binary("ADD", places, [-grid.qmin]) if grid.qmin else places, 0), view)
+    return True
+
+
+def _kernel(node: ir.Node) -> tuple[str, dict[str, object]] | None:
+    op = op_of(node)
+    if op == "LeakyRelu":
+        return "LEAKY_RELU", {"alpha": attribute(node, "alpha", 0.01)}
+    if op == "Gelu":
+        return "GELU", {"approximate": attribute(node, "approximate") == "tanh"}
+    if op == "Elu":
+        return ("ELU", {}) if attribute(node, "alpha", 1.0) == 1 else None
+    return (_KINDS[op], {}) if op in _KINDS else None
+
+
+def _function(t: Translation, node: ir.Node) -> None:
+    kind, options = _kernel(node) or ("", {})
+    grid = t.plan(kind, operand(node)) if kind else None
+    if grid is None and look_up(t, node):
+        return
+    view = t.operand(operand(node), grid)
+    y = t.unary(kind, view.tensor, grid, **options) if kind else _FORMULAS[op_of(node)](t, node, view.tensor)
+    t.give(node, y, view)
+
+
+def _clamp(t: Translation, node: ir.Node) -> None:
+    limits = clamp_limits(node)
+    if limits is not None:
+        grid = t.view(operand(node)).tensor.grid
+        low, high = (-math.inf, math.inf) if grid is None else grid.bounds
+        binding = [limit for limit, binds in zip(limits, (limits.low > low, limits.high < high), strict=True) if binds]
+        (view,) = t.shared("MAXIMUM", operand(node), literals=binding)
+        return t.give(node, t.clamp(view.tensor, *limits), view)
+    view = t.operand(operand(node), None)
+    y = view.tensor
+    for kind, limit in zip(("MAXIMUM", "MINIMUM"), node.inputs[1:], strict=False):
+        y = y if limit is None else t.binary(kind, y, t.operand(limit, None).tensor)
+    t.give(node, y, view)
+
+
+def _cast(t: Translation, node: ir.Node) -> None:
+    source, dtype = operand(node), node.outputs[0].dtype
+    if dtype is None or dtype == ir.DataType.STRING or dtype.itemsize < 1 or "FLOAT8" in dtype.name:
+        raise t.unsupported(f"it casts to {dtype}")
+    view = t.view(source)
+    x = view.tensor
+    if source.dtype is not None and source.dtype.is_floating_point():
+        x = x if dtype.is_floating_point() else t.on_grid(x, None)
+        t.give(node, x if dtype.is_floating_point() else t.cast(x, dtype.numpy()), view)
+    else:
+        t.give(node, t.cast(x, FLOAT if dtype.is_floating_point() else dtype.numpy()), view)
+
+
+def _hard_sigmoid(t: Translation, node: ir.Node, x: Tensor) -> Tensor:
+    line = t.binary("ADD", t.binary("MUL", x, attribute(node, "alpha", 0.2)), attribute(node, "beta", 0.5))
+    return t.clamp(line, 0.0, 1.0)
+
+
+def _softplus(t: Translation, node: ir.Node, x: Tensor) -> Tensor:
+    tail = t.unary("LOG", t.binary("ADD", t.unary("EXP", t.unary("NEG", t.unary("ABS", x))), 1))
+    return t.binary("ADD", t.unary("RELU", x), tail)
+
+
+def _exponential_unit(alpha: float, gamma: float, t: Translation, node: ir.Node, x: Tensor) -> Tensor:
+    below = t.binary("MUL", t.unary("ELU", t.binary("MINIMUM", x, 0)), attribute(node, "alpha", alpha))
+    return t.binary("MUL", t.binary("ADD", t.unary("RELU", x), below), attribute(node, "gamma", gamma))
+
+
+def _erf(t: Translation, node: ir.Node, x: Tensor) -> Tensor:
+    """Neither format has it."""
+    x = t.clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
+    square = t.binary("MUL", x, x)
+    series = t.binary("ADD", t.binary("MUL", square, _ERF_SERIES[0]), _ERF_SERIES[1])
+    for coefficient in _ERF_SERIES[2:]:
+        series = t.binary("ADD", t.binary("MUL", series, square), coefficient)
+    return t.unary("TANH", t.binary("MUL", series, x))
+
+
+_KINDS = {
+    "Sigmoid": "LOGISTIC",
+    "HardSwish": "HARD_SWISH",
+    "Not": "LOGICAL_NOT",
+    **{op: op.upper() for op in "Abs Ceil Cos Exp Floor Log Round Sign Sin Sqrt Tanh".split()},
+}
+_FORMULAS: dict[str, Formula] = {
+    "Elu": partial(_exponential_unit, 1.0, 1.0),
+    "Selu": partial(_exponential_unit, 1.6732632, 1.050701),
+    "Erf": _erf,
+    "HardSigmoid": _hard_sigmoid,
+    "Mish": lambda t, node, x: t.binary("MUL", x, t.unary("TANH", _softplus(t, node, x))),
+    "Reciprocal": lambda t, node, x: t.binary("DIV", 1, x),
+    "Softplus": _softplus,
+    "Softsign": lambda t, node, x: t.binary("DIV", x, t.binary("ADD", t.unary("ABS", x), 1)),
+    "Swish": lambda t, node, x: t.binary(
+        "MUL", x, t.unary("LOGISTIC", t.binary("MUL", x, attribute(node, "alpha", 1.0)))
+    ),
+}
+
+TABLE: dict[str, Translator] = {
+    **dict.fromkeys([*_KINDS, *_FORMULAS, "LeakyRelu", "Gelu"], _function),
+    "Relu": _clamp,
+    "Clip": _clamp,
+    "Cast": _cast,
+    "CastLike": _cast,
+}

@@ -1,0 +1,121 @@
+"""Inputs and outputs. They keep their names, types and layouts, unless an option says otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.tflite.layout import View, channels_last, ordered
+from requant.backends.tflite.model import FLOAT, Tensor
+from requant.backends.tflite.translation import Translation
+from requant.errors import InputError
+from requant.graph.constants import is_constant
+from requant.graph.interface import fed_inputs
+from requant.graph.nodes import name_of, op_of, rank, readers
+from requant.grid import Array
+
+_IMAGE_OPS = frozenset(
+    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool "
+    "InstanceNormalization LRN MaxPool SpaceToDepth".split()
+)
+_REORDERING_OPS = frozenset("Flatten Gather Gemm MatMul Reshape Squeeze Transpose Unsqueeze".split())
+
+
+@dataclass(frozen=True)
+class Port:
+    view: View
+    holds_codes: bool = False
+    """Whether the file has codes where ONNX has floats."""
+
+    def stored(self, array: Array) -> Array:
+        """What the file takes or gives in place of an ONNX array."""
+        grid, laid_out = self.view.tensor.grid, self.view.arrange(np.asarray(array))
+        return grid.quantize(laid_out) if self.holds_codes and grid is not None else laid_out
+
+    def real(self, array: Array) -> Array:
+        grid = self.view.tensor.grid
+        return grid.dequantize(array) if self.holds_codes and grid is not None else array
+
+
+def open_inputs(t: Translation) -> list[Port]:
+    found = []
+    for value in fed_inputs(t.job.model):
+        t.node, t.op, t.hint = name_of(value), "the input", name_of(value)
+        order = _order(t, value, lambda value: ((node, node.outputs) for node in readers(value)))
+        tensor = Tensor(name_of(value), _dtype(t, value), ordered(t.shape_of(value), order))
+        t.model.inputs.append(tensor)
+        found.append(Port(View.of(tensor, order)))
+        t.views[value] = View.of(t.cast(tensor, FLOAT) if tensor.is_float else tensor, order)
+    return found
+
+
+def open_outputs(t: Translation, names: list[str]) -> list[Port]:
+    found = []
+    for name, value in zip(names, t.job.model.graph.outputs, strict=True):
+        t.node, t.op, t.hint = name, "the output", name
+        view, dtype = t.view(value), _dtype(t, value)
+        order = _order(t, value, lambda value: [(node, node.inputs)] if (node := value.producer()) else [])
+        x, codes = t.place(view, order), t.job.editor.options.integer_io and dtype.kind == "f"
+        if codes and x.grid is None:
+            raise _no_grid("output", name)
+        if not codes and x.dtype != dtype:
+            x = t.cast(t.on_grid(x, None) if dtype.kind == "f" else x, dtype)
+        if x.data is not None or x in t.model.inputs or x in t.model.outputs:
+            x = t.copy(x, x.shape)
+        x.name = name
+        t.model.outputs.append(x)
+        found.append(Port(View.of(x, order), codes))
+    return found
+
+
+def as_codes(t: Translation, inputs: list[Port]) -> list[Port]:
+    """Put the result of each float input's QUANTIZE in the place of the input."""
+    found, reading = [], t.model.readers()
+    for position, port in enumerate(inputs):
+        x = port.view.tensor
+        path = list(reading[x])
+        if [operator.kind for operator in path] == ["CAST"]:
+            path += reading[path[0].outputs[0]]
+        if not x.is_float or not path:
+            found.append(port)
+            continue
+        if [operator.kind for operator in path] not in (["QUANTIZE"], ["CAST", "QUANTIZE"]):
+            raise _no_grid("input", x.name)
+        t.model.operators = [operator for operator in t.model.operators if operator not in path]
+        t.model.inputs[position] = codes = path[-1].outputs[0]
+        codes.name = x.name
+        found.append(Port(port.view.holding(codes), holds_codes=True))
+    return found
+
+
+def _no_grid(role: str, name: str) -> InputError:
+    remedy = "`--samples FILE` measures a missing grid; or leave out `--integer-io`"
+    return InputError(f"the {role} `{name}` cannot hold codes: it does not lie on one grid", remedy)
+
+
+def _dtype(t: Translation, value: ir.Value) -> np.dtype[np.generic]:
+    dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+    if dtype is None or dtype == ir.DataType.STRING or dtype.numpy().kind not in "fiub" or dtype.numpy().isbuiltin != 1:
+        raise t.unsupported(f"its type is {value.type or 'unknown'}", "give it a type that NumPy has")
+    return dtype.numpy()
+
+
+_Neighbours = Callable[[ir.Value], Iterable[tuple[ir.Node, Iterable[ir.Value | None]]]]
+
+
+def _order(t: Translation, port: ir.Value, neighbours: _Neighbours) -> tuple[int, ...]:
+    """Channels go last on request, for a port that an image op reaches with its axes as they are."""
+    count = len(t.shape_of(port)) if port.shape is not None else t.view(port).rank
+    values = [port] if t.job.editor.options.channels_last_io and count in (3, 4) else []
+    for value in values:
+        for node, others in neighbours(value):
+            if op_of(node) in _IMAGE_OPS:
+                return channels_last(count)
+            if op_of(node) not in _REORDERING_OPS:
+                values += [
+                    v for v in others if v is not None and v not in values and rank(v) == count and not is_constant(v)
+                ]
+    return tuple(range(count))

@@ -1,0 +1,41 @@
+"""What an integer model means, as one that needs no integer kernels: each operator in float between its grids."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from requant.backends.tflite.builder import Builder
+from requant.backends.tflite.dialect import TFLITE
+from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
+
+_UNCHANGED = ("CAST", "SHAPE", "DEQUANTIZE", "GATHER")
+"""These read the stored numbers, or only pick among them."""
+
+
+def simulated(model: Model) -> Model:
+    builder = Builder(TFLITE)
+    operators = builder.model.operators
+    for operator in model.operators:
+        if operator.kind in _UNCHANGED:
+            operators.append(operator)
+            continue
+        inputs = [None if x is None else builder.on_grid(x, None) for x in operator.inputs]
+        results = [y if y.grid is None else Tensor(y.name, FLOAT, y.shape) for y in operator.outputs]
+        real = replace(operator, inputs=inputs, outputs=results, options=dict(operator.options))
+        real.options.pop("quantizedBiasType", None)
+        if operator.kind == "QUANTIZE":
+            results = real.sources
+        elif operator.kind == "RMS_NORM":
+            results = [_rms_norm(builder, real.sources[0], real.sources[1], operator.options["epsilon"])]
+        else:
+            operators.append(real)
+        for result, output in zip(results, operator.outputs, strict=True):
+            if output.grid is not None:
+                operators.append(Operator("QUANTIZE", [result], [output]))
+    return replace(model, operators=operators)
+
+
+def _rms_norm(builder: Builder, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    mean = builder.reduce("MEAN", builder.binary("MUL", x, x), [len(x.shape) - 1])
+    normal = builder.binary("DIV", x, builder.unary("SQRT", builder.binary("ADD", mean, epsilon)))
+    return builder.binary("MUL", normal, gain)

@@ -1,0 +1,79 @@
+"""From a lifted graph that is fitted to its target, to an integer model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from requant.backends.tflite import ports
+from requant.backends.tflite.dialect import Dialect
+from requant.backends.tflite.fuse import fuse_activations
+from requant.backends.tflite.layout import View
+from requant.backends.tflite.model import Model, Tensor
+from requant.backends.tflite.ops import TRANSLATORS
+from requant.backends.tflite.translation import Translation
+from requant.errors import InputError
+from requant.graph.constants import stored_of
+from requant.graph.interface import Interface
+from requant.graph.nodes import PAIR, grid_after, is_float, name_of, node_grid, op_of
+from requant.grid import Grid
+from requant.ops.layers import Layer
+from requant.passes.job import Job
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A tensor of the model that holds the result of a pair."""
+
+    name: str
+    view: View
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Translated:
+    model: Model
+    inputs: list[ports.Port]
+    outputs: list[ports.Port]
+    cuts: list[Cut]
+
+
+def translate(job: Job, interface: Interface, dialect: Dialect) -> Translated:
+    t, graph = Translation(job, dialect), job.model.graph
+    if not t.storages:
+        message = f"the target {job.target.name} has no type of activations that {dialect.name} has"
+        raise InputError(message, "leave out `--target`")
+    inputs = ports.open_inputs(t)
+    for node in graph:
+        if node.outputs and node.outputs[0] not in t.views and stored_of(node.outputs[0]) is None:
+            _translate_node(t, node)
+    outputs = ports.open_outputs(t, interface.output_names)
+    t.model.prune()
+    inputs = ports.as_codes(t, inputs) if job.editor.options.integer_io else inputs
+    fuse_activations(t.model)
+    t.model.description = job.model.doc_string or "Written by requant"
+    t.model.metadata = dict(job.model.metadata_props)
+    made = t.model.producers()
+    cuts: dict[Tensor, Cut] = {}
+    for node in graph:
+        view = t.views.get(node.outputs[0]) if op_of(node) == PAIR else None
+        if isinstance(view, View) and view.tensor in made and view.can_arrange and node_grid(node).stable:
+            cuts.setdefault(view.tensor, Cut(name_of(node.outputs[0]), view, node_grid(node)))
+    return Translated(t.model, inputs, outputs, list(cuts.values()))
+
+
+def _translate_node(t: Translation, node: ir.Node) -> None:
+    op = op_of(node)
+    # A MatMul takes in the Add of its bias.
+    results = [Layer(node).output] if op == "MatMul" and is_float(node.inputs[1]) else node.outputs
+    grids = {grid and t.carrier(grid) for grid in (grid_after(value) for value in results if value.uses())}
+    wanted = grids.pop() if len(grids) == 1 else None
+    t.wanted = None if wanted is None else wanted.full
+    t.node, t.op, t.hint = name_of(node), op, name_of(results[0])
+    try:
+        if op not in TRANSLATORS:
+            raise t.unsupported("the writer has no translation of this op")
+        TRANSLATORS[op](t, node)
+    except InputError as error:
+        t.views.update(dict.fromkeys(results, error))

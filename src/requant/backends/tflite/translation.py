@@ -1,0 +1,198 @@
+"""The state of a translation, and the questions that the translator of each op asks of it.
+
+Every choice here keeps the function. An op runs on codes where its operands and its result have grids and a kernel
+exists; codes change type without changing their step; and all else runs in float between DEQUANTIZE and QUANTIZE.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.tflite.builder import Builder
+from requant.backends.tflite.dialect import Dialect
+from requant.backends.tflite.kernels import KERNELS, LARGEST_GAIN
+from requant.backends.tflite.layout import View
+from requant.backends.tflite.model import FLOAT, Shape, Tensor
+from requant.errors import InputError
+from requant.graph.constants import is_constant, stored_of, values_of
+from requant.graph.nodes import name_of, optional_operand
+from requant.grid import INT16, STORAGES, Array, Grid, Storage
+from requant.passes.job import Job
+from requant.targets.target import Target, middle_code
+
+
+class Translation(Builder):
+    def __init__(self, job: Job, dialect: Dialect) -> None:
+        super().__init__(dialect)
+        self.job = job
+        self.storages = [STORAGES[name] for name in dialect.weight_types if name in job.target.activation_types]
+        self.views: dict[ir.Value, View | InputError] = {}
+        """An error counts only when an output depends on it: the arithmetic of shapes often ends unread."""
+        self.wanted: Grid | None = None
+        """The grid of the pair that alone reads the node in hand."""
+
+    def view(self, value: ir.Value | None) -> View:
+        assert value is not None
+        if value not in self.views:
+            self.views[value] = View.of(self._constant(value))
+        found = self.views[value]
+        if isinstance(found, InputError):
+            raise found
+        return found
+
+    def _constant(self, value: ir.Value) -> Tensor:
+        stored = stored_of(value)
+        grid = None if stored is None else self.carrier(stored.grid)
+        if stored is not None and grid is not None:
+            data = (stored.centered() + grid.zero_point).astype(grid.storage.dtype)
+        else:
+            data = np.asarray(values_of(value) if is_constant(value) else value.const_value)
+            data = data.astype(FLOAT) if value.dtype is not None and value.dtype.is_floating_point() else data
+        return Tensor(name_of(value), data.dtype, data.shape, None if grid is None else grid.full, data)
+
+    def shape_of(self, value: ir.Value) -> Shape:
+        if value.shape is None:
+            raise self.unsupported(f"the rank of `{value.name}` is unknown", "`--input-shape` may settle it")
+        return tuple(
+            size if isinstance(size, int) else size.value or f"{value.name}[{axis}]"
+            for axis, size in enumerate(value.shape)
+        )
+
+    def literal(self, node: ir.Node, index: int) -> Array | None:
+        """An optional input that must be a constant."""
+        value = optional_operand(node, index)
+        if value is not None and not is_constant(value):
+            remedy = "if it follows from symbolic sizes, fix them with `--input-shape NAME=1,3,224,224`"
+            raise self.unsupported(f"its input `{value.name}` is not a constant", remedy)
+        return values_of(value)
+
+    def carrier(self, grid: Grid) -> Grid | None:
+        """The same real values, in a type that the target has."""
+        choices = sorted(self.storages, key=lambda storage: (storage != grid.storage, storage.bits))
+        return next(filter(None, (recoded(grid, storage) for storage in choices)), None)
+
+    def plans(self, kind: str, *values: ir.Value | None) -> Iterator[Grid]:
+        """The output grids with which a kernel that rescales can take these operands, best first."""
+        sources = [self.view(value).tensor for value in values]
+        grids = [tensor.grid for tensor in sources if tensor.grid is not None]
+        if self.wanted is None or not grids or any(x.grid is None and not is_uniform(x) for x in sources):
+            return
+        if not _is_tame(kind, sources, self.wanted):
+            return
+        bits = max(grid.storage.bits for grid in (self.wanted, *grids))
+        for storage in sorted(self.storages, key=lambda storage: storage != grids[0].storage):
+            grid = recoded(self.wanted, storage)
+            usable = grid is not None and storage.bits == bits and self.dialect.has_kernel(kind, storage)
+            if usable and grid is not None and fixed_grid(self.job.target, kind, storage) in (None, grid.full):
+                same = KERNELS[kind].keeps_grid or KERNELS[kind].op in self.job.target.same_grid_ops
+                if not same or all(_full(recoded(other, storage)) == grid.full for other in grids):
+                    yield grid.full
+
+    def plan(self, kind: str, *values: ir.Value | None) -> Grid | None:
+        return next(self.plans(kind, *values), None)
+
+    def operand(self, value: ir.Value | None, plan: Grid | None) -> View:
+        """In the type of the plan's kernel, or with no plan as plain numbers."""
+        view = self.view(value)
+        return view.holding(self.typed(view.tensor, plan))
+
+    def typed(self, x: Tensor, plan: Grid | None) -> Tensor:
+        if plan is None:
+            return self.on_grid(x, None)
+        if x.grid is not None:
+            return self.on_grid(x, _full(recoded(x.grid, plan.storage)))
+        # A power of two of steps holds one magnitude exactly.
+        magnitude = float(np.abs(np.asarray(x.data)).max()) or 1.0
+        scale = magnitude / 2 ** (plan.storage.bits - 2)
+        return self.on_grid(x, Grid.of(plan.storage, scale, middle_code(plan.storage)))
+
+    def shared(self, kind: str, *values: ir.Value | None, literals: Sequence[float] = ()) -> list[View]:
+        """The operands of an op that commutes with rounding, on one grid: their own if it holds them all, else
+        that of the pair which follows, else none."""
+        views = [self.view(value) for value in values]
+        tensors = sorted((view.tensor for view in views), key=lambda tensor: tensor.data is not None)
+        if values[0] is not None and values[0].dtype is not None and not values[0].dtype.is_floating_point():
+            agree = len({tensor.grid for tensor in tensors}) == 1
+            return views if agree else [view.holding(self.cast(view.tensor, view.tensor.dtype)) for view in views]
+        own = None if tensors[0].grid is None else _full(self.carrier(tensors[0].grid))
+        holds_all = own is not None and own.holds(literals) and all(_lies_on(x, tensors[0]) for x in tensors[1:])
+        choices = (own if holds_all else None, self.wanted)
+        grid = next((g for g in choices if g is not None and self.dialect.has_kernel(kind, g.storage)), None)
+        return [view.holding(self.on_grid(view.tensor, grid)) for view in views]
+
+    def aligned(self, views: Sequence[View]) -> tuple[list[Tensor], View | tuple[int, ...]]:
+        """Operands that broadcast against each other, and the layout or the order of axes that they share."""
+        rank = max(view.rank for view in views)
+        moving = [view for view in views if view.tensor.data is None] or list(views)
+        lead = max(moving, key=lambda v: (v.rank, sum(n != 1 for n in v.shape), v.order != tuple(range(v.rank))))
+        if lead.rank == rank and all(view.lies_like(lead) or _is_one_number(view) for view in views):
+            ones = [1] * len(lead.tensor.shape)
+            return [v.tensor if v.lies_like(lead) else self.reshape(v.tensor, ones) for v in views], lead
+        order = lead.widened(rank).order
+        return [self.place(view.widened(rank), order) for view in views], order
+
+    def give(self, node: ir.Node, result: Tensor, layout: View | Sequence[int | None] | None, index: int = 0) -> None:
+        view = layout.holding(result) if isinstance(layout, View) else View.of(result, layout)
+        self.views[node.outputs[index]] = view
+
+    def regroup(self, node: ir.Node, view: View) -> None:
+        """Give the node's result as the view's elements, in ONNX's order, under the result's shape."""
+        shape = self.shape_of(node.outputs[0])
+        self.views[node.outputs[0]] = view.reshaped(shape) or View.of(self.place(view, shape=shape))
+
+
+Translator = Callable[[Translation, ir.Node], None]
+
+
+def recoded(grid: Grid, storage: Storage) -> Grid | None:
+    """The same real values and step in another type, if it holds them. 16-bit kernels know no zero point."""
+    if not grid.per_tensor or not grid.stable or grid.storage.bits > storage.bits:
+        return None
+    if storage == INT16:
+        shift = -int(grid.zero_point)
+    else:
+        shift = storage.lowest - grid.storage.lowest if grid.storage.bits == storage.bits else 0
+        shift = max(shift, storage.lowest - grid.storage.lowest)
+    if grid.qmin + shift < storage.lowest or grid.qmax + shift > storage.highest:
+        return None
+    return Grid.of(storage, grid.step, grid.zero_point + shift, codes=(grid.qmin + shift, grid.qmax + shift))
+
+
+def fixed_grid(target: Target, kind: str, storage: Storage) -> Grid | None:
+    fixed = target.fixed_grids.get(KERNELS[kind].op, {}).get(storage.name)
+    return None if fixed is None else Grid.of(storage, *fixed)
+
+
+def _full(grid: Grid | None) -> Grid | None:
+    return None if grid is None else grid.full
+
+
+def is_uniform(x: Tensor) -> bool:
+    """Whether a float constant has one magnitude besides zero, as a scalar does."""
+    if x.data is None or not x.is_float or not x.data.size:
+        return False
+    magnitudes = np.abs(x.data)
+    largest = magnitudes.max()
+    return bool((largest == 0 or 1e-30 < largest < 1e30) and ((magnitudes == largest) | (magnitudes == 0)).all())
+
+
+def _is_tame(kind: str, sources: Sequence[Tensor], result: Grid) -> bool:
+    """Whether the kernel's arithmetic holds its operands, as it does not hold a mask's -3e38."""
+    sizes = [max(map(abs, x.grid.bounds)) if x.grid else float(np.abs(np.asarray(x.data)).max()) for x in sources]
+    if kind == "MUL":
+        return sizes[0] * sizes[-1] < result.step * 2**30
+    steps = [x.grid.step if x.grid else size / 64 for x, size in zip(sources, sizes, strict=True)]
+    return kind not in ("ADD", "SUB") or max(steps) < result.step * LARGEST_GAIN / 2
+
+
+def _is_one_number(view: View) -> bool:
+    return view.tensor.data is not None and view.tensor.data.size == 1
+
+
+def _lies_on(x: Tensor, other: Tensor) -> bool:
+    if x.grid == other.grid or x.data is None or other.grid is None:
+        return x.grid == other.grid
+    return other.grid.holds(x.data if x.grid is None else x.grid.dequantize(x.data))

@@ -1,0 +1,119 @@
+"""A layer's weight and bias, in the types that go with its activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.analysis.accumulator import accumulator_load, bias_joins_accumulator
+from requant.backends.tflite.kernels import LARGEST_LAYER_GAIN, LAYERS
+from requant.backends.tflite.model import FLOAT, Tensor
+from requant.backends.tflite.serialize import type_code
+from requant.backends.tflite.translation import Translation
+from requant.graph.constants import Stored, stored_of, values_of
+from requant.graph.nodes import attribute
+from requant.grid import INT8, INT16, INT32, STORAGES, UINT8, Array, Grid, Storage
+from requant.ops.layers import Layer
+
+Arrange = Callable[[Array], Array]
+"""From ONNX's layout of a weight to the kernel's. It may add zeros."""
+
+
+@dataclass(frozen=True)
+class Parameters:
+    grid: Grid | None
+    """Of the output. None means that the layer runs in float."""
+    weight: Tensor
+    bias: Tensor
+
+    def options(self, t: Translation) -> dict[str, int]:
+        """16-bit kernels choose their accumulator by this."""
+        wide = self.grid is not None and self.grid.storage == INT16
+        return {"quantizedBiasType": type_code(t.dialect, self.bias.dtype)} if wide else {}
+
+
+def parameters(t: Translation, layer: Layer, kind: str, arrange: Arrange) -> Parameters:
+    """A bias that is not one constant for each channel is left for the caller to add."""
+    stored, scales, bias, axis = layer.stored, layer.weight_scales, channel_bias(layer), LAYERS[kind]
+    alpha = attribute(layer.node, "alpha", 1.0)
+    source = layer.input_grid
+    if source and stored and scales is not None and bias is not None and (scales * alpha > 0).all():
+        centered, step = stored.centered(), source.step
+        for plan in t.plans(kind, layer.input):
+            grid = _weight_grid(t, layer, stored, centered, plan.storage)
+            counts = None if grid is None else _bias_counts(t, layer, bias, plan.storage)
+            if grid is not None and counts is not None and step * grid.scale.max() < plan.step * LARGEST_LAYER_GAIN:
+                return coded(t, step, plan, arrange(centered), grid.but(axis=axis), counts, axis)
+    if stored is not None and scales is not None and stored.grid.storage == INT8 and not stored.grid.zero_point.any():
+        # The runtime dequantizes it once, and the file stays small.
+        codes = t.constant(arrange(stored.codes()), Grid.of(INT8, scales * alpha, 0, axis), "weight")
+        weight = t.add("DEQUANTIZE", [codes], codes.shape, FLOAT)
+    elif (values := values_of(layer.weight)) is not None:
+        weight = t.constant(arrange(values.astype(FLOAT) * FLOAT.type(alpha)), role="weight")
+    else:
+        raise t.unsupported("its weight is not a constant")
+    bias = np.zeros(int(weight.shape[axis])) if bias is None else bias
+    return Parameters(None, weight, t.constant(bias.astype(FLOAT), role="bias"))
+
+
+def channel_bias(layer: Layer) -> Array | None:
+    bias = layer.bias()
+    return bias if bias is not None and bias.ndim == 1 else None
+
+
+def coded(t: Translation, step: float, plan: Grid, centered: Array, grid: Grid, bias: Array, axis: int) -> Parameters:
+    """From centered codes in the kernel's layout, and a bias that counts in the accumulator's unit."""
+    codes = (centered + grid.spread(grid.zero_point, centered.shape)).astype(grid.storage.dtype)
+    narrow = True
+    if plan.storage == INT16:
+        # The int32 accumulator is many times faster, but wraps round. It is for layers that no input can overflow.
+        sums = np.abs(centered).sum(tuple(at for at in range(centered.ndim) if at != axis), dtype=np.int64)
+        offered = t.dialect.narrow_accumulators and axis != LAYERS["DEPTHWISE_CONV_2D"]
+        narrow = offered and (sums * 2**15 + np.abs(bias)).max() <= INT32.highest
+    unit = Grid.of(INT32, grid.scale.astype(np.float64) * step, 0, 0)
+    counts = bias.astype(np.int32 if narrow else np.int64)
+    return Parameters(plan, t.constant(codes, grid, "weight"), t.constant(counts, unit, "bias"))
+
+
+def weight_types(t: Translation, activations: Storage, *, four_bits: bool = False) -> list[Storage]:
+    names = (name for name in t.dialect.weight_types[activations.name] if name in t.job.target.weight_types)
+    return [STORAGES[name] for name in names if four_bits or STORAGES[name].bits >= 8]
+
+
+def _weight_grid(t: Translation, layer: Layer, stored: Stored, centered: Array, activations: Storage) -> Grid | None:
+    """The same values in the narrowest type that the kernel takes, with a scale for each output channel."""
+    grid, scales, slots = stored.grid, layer.weight_scales, layer.slots
+    assert scales is not None and slots is not None
+    # ONE's exporters hold 4-bit weights in uint8.
+    four_bits = grid.storage.bits <= 4 or (
+        grid.storage == UINT8 and max(stored.codes().max(), grid.zero_point.max()) < 16
+    )
+    for storage in weight_types(t, activations, four_bits=four_bits):
+        zero = np.zeros_like(grid.zero_point) if storage.signed else grid.zero_point - grid.storage.lowest
+        if storage.name == "int4" and not grid.storage.signed and (grid.zero_point != 8).any():
+            continue
+        codes = centered + grid.spread(zero, stored.shape)
+        if storage.lowest <= codes.min() and max(codes.max(), zero.max()) <= storage.highest:
+            scales = scales * attribute(layer.node, "alpha", 1.0)
+            made = Grid.of(storage, scales, zero if grid.per_tensor else zero[slots], 0)
+            return made if made.per_tensor or t.job.target.per_channel_weights else None
+    return None
+
+
+def _bias_counts(t: Translation, layer: Layer, bias: Array, activations: Storage) -> Array | None:
+    units = layer.product_scales
+    if units is None:
+        return None
+    load = accumulator_load(layer, t.job.target.accumulator_bits)
+    if activations != INT16 and (load is None or load.max() > 1):
+        return None
+    if bias_joins_accumulator(layer):
+        stored = stored_of(layer.bias_value)
+        return np.broadcast_to(0 if stored is None else stored.codes().ravel(), units.shape).astype(np.int64)
+    counts = np.rint(bias / units)
+    # LiteRT's wide accumulator has 48 bits.
+    if activations == INT16 and np.abs(counts).max() < 2**46 and t.job.editor.bounded("bias-to-int64", layer.node):
+        return counts.astype(np.int64)
+    return None

@@ -1,0 +1,20 @@
+"""A TFLite file, verified in LiteRT."""
+
+from __future__ import annotations
+
+from requant.backends.artifact import Artifact
+from requant.backends.tflite.artifact import FlatArtifact, Runner
+from requant.backends.tflite.dialect import TFLITE
+from requant.backends.tflite.model import Model
+from requant.backends.tflite.serialize import serialize
+from requant.graph.interface import Interface
+from requant.passes.job import Job
+from requant.runtimes import litert
+
+
+def emit(job: Job, interface: Interface) -> Artifact:
+    return FlatArtifact(job, interface, TFLITE, _runners)
+
+
+def _runners(model: Model, notes: list[str]) -> list[Runner]:
+    return [Runner("litert", lambda part, feeds: litert.run(serialize(part, TFLITE), feeds))]

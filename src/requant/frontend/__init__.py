@@ -1,0 +1,1 @@
+"""From a file in any dialect to the lifted graph."""

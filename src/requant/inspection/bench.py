@@ -1,0 +1,95 @@
+"""Time model files against each other."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from requant import progress
+from requant.errors import RunError, unknown_name
+from requant.frontend.load import refuse_invalid
+from requant.frontend.opening import Shapes, file_bytes, open_model
+from requant.graph.interface import fed_inputs
+from requant.graph.nodes import dims, name_of
+from requant.record import Timing
+from requant.runtimes import ort
+from requant.runtimes.samples import Samples
+from requant.runtimes.session import Feed, Session
+from requant.runtimes.timing import load_for_timing, time_interleaved
+from requant.verification.baseline import run_on_some_inputs
+
+_WARM_UP = '<ir_version: 8, opset_import: ["": 13]> warm_up (float[1,4] x) => (float[1,4] y) { y = Relu(x) }'
+"""Loaded first, so that starting the runtime does not count toward the first model's load time."""
+
+
+def bench(
+    paths: Sequence[Path], samples: Path | None, runtime: str, threads: int, seconds: float, shapes: Shapes
+) -> list[Timing]:
+    """Models that can take the first one's input all get it."""
+    load_for_timing(ir.from_onnx_text(_WARM_UP), runtime, threads)
+    sessions: list[Session] = []
+    feeds: list[Feed] = []
+    inputs: set[str] = set()
+    loads, sizes = [], []
+    for path in paths:
+        progress.step(f"loading {path.name}")
+        model = open_model(path, shapes, skip_unknown=True)
+        try:
+            session, load_seconds = _load(path, model, runtime, threads)
+            given = None if samples is None else Samples(samples, model)
+            shared = feeds and _takes(model, feeds[0])
+            feeds.append(feeds[0] if shared else run_on_some_inputs(session, model, given, most=1)[0][0])
+        except RunError as error:
+            refuse_invalid(path)
+            remedy = error.remedy or "only a model that runs can be timed; `requant inspect` describes any"
+            raise RunError(f"{path}: {error.message}", remedy) from error
+        sessions.append(session)
+        loads.append(load_seconds)
+        sizes.append(file_bytes(path, model))
+        inputs.update(feeds[-1])
+    for name in sorted(set(shapes) - inputs):
+        raise unknown_name("input", name, inputs)
+    progress.step("timing")
+    times = time_interleaved(list(map(_bound, sessions, feeds)), {}, seconds)
+    distinct = len({path.name for path in paths}) == len(set(paths))
+    return [
+        Timing(
+            model=path.name if distinct else str(path),
+            runtime=runtime,
+            threads=threads,
+            runs=len(own),
+            seconds=statistics.median(own),
+            quartiles=tuple(statistics.quantiles(own, n=4, method="inclusive")[::2]),
+            ratio=statistics.median(mine / first for mine, first in zip(own, times[0], strict=True)),
+            load_seconds=load_seconds,
+            file_bytes=size,
+            input_shapes={name: array.shape for name, array in feed.items()},
+        )
+        for path, own, load_seconds, size, feed in zip(paths, times, loads, sizes, feeds, strict=True)
+    ]
+
+
+def _load(path: Path, model: ir.Model, runtime: str, threads: int) -> tuple[Session, float]:
+    """ONNX Runtime reads the file itself, unless its data lies behind links, which it refuses."""
+    from_file = runtime == "onnxruntime" and not (path.is_symlink() and model.meta["data_files"])
+    start = time.perf_counter()
+    session = ort.load_file(path, threads) if from_file else load_for_timing(model, runtime, threads)
+    return session, time.perf_counter() - start
+
+
+def _takes(model: ir.Model, feed: Feed) -> bool:
+    def fits(value: ir.Value) -> bool:
+        array, sizes = feed[name_of(value)], dims(value)
+        shaped = sizes is not None and len(sizes) == array.ndim
+        shaped = shaped and all(size in (None, given) for size, given in zip(sizes or (), array.shape, strict=True))
+        return shaped and value.dtype is not None and value.dtype.numpy() == array.dtype
+
+    return set(map(name_of, fed_inputs(model))) == set(feed) and all(map(fits, fed_inputs(model)))
+
+
+def _bound(session: Session, feed: Feed) -> Session:
+    return lambda _: session(feed)

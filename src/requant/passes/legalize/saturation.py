@@ -1,0 +1,65 @@
+"""Keep uint8 x int8 kernels from saturating, layer by layer: uint8 weights are always right, but slower."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from requant.analysis.blockers import blocker
+from requant.analysis.downstream_tolerance import downstream_tolerance
+from requant.analysis.ranges import Ranges
+from requant.analysis.saturation import PairSums
+from requant.graph.nodes import name_of
+from requant.grid import INT8, UINT8
+from requant.ops.layers import Layer, layers_of
+from requant.passes.job import Job
+from requant.passes.layer_edits import set_weight
+from requant.record import Finding
+from requant.runtimes.observe import observe
+
+
+def prevent_saturation(job: Job) -> None:
+    if not job.target.saturating_pairs:
+        return
+    ranges, at_risk = Ranges(job.model), {}
+    for layer in layers_of(job.model):
+        stored, grid = layer.stored, layer.input_grid
+        if stored is None or grid is None or stored.grid.storage != INT8 or blocker(layer, job.target):
+            continue
+        if "pair_sums_safe" in layer.node.meta:  # an earlier pass has seen to it
+            continue
+        largest = max(int(grid.quantize(ranges[layer.input].high)), int(grid.zero_point))
+        if layer.weight_axis is None:
+            _unsign(job, layer, "not proved safe")
+        elif (sums := PairSums(layer, largest)).at_risk:
+            if job.samples is not None and layer.node.graph is job.model.graph and layer.op != "ConvTranspose":
+                at_risk[layer] = sums
+            else:
+                _unsign(job, layer, "not proved safe")
+                message = f"{layer.op} `{layer.name}` takes slower uint8 weights, as int8 ones might saturate"
+                remedy = "`--samples FILE` keeps int8 weights wherever they are measured to be safe"
+                job.editor.find(Finding("saturation-guard", "note", message, layer.name, help=remedy))
+    for layer in _saturating(job, at_risk):
+        _unsign(job, layer, "saturates on the samples")
+
+
+def _saturating(job: Job, at_risk: dict[Layer, PairSums]) -> list[Layer]:
+    """The layers whose outputs saturation moves by more than half a step on some sample."""
+    if job.samples is None or not at_risk:
+        return []
+    slack = {layer: downstream_tolerance(layer.output).slack / 2 for layer in at_risk}
+    watched = dict(at_risk)
+    for tensors in observe(job.model, [layer.input for layer in at_risk], job.samples):
+        for layer, sums in list(watched.items()):
+            grid, units = layer.input_grid, layer.product_scales
+            assert grid is not None and units is not None
+            loss = sums.worst_loss(grid.quantize(tensors[name_of(layer.input)]), int(grid.zero_point))
+            if (loss * np.abs(units)).max() > slack[layer]:
+                del watched[layer]
+    return [layer for layer in at_risk if layer not in watched]
+
+
+def _unsign(job: Job, layer: Layer, reason: str) -> None:
+    stored = layer.stored
+    assert stored is not None
+    edit = job.editor.exact("avoid-saturation", layer.node, reason)
+    set_weight(edit, layer, stored.recoded(stored.grid.shifted(UINT8, 128)))

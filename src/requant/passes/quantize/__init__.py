@@ -1,0 +1,1 @@
+"""New scales and zero points, for activations and for weights."""

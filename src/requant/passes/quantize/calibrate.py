@@ -1,0 +1,114 @@
+"""Measure the grids that neither the model nor mathematics gives. Stated grids stay, and are in effect."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.analysis.downstream_tolerance import downstream_tolerance
+from requant.analysis.holes import leaders_of, wanted_holes
+from requant.analysis.ranges import Ranges
+from requant.graph.names import values_by_name
+from requant.graph.nodes import PAIR, Origin, attribute, name_of, node_grid, op_of, rank, readers, sole_reader
+from requant.graph.opset import opset_of
+from requant.grid import Array, Grid
+from requant.ops.layers import layers_of
+from requant.passes.job import Job
+from requant.passes.quantize.activation_curve import activation_curve
+from requant.passes.quantize.backoff import FAITHFUL_DB, USABLE_DB, Verdict, judge
+from requant.passes.quantize.fill import fill_holes, usual_storage
+from requant.passes.quantize.grid_choice import GridChoice
+from requant.passes.quantize.histogram import Histogram
+from requant.passes.simplify.leaky import leak_after
+from requant.record import Finding
+from requant.runtimes.observe import observe
+from requant.runtimes.subgraph_probes import with_probes
+
+_COUNTED = 1 << 17
+"""How many values of a tensor min-max counts in each sample. It needs their spread only roughly."""
+_SOFTMAX_DEPTH = 16.0
+"""A score this far under the best of its row has no weight that a grid could show."""
+
+
+def calibrate(job: Job, *, weights_rounded: bool) -> None:
+    holes = _wanted(job)
+    spare = {layer.output for layer in layers_of(job.model, "Conv") if leak_after(job, layer)}
+    if "calibrate" not in job.editor.options.allow:
+        for value in dict.fromkeys(leaders_of([hole for hole in holes if hole not in spare]).values()):
+            job.editor.lossy("calibrate", value, allow="calibrate")
+    elif job.samples is None and (count := len(set(holes) - spare)):
+        message = f"there are no samples on which to measure the missing grids ({count})"
+        job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
+    elif job.samples is not None and holes:
+        grids, clarity = _choose(job, _measure(job, holes))
+        leaders = leaders_of(list(grids))
+        on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
+        forced = {leader for value, leader in leaders.items() if _is_forced(job, value)}
+        verdict = judge(job, on_trial, USABLE_DB if weights_rounded else FAITHFUL_DB, spare, forced)
+        _report(job, verdict, spare)
+        if verdict.refused:
+            still_wanted = _wanted(job, {value for value, leader in leaders.items() if leader in verdict.refused})
+            useful = {leaders[value] for value in still_wanted if value in leaders}
+            grids = {value: grid for value, grid in grids.items() if leaders[value] in useful}
+        fill_holes(job, grids, Origin("calibrated"), "calibrate", allow="calibrate")
+
+
+def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:
+    return wanted_holes(job.model, job.target, ports=job.editor.options.integer_io, refused=refused or ())
+
+
+def _is_forced(job: Job, value: ir.Value) -> bool:
+    is_port = value.is_graph_input() or value.is_graph_output()
+    return job.target.complete == "all" or (job.editor.options.integer_io and is_port)
+
+
+def _measure(job: Job, holes: list[ir.Value]) -> dict[ir.Value, Histogram]:
+    assert job.samples is not None
+    probe, names = with_probes(job.model, holes)
+    histograms, known = {value: Histogram() for value in names}, values_by_name(probe)
+    thinned = job.editor.options.calibration == "minmax"
+    for tensors in observe(probe, [known[name] for name in names.values()], job.samples) if names else ():
+        for value, histogram in histograms.items():
+            array = _as_softmax_sees(value, tensors[names[value]])
+            histogram.add(array, (array.size // _COUNTED) | 1 if thinned else 1)
+    return {value: histogram for value, histogram in histograms.items() if histogram.usable}
+
+
+def _as_softmax_sees(value: ir.Value, array: Array) -> Array:
+    """Masked scores are very negative, and would otherwise take the whole range."""
+    softmax = sole_reader(value, "Softmax")
+    if softmax is None or not array.size or array.ndim != rank(value):
+        return array
+    best = array.max(attribute(softmax, "axis", -1)).astype(np.float32)
+    unmasked = best[best > best.max() - 5e3]
+    return np.asarray(np.maximum(array, unmasked.min() - _SOFTMAX_DEPTH)) if unmasked.size else array
+
+
+def _choose(job: Job, histograms: dict[ir.Value, Histogram]) -> tuple[dict[ir.Value, Grid], dict[ir.Value, float]]:
+    """Each tensor's grid, and its own ratio of signal to noise on it."""
+    ranges, storage, target = Ranges(job.model), usual_storage(job), job.target
+    grids, clarity = {}, {}
+    for value, histogram in histograms.items():
+        assert value.dtype is not None
+        curve = activation_curve(value, histogram.extent, opset_of(job.model))
+        window = ranges[value].clamped(downstream_tolerance(value, ranges).window)
+        choice = GridChoice(histogram, curve, window, storage, target.symmetric(storage), value.dtype.numpy())
+        stated = [node_grid(node) for node in readers(value) if op_of(node) == PAIR]
+        usable = [grid for grid in stated if grid.per_tensor and grid.stable and target.takes_activation(grid)]
+        if (grid := choice.best(job.editor.options.calibration, usable)).stable:
+            grids[value], clarity[value] = grid, choice.clarity(grid)
+    return grids, clarity
+
+
+def _report(job: Job, verdict: Verdict, spare: set[ir.Value]) -> None:
+    refused = [name_of(value) for value in verdict.refused if value not in spare]
+    if refused:
+        message = f"measured grids cost too much accuracy, so {len(refused)} of them were left out"
+    elif not verdict.refused and verdict.all_db < verdict.needed_db:
+        message = f"the measured grids cost much accuracy, and {job.target.name} needs them all"
+    else:
+        return
+    notes = [f"with every grid, the outputs have {verdict.all_db:.1f} dB of signal to noise on the samples"]
+    notes += [f"the most harmful are {', '.join(f'`{name}`' for name in refused[:5])}"] if refused else []
+    remedy = "`--calibration mse` or `percentile` clips outliers, and `--scales FILE` sets ranges unchecked"
+    job.editor.find(Finding("grid-too-coarse", "warning", message, notes=tuple(notes), help=remedy))

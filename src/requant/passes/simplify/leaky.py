@@ -1,0 +1,73 @@
+"""Run a Conv and its LeakyRelu on integers with no grid between them.
+
+Where the slope is at most 1, the activation is max(x, slope * x), and a grid passes backward through Max. So the
+Conv runs twice on the same codes, with two scales. One 8-bit grid before the activation would need a step several
+times that of the grid after it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.analysis.blockers import takes_weight
+from requant.analysis.demands import demand_on
+from requant.graph.constants import values_of
+from requant.graph.editor import producer_of
+from requant.graph.nodes import attribute, name_of, op_of, rank, sole_reader
+from requant.grid import Array
+from requant.ops.layers import Layer, layers_of
+from requant.passes.job import Job
+from requant.passes.layer_edits import set_bias, set_weight
+from requant.passes.simplify.propagate import propagate
+
+
+def split_leaky_relus(job: Job) -> None:
+    before = len(job.editor.report.rewrites)
+    for layer in layers_of(job.model, "Conv"):
+        if leak := leak_after(job, layer):
+            _split(job, layer, *leak)
+    if len(job.editor.report.rewrites) > before:
+        propagate(job)
+
+
+def leak_after(job: Job, layer: Layer) -> tuple[ir.Node, Array] | None:
+    """The activation and its slopes, if the Conv can be split."""
+    gains = job.target.kernels == "onnxruntime" or job.target.integer_only
+    node = sole_reader(layer.output, "LeakyRelu", "PRelu") if gains else None
+    if node is None or layer.stored is None or layer.product_scales is None:
+        return None
+    if layer.bias() is None or not takes_weight(layer, job.target):
+        return None
+    slopes, demand = _slopes(node, layer), demand_on(node.outputs[0])
+    if slopes is None or demand is None or not (slopes <= 1).all():
+        return None
+    takes = all(grid is not None and job.target.takes_activation(grid) for grid in (layer.input_grid, demand.grid))
+    return (node, slopes) if takes else None
+
+
+def _split(job: Job, layer: Layer, node: ir.Node, slopes: Array) -> None:
+    stored, bias = layer.stored, layer.bias()
+    assert stored is not None and bias is not None
+    weight = stored.times(slopes, layer.weight_axis)
+    if not weight.grid.stable or (edit := job.editor.bounded("split-leaky-relu", node)) is None:
+        return
+    inputs, attributes, hint = [layer.input, layer.weight], layer.node.attributes, f"{layer.name}_negative"
+    leaked = edit.add("Conv", inputs, attributes, before=node, like=layer.output, hint=hint)
+    twin = Layer(producer_of(leaked))
+    set_weight(edit, twin, weight)
+    if bias.any():
+        set_bias(edit, twin, bias * slopes)
+    result = node.outputs[0]
+    edit.rebuild(node, edit.add("Max", [layer.output, leaked], before=node, like=result, hint=name_of(result)))
+
+
+def _slopes(node: ir.Node, layer: Layer) -> Array | None:
+    """One slope, or one for each channel."""
+    if op_of(node) == "LeakyRelu":
+        return np.asarray(np.float32(attribute(node, "alpha", 0.01)), np.float64)
+    slopes, count = values_of(node.inputs[1]), rank(layer.weight)
+    if slopes is None or count is None:
+        return None
+    by_channel = slopes.ndim >= count - 1 and slopes.shape[1 - count] == slopes.size
+    return slopes.astype(np.float64).ravel() if by_channel or slopes.size == 1 else None

@@ -1,1 +1,0 @@
-"""Run models as a float16 device would, and check the results of `--format float16`."""

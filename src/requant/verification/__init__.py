@@ -1,0 +1,1 @@
+"""Compare two models, region by region and end to end."""

@@ -1,0 +1,142 @@
+"""Check a compiled model against the model that it came from."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.errors import RunError
+from requant.graph.interface import fed_inputs
+from requant.graph.nodes import name_of, static_shape
+from requant.grid import Array
+from requant.record import RegionCheck, Verification
+from requant.runtimes.generate import generate_feeds
+from requant.runtimes.metrics import sqnr_db
+from requant.runtimes.samples import Samples
+from requant.runtimes.segments import can_cross
+from requant.runtimes.session import REFERENCE, Feed, Session, loader_for, remarks_on
+from requant.runtimes.stepper import reference_session
+from requant.verification.regions import anchors_of, check_in
+
+MOST_SAMPLES = 4
+_SYMBOLIC_SIZES = (32, 224, 256, 1)
+"""Tried in turn for symbolic dimensions, until the reference runs."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a result is checked against.
+
+    A lossy rewrite makes another function, so where there were any, `before_loss` is checked against the
+    `original` and the result against `after_loss`. The loss itself shows in the end-to-end figures.
+    """
+
+    original: ir.Model
+    samples: Samples | None = None
+    before_loss: ir.Model | None = None
+    after_loss: ir.Model | None = None
+    exact: bool = False
+
+    @property
+    def intended(self) -> ir.Model:
+        """The function that the result should compute, up to rounding."""
+        return self.original if self.after_loss is None else self.after_loss
+
+    def start(self, runtime: str) -> tuple[Verification, list[Feed], list[list[Array]]]:
+        """A record to fill in, the inputs, and the original's outputs by output. If the original cannot be
+        run, the record says so and is final."""
+        record = Verification("passed", runtime, "generated" if self.samples is None else "samples")
+        try:
+            feeds, wants = run_reference(self.original, self.samples)
+        except RunError as error:
+            notes = [f"not verified, as the input does not run. {error.message}", *filter(None, [error.remedy])]
+            return Verification("skipped", notes=notes), [], []
+        record.sample_count = len(feeds)
+        if self.before_loss is not None:
+            add_regions(record, self.original, self.before_loss, feeds, REFERENCE)
+        return record, feeds, wants
+
+
+def run_reference(model: ir.Model, samples: Samples | None) -> tuple[list[Feed], list[list[Array]]]:
+    """A few inputs on which the model runs, and its outputs for them by output."""
+    if not all(map(can_cross, [*fed_inputs(model), *model.graph.outputs])):
+        raise RunError("Its inputs or outputs are not all arrays that NumPy can hand over.")
+    return run_on_some_inputs(reference_session(model), model, samples)
+
+
+def run_on_some_inputs(
+    session: Session, model: ir.Model, samples: Samples | None, most: int = MOST_SAMPLES
+) -> tuple[list[Feed], list[list[Array]]]:
+    """The first samples, or else generated inputs of a size that the model takes."""
+    if samples is not None:
+        feeds = list(itertools.islice(samples, most))
+        return feeds, run_all(session, feeds)
+    static = all(static_shape(value) is not None for value in fed_inputs(model))
+    errors = []
+    for size in _SYMBOLIC_SIZES[: 1 if static else None]:
+        feeds = generate_feeds(model, size=size)[:most]
+        try:
+            return feeds, run_all(session, feeds)
+        except RunError as error:
+            errors.append(error)
+    raise RunError(f"{errors[0].message} (on generated inputs)", "give real inputs with `--samples`")
+
+
+def run_all(session: Session, feeds: Sequence[Feed]) -> list[list[Array]]:
+    """Outputs for each feed, by output."""
+    return [list(column) for column in zip(*map(session, feeds), strict=True)]
+
+
+def verify_onnx(baseline: Baseline, result: ir.Model, runtime: str) -> Verification:
+    record, feeds, wants = baseline.start(runtime)
+    if record.status == "skipped":
+        return record
+    try:
+        add_regions(record, baseline.intended, result, feeds, runtime)
+        add_outputs(record, baseline.original, wants, run_all(loader_for(runtime)(result), feeds))
+        record.notes += remarks_on(result, runtime)
+        if baseline.exact:
+            _require_same_bits(record, wants, run_all(reference_session(result), feeds))
+    except RunError as error:
+        fail(record, f"the result does not run, though the input does. {error.message}")
+    return record
+
+
+def fail(record: Verification, reason: str) -> None:
+    """The first reason is the one that is kept."""
+    record.status, record.failure = "failed", record.failure or reason
+
+
+def add_regions(record: Verification, reference: ir.Model, result: ir.Model, feeds: list[Feed], runtime: str) -> None:
+    anchors = anchors_of(result, reference)
+    checks = check_in(runtime, reference, result, anchors, feeds, whole_pairs=runtime == "openvino")
+    record.regions += checks
+    if wrong := next((check for check in checks if not check.passed), None):
+        fail(record, describe(wrong))
+
+
+def add_outputs(record: Verification, original: ir.Model, wants: list[list[Array]], gots: list[list[Array]]) -> None:
+    for value, want, got in zip(original.graph.outputs, wants, gots, strict=True):
+        record.outputs_db[name_of(value)] = decibels = sqnr_db(want, got)
+        if decibels == -math.inf and any(map(np.any, want)):
+            fail(record, f"the output `{value.name}` has another shape, or is not finite where the reference's is")
+
+
+def describe(check: RegionCheck) -> str:
+    if check.detail:
+        return f"{check.op} `{check.node}` is wrong: {check.detail}"
+    how = f"is at {check.sqnr_db:.1f} dB" if check.steps is None else f"is off by {check.steps:g} steps"
+    limit = "" if check.limit is None else f", where rounding explains {check.limit:g}"
+    return f"{check.op} `{check.node}` is wrong: `{check.tensor}` {how}{limit}"
+
+
+def _require_same_bits(record: Verification, wants: list[list[Array]], gots: list[list[Array]]) -> None:
+    if all(sqnr_db(want, got) == math.inf for want, got in zip(wants, gots, strict=True)):
+        record.notes.append("bit-identical to the reference with graph optimization off")
+    else:
+        fail(record, "the result is not bit-identical, as `--exact` promises")

@@ -1,0 +1,188 @@
+"""The steps of `verify`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from requant import progress
+from requant.errors import InputError, RunError
+from requant.frontend.load import ModelSource, blaming_invalid
+from requant.frontend.opening import Shapes, open_model
+from requant.graph.interface import fed_inputs
+from requant.graph.nodes import name_of
+from requant.record import RegionCheck, Verification
+from requant.report.units import count
+from requant.runtimes.samples import Samples, SampleSource
+from requant.runtimes.session import REFERENCE, Feed, loader_for, remarks_on
+from requant.verification.baseline import add_outputs, describe, fail, run_all, run_reference
+from requant.verification.comparison.alignment import Alignment
+from requant.verification.comparison.grids import judge_new_grids
+from requant.verification.comparison.version import Version
+from requant.verification.regions import Anchor, check_in, region_of
+
+_LOOSE_FLOOR_DB = 20.0
+"""For a region in which only one of the models rounds. A 10% error in a whole layer scores this."""
+_FAR_OFF_DB = 10.0
+_GARBAGE_DB = 3.0
+_MOST_ATTEMPTS = 2
+
+
+def verify(
+    original: ModelSource,
+    result: ModelSource,
+    samples: SampleSource | None = None,
+    runtime: str | None = None,
+    *,
+    input_shapes: Shapes | None = None,
+) -> Verification:
+    """Compare two versions of a model layer by layer, each layer on the original's own inputs.
+
+    The record that is returned is true if they agree up to rounding. If not, `first_wrong` is the first wrong layer.
+
+    Args:
+        original: The model to trust: a path, an `onnx.ModelProto` or an `onnx_ir.Model`.
+        result: The model to check. It may be the same one, to check a runtime.
+        samples: Real inputs. Without them, inputs are generated.
+        runtime: Where the result runs: `onnxruntime`, `openvino`, `qnn` or `tvm`. By default it runs as the
+            original does, in ONNX Runtime with graph optimization off.
+        input_shapes: Sizes for symbolic dimensions, by the original's input names.
+
+    Raises:
+        RequantError: The original does not run, or the models do not have the same inputs and outputs.
+    """
+    load = loader_for(runtime or REFERENCE)
+    progress.step("loading")
+    theirs, ours = open_model(original, input_shapes), open_model(result, input_shapes, skip_unknown=True)
+    _match_interfaces(theirs, ours)
+    progress.step("running the original")
+    try:
+        with blaming_invalid(original):
+            feeds, wants = run_reference(theirs, None if samples is None else Samples(samples, theirs))
+    except RunError as error:
+        remedy = error.remedy or "`verify` needs an original that ONNX Runtime runs; `requant inspect` does not"
+        raise RunError(f"not verified, as the original does not run. {error.message}", remedy) from error
+    record = Verification("passed", runtime or REFERENCE, "generated" if samples is None else "samples", len(feeds))
+    try:
+        progress.step("running the result")
+        gots = run_all(load(ours), feeds)
+        record.notes += remarks_on(ours, record.runtime)
+    except RunError as error:
+        fail(record, f"the result does not run, though the original does. {error.message}")
+        return record
+    outputs = Verification("passed")
+    add_outputs(outputs, theirs, wants, gots)
+    record.outputs_db = outputs.outputs_db
+    try:
+        record, alignment = _compare_layers(record, theirs, ours, feeds)
+    except RunError as error:
+        raise RunError(f"the models cannot be compared layer by layer. {error.message}") from error
+    if (wrong := record.first_wrong) is not None:
+        fail(record, describe(wrong))
+    if outputs.failure:
+        fail(record, outputs.failure)
+    if not (alignment.new_grids or alignment.rounded_layers or alignment.loose):
+        for (name, decibels), want in zip(record.outputs_db.items(), wants, strict=False):
+            if decibels < _GARBAGE_DB and want[0].dtype.kind == "f" and np.any(want[0]):
+                fail(record, f"each layer is right alone, but run whole, the result gives noise for `{name}`")
+    return record
+
+
+def _match_interfaces(original: ir.Model, result: ir.Model) -> None:
+    """Inputs and outputs pair up by name if they can, and else by position."""
+    remedy = "`verify` compares two versions of one model"
+    sides = {
+        "input": (fed_inputs(original), fed_inputs(result)),
+        "output": (original.graph.outputs, result.graph.outputs),
+    }
+    for role, (theirs, ours) in sides.items():
+        if len(theirs) != len(ours):
+            raise InputError(f"the original has {len(theirs)} {role}s and the result has {len(ours)}", remedy)
+        named = {value.name: value for value in ours}
+        paired = [named[v.name] for v in theirs] if set(named) == {v.name for v in theirs} else list(ours)
+        if role == "output":
+            result.graph.outputs[:] = paired
+            continue
+        for wanted, value in zip(theirs, paired, strict=True):
+            if value.dtype != wanted.dtype:
+                raise InputError(
+                    f"the input `{wanted.name}` is {wanted.dtype}, but {value.dtype} in the result", remedy
+                )
+            value.name = wanted.name
+
+
+def _compare_layers(
+    start: Verification, original: ir.Model, result: ir.Model, feeds: list[Feed]
+) -> tuple[Verification, Alignment]:
+    """Two tensors of one name may hold different things, as where a scale has moved across them. So if a region is
+    far off while the outputs are close, the comparison is tried again without that cut."""
+    attempts: list[tuple[Verification, Alignment]] = []
+    distrusted: set[str] = set()
+    while len(attempts) < _MOST_ATTEMPTS:
+        progress.step("matching the layers")
+        record = replace(start, notes=list(start.notes))
+        alignment = Alignment(Version(original), Version(result), distrusted)
+        cuts = {name_of(value): anchor.reference for value, anchor in alignment.anchors.items()}
+        _add_checks(record, alignment, result, feeds)
+        attempts.append((record, alignment))
+        if record.first_wrong is None:
+            if distrusted:
+                record.notes.append(f"the result has other values in {count(len(distrusted), 'tensor')}, to no effect")
+            return record, alignment
+        far = {check.tensor for check in record.regions if not check.passed and check.sqnr_db < _FAR_OFF_DB}
+        suspects = {name for name, reference in cuts.items() if reference in far}
+        if not suspects or min(start.outputs_db.values()) < _LOOSE_FLOOR_DB:
+            break
+        distrusted |= suspects
+    record, alignment = attempts[0]
+    wrong = record.first_wrong
+    if wrong is not None and not wrong.detail and wrong.tensor not in alignment.loose:
+        inner = _look_closer(wrong, alignment, result, feeds, record.runtime)
+        record.regions[record.regions.index(wrong)] = inner or wrong
+    return record, alignment
+
+
+def _add_checks(record: Verification, alignment: Alignment, result: ir.Model, feeds: list[Feed]) -> None:
+    checks = _check(alignment, result, alignment.anchors, feeds, record.runtime)
+    loose = [check for check in checks if not check.passed and check.tensor in alignment.loose]
+    excused = {check for check in loose if check.sqnr_db >= _LOOSE_FLOOR_DB}
+    detail = "the models round differently in this region"
+    checks = [replace(check, passed=True, detail=detail) if check in excused else check for check in checks]
+    position = {name_of(node): at for at, node in enumerate(result.graph)}
+    checks = [*alignment.wrong_weights, *checks, *judge_new_grids(record, alignment, feeds)]
+    record.regions = sorted(checks, key=lambda check: position.get(check.node, 0))
+    if not alignment.matched_by_name:
+        record.notes.append("the models share few names, so layers were paired by their place in the graph")
+    if alignment.rounded_layers:
+        layers = count(len(alignment.rounded_layers), "layer")
+        record.notes.append(f"the result rounds the weights of {layers} anew, and the reference took them over")
+    if excused:
+        note = (
+            f"{count(len(excused), 'region')} needed only {_LOOSE_FLOOR_DB:g} dB, as the models round differently there"
+        )
+        record.notes.append(note)
+
+
+def _check(
+    alignment: Alignment, result: ir.Model, anchors: dict[ir.Value, Anchor], feeds: list[Feed], runtime: str
+) -> list[RegionCheck]:
+    return check_in(runtime, alignment.reference, result, anchors, feeds, whole_pairs=runtime != REFERENCE)
+
+
+def _look_closer(
+    wrong: RegionCheck, alignment: Alignment, result: ir.Model, feeds: list[Feed], runtime: str
+) -> RegionCheck | None:
+    """A region may hold several layers. Cut it at every tensor that both models have, to find the op at fault."""
+    progress.step(f"looking closer at {wrong.node}")
+    anchors, outputs = alignment.anchors, zip(result.graph.outputs, alignment.reference.graph.outputs, strict=True)
+    ends = [value for value, anchor in anchors.items() if anchor.reference == wrong.tensor]
+    ends += [ours for ours, theirs in outputs if theirs.name == wrong.tensor]
+    nodes = [node for end in ends for node in region_of(end, anchors)]
+    if not (inner := alignment.inner_anchors(nodes)):
+        return None
+    names = set(map(name_of, nodes))
+    checks = _check(alignment, result, {**anchors, **inner}, feeds, runtime)
+    # Rounding may fail a float tensor too, but not by as much as the fault does.
+    return min((c for c in checks if not c.passed and c.node in names), key=lambda c: c.sqnr_db, default=None)
