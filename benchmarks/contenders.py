@@ -10,8 +10,8 @@ import onnxruntime
 from onnxruntime.quantization import QuantType, quantize_static
 
 import requant
+from requant.backends import find_runtime
 from requant.frontend.load import load
-from requant.runtimes.session import loader_for
 
 _LAYERS = ["Conv", "Gemm", "MatMul"]
 _ON_INPUTS = {"OpTypesToExcludeOutputQuantization": _LAYERS, "AddQDQPairToWeight": True, "QuantizeBias": False}
@@ -44,7 +44,7 @@ def in_onnxruntime(path, threads, *, optimize=True, **switches):
 
 
 def in_openvino(path, threads):
-    return loader_for("openvino")(load(path), threads=threads)
+    return find_runtime("openvino").load(load(path), threads=threads)
 
 
 def _with_requant(source, feeds, path):

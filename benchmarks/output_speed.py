@@ -7,7 +7,7 @@ import onnx
 from contenders import DIALECTS, REWRITERS, RUNNERS, in_onnxruntime, quantize
 
 from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.timing import time_interleaved
+from requant.runtimes.session import time_interleaved
 
 COLUMNS = [*RUNNERS, *REWRITERS]
 

@@ -1,17 +1,17 @@
-"""Write docs/ops.md from the rule table: python scripts/ops_page.py"""
+"""Write docs/ops.md from the op table: python scripts/ops_page.py"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from pathlib import Path
 
-from requant.ops import TABLE, Kind, Rule, Scaling
+from requant.ops import TABLE, Kind, Rule, Scaling, Trait, ops_with
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 _INTRODUCTION = """\
 # Ops
 
-What requant knows of each op. `python scripts/ops_page.py` writes this page from the table in `src/requant/rules`.
+What requant knows of each op. `python scripts/ops_page.py` writes this page from the table in `src/requant/ops`.
 An op that is not listed is left as it is, and no grid crosses it. [Grids](grids.md) explains propagation, and how
 grids cross If, Loop and Scan.
 
@@ -32,6 +32,20 @@ _KINDS = {
     Kind.NORMALIZE: "The output does not depend on the size of the input.",
     Kind.OPAQUE: "Other functions.",
 }
+_TRAITS = {
+    Trait.ELEMENTWISE: "A lookup table can stand for it",
+    Trait.GENTLE: "It is continuous and grows slowly, as activation functions do",
+    Trait.DISCONTINUOUS: "The least rounding of an input can change the result by a whole unit",
+    Trait.DECISION: "It ranks or picks values",
+    Trait.COMPARES: "A factor on all its inputs changes nothing",
+    Trait.FOLDABLE: "On constants, it is done ahead of time",
+    Trait.FIXED_POINT: "Integers can compute it, with a multiplier and a shift",
+    Trait.POWERS: "It takes powers inside, where no factor can reach them",
+    Trait.FILLS: "It writes a fill beside the elements that it moves",
+    Trait.IMAGE: "It takes its axes as batch, channels and space",
+    Trait.RANDOM: "It draws random numbers",
+    Trait.RECURRENT: "It carries a state along a sequence",
+}
 
 
 def _cells(rule: Rule, is_first: bool) -> tuple[str, ...]:
@@ -51,7 +65,8 @@ def page() -> str:
         lines = "".join(f"| {' | '.join([', '.join(ops), *cells])} |\n" for cells, ops in rows.items())
         head = "| Ops | When | Grids | Range | Scaling |\n|---|---|---|---|---|"
         sections.append(f"## {kind.capitalize()}\n\n{meaning}\n\n{head}\n{lines}")
-    return "\n".join(sections)
+    lines = "".join(f"| {_TRAITS[trait]} | {', '.join(sorted(ops_with(trait)))} |\n" for trait in Trait)
+    return "\n".join([*sections, f"## Traits\n\n| Trait | Ops |\n|---|---|\n{lines}"])
 
 
 if __name__ == "__main__":

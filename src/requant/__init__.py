@@ -12,12 +12,12 @@ from requant.errors import InputError, RequantError, VerificationError
 
 if TYPE_CHECKING:
     from requant.inspection import inspect
+    from requant.inspection.verify import verify
     from requant.pipeline import optimize
     from requant.qdq_ops import dequantize, quantize
     from requant.record import Report, Verification
     from requant.report.files import load_report, save_report
     from requant.result import Result
-    from requant.verification.comparison import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,7 +44,7 @@ _HOMES = {
     "optimize": "pipeline",
     "quantize": "qdq_ops",
     "save_report": "report.files",
-    "verify": "verification.comparison",
+    "verify": "inspection.verify",
     "Report": "record",
     "Result": "result",
     "Verification": "record",

@@ -1,11 +1,10 @@
-"""load > normalize > lift > propagate > complete > fit the target > emit > verify"""
-
-from __future__ import annotations
+"""load > lift > simplify > complete > fit the target > emit > verify. `passes/order.py` lists the passes."""
 
 import contextlib
 import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,24 +12,22 @@ import onnx
 import onnx_ir as ir
 
 from requant import progress, tuning
-from requant.backends import Format, find_format
-from requant.backends.artifact import Artifact
+from requant.backends import Format, find_format, load_backend, pass_manager
+from requant.backends.backend import Artifact, Backend
 from requant.errors import VerificationError
 from requant.frontend.inference import infer_operators
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
-from requant.frontend.normalize import flatten
+from requant.frontend.opening import lift_model
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface, fix_input_shapes
-from requant.graph.lower import lowered_copy
 from requant.graph.shapes import infer_shapes
 from requant.options import Options, parse_allowances
-from requant.passes import stages
 from requant.passes.choices import Choices
 from requant.passes.job import Job
-from requant.record import Fidelity, Report
+from requant.passes.order import COMPLETE, FIT, SIMPLIFY
+from requant.record import Finding, Report
 from requant.result import Result
 from requant.runtimes.samples import Samples, SampleSource
-from requant.targets import Target, load_target
 from requant.verification.baseline import Baseline
 
 
@@ -78,11 +75,11 @@ def optimize(
         RequantError: The model or an option cannot be used.
     """
     output = find_format(format)
-    chosen = load_target(target or output.default_target)
+    backend = load_backend(target or output.default_target)
     shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
     options = Options(
         exact=exact,
-        allow=parse_allowances(allow) | frozenset(() if exact else chosen.implies),
+        allow=parse_allowances(allow) | frozenset(() if exact else backend.target.implies),
         scales=None if scales is None else Path(scales),
         calibration=calibration,
         standard_ops=standard_ops,
@@ -93,10 +90,10 @@ def optimize(
     )
     options.check_format(format)
     if tune:
-        tuning.check_tunable(chosen, format)
-    report = Report(display_name(model), chosen.name, format)
+        tuning.check_tunable(backend, format)
+    report = Report(display_name(model), backend.target.name, format)
     with blaming_invalid(model):
-        artifact = _compile(model, chosen, output, options, report, samples, shapes, verify=verify, tune=tune)
+        artifact = _compile(model, backend, output, options, report, samples, shapes, verify=verify, tune=tune)
     if report.verification.status == "failed":
         remedy = "`--no-verify` writes the result anyway"
         if format == "qdq" and not exact:
@@ -109,7 +106,7 @@ def optimize(
 
 def _compile(
     model: ModelSource,
-    target: Target,
+    backend: Backend,
     output: Format,
     options: Options,
     report: Report,
@@ -119,7 +116,7 @@ def _compile(
     verify: bool,
     tune: bool,
 ) -> Artifact:
-    emit = output.emitter()
+    emit = output.emitter(backend)
     with _collector_paused():
         progress.step("loading")
         original = load(model)
@@ -130,20 +127,20 @@ def _compile(
         feeds = None if samples is None else Samples(samples, original)
         work = _copy(original) if verify or tune else original
         progress.step("rewriting")
-        flatten(work)
-        job = Job(Editor(work, options, report), target, feeds)
-        stages.prepare(job)
-        before_loss = after_loss = None
+        job, checkpoints = backend.job(lift_model(work, options, report), feeds), []
         if output.fits_target:
-            stages.simplify(job)
-            before_loss, after_loss = _complete(job, keep_copies=verify)
-    baseline = Baseline(original, feeds, before_loss, after_loss, options.exact)
+            checkpoints = pass_manager(job, backend, output).run((SIMPLIFY, COMPLETE), checkpoints=verify)
+    baseline = Baseline(original, backend.runtime, feeds, checkpoints, options.exact)
 
     @_collector_paused()
     def finish(job: Job) -> Artifact:
         if output.fits_target:
-            stages.fit(job)
-        return emit(job, interface)
+            pass_manager(job, backend, output).run(FIT)
+        if output.fits_target and job.target.caveat:
+            job.editor.find(Finding("not-run-on-target", "note", job.target.caveat))
+        artifact = emit(job, interface)
+        job.layers.write(job.editor)
+        return artifact
 
     if tune:
         choices, finding = tuning.tune(lambda choices: finish(_trial(job, choices)), baseline, verify=verify)
@@ -164,16 +161,9 @@ def _copy(model: ir.Model) -> ir.Model:
 
 def _trial(job: Job, choices: Choices) -> Job:
     """A job on a copy of the model as it stands, whose report is thrown away."""
-    return replace(job, editor=Editor(_copy(job.model), job.editor.options, Report()), choices=choices)
-
-
-def _complete(job: Job, *, keep_copies: bool) -> tuple[ir.Model | None, ir.Model | None]:
-    """Run the lossy stage. If it lost anything, give runnable copies of the model before and after."""
-    before = job.model.clone() if keep_copies else None
-    stages.complete(job)
-    if before is None or not any(rewrite.fidelity == Fidelity.LOSSY for rewrite in job.editor.report.rewrites):
-        return None, None
-    return lowered_copy(before), lowered_copy(job.model)
+    return replace(
+        job, editor=Editor(_copy(job.model), job.editor.options, Report()), choices=choices, layers=deepcopy(job.layers)
+    )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """Tell whoever is listening which step of a long run has begun."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar

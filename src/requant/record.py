@@ -3,8 +3,6 @@
 Users keep these records, so a field is never renamed or removed, and a new one has a default.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal

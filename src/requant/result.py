@@ -1,7 +1,5 @@
 """What `optimize` returns."""
 
-from __future__ import annotations
-
 import os
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from requant.backends.artifact import Artifact
+from requant.backends.backend import Artifact
 from requant.graph.save import serialize
 from requant.record import Report
 

@@ -1,21 +1,17 @@
 """`--tune`: time the ways to write each kind of region on this machine, and keep the fastest that verifies."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable
-
-import onnx_ir as ir
+from dataclasses import replace
+from functools import partial
 
 from requant import progress
-from requant.backends.artifact import Artifact
+from requant.backends import find_runtime
+from requant.backends.backend import Artifact, Backend
 from requant.errors import InputError, RunError
 from requant.passes.choices import Choices, Site
 from requant.record import Finding
-from requant.runtimes import ort
-from requant.runtimes.session import Feed, Session
-from requant.runtimes.timing import time_interleaved
-from requant.targets import Target
+from requant.runtimes.session import Feed, Session, time_interleaved
 from requant.verification.baseline import Baseline
 
 _SECONDS = 0.3
@@ -24,26 +20,26 @@ _WORTHWHILE = 0.99
 """A way must be this much faster in every round, so that noise does not choose."""
 
 
-def check_tunable(target: Target, format: str) -> None:
-    if target.kernels != "onnxruntime" or format != "qdq":
-        message = f"`--tune` times ONNX Runtime's kernels, so it cannot serve {format} for {target.name}"
+def check_tunable(backend: Backend, format: str) -> None:
+    if not backend.tunable or format != "qdq":
+        message = f"`--tune` times ONNX Runtime's kernels, so it cannot serve {format} for {backend.target.name}"
         raise InputError(message, "use it with an `ort-*` target and the `qdq` format")
 
 
 def tune(build: Callable[[Choices], Artifact], baseline: Baseline, *, verify: bool) -> tuple[Choices, Finding]:
     """Each way is timed within the whole model: on its own, a region pays for layout changes that cancel there."""
-    _, feeds, _ = baseline.start("onnxruntime")
+    _, feeds, _ = replace(baseline, checkpoints=()).start()
     if not feeds:
         raise InputError("`--tune` cannot time a model that does not run", "give `--samples`, or leave `--tune` out")
-    first = Choices()
-    best = usual = _load(build(first).model)
+    first, load = Choices(), partial(find_runtime("onnxruntime").load, threads=1)
+    best = usual = load(build(first).model)
     overrides: dict[Site, str] = {}
     trials = [(site, way) for site, ways in first.offered.items() for way in ways[1:]]
     for number, (site, way) in enumerate(trials, 1):
         progress.step(f"tuning {number} of {len(trials)}")
         candidate = build(Choices({**overrides, site: way}))
         try:
-            session = _load(candidate.model)
+            session = load(candidate.model)
             faster = all(_ratio(session, best, feeds[0]) < _WORTHWHILE for _ in range(_ROUNDS))
         except RunError:
             continue
@@ -52,10 +48,6 @@ def tune(build: Callable[[Choices], Artifact], baseline: Baseline, *, verify: bo
     outcome = f"the result takes {_ratio(best, usual, feeds[0]):.2f} of the time" if overrides else "none was faster"
     notes = tuple(f"{site.tactic} at `{first.places[site][0]}`: {way}" for site, way in overrides.items())
     return Choices(overrides), Finding("tuned", "note", f"timed {len(trials)} alternatives; {outcome}", notes=notes)
-
-
-def _load(model: ir.Model) -> Session:
-    return ort.load_optimized(model, threads=1)
 
 
 def _ratio(new: Session, old: Session, feed: Feed) -> float:

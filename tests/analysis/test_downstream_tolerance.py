@@ -7,19 +7,16 @@ import pytest
 from graphs import graph, grid
 
 from requant.analysis.downstream_tolerance import downstream_tolerance, finest_step_after
-from requant.graph.editor import Editor
+from requant.frontend.opening import lift_model
 from requant.graph.shapes import infer_shapes
 from requant.options import Options
-from requant.passes import stages
-from requant.passes.job import Job
 from requant.record import Report
-from requant.targets import load_target
 
 
 def lifted_input(body):
     model = ir.from_proto(graph(f"(float[4] x) => (float[4] y) {{ {body} }}", g=grid(0.1, 100), two=2.0))
     infer_shapes(model)
-    stages.prepare(Job(Editor(model, Options(), Report()), load_target("generic")))
+    lift_model(model, Options(), Report())
     return model.graph.inputs[0]
 
 

@@ -5,6 +5,7 @@ import pytest
 from graphs import SHARED, codes, feeds, finding_codes, floats, graph, grid, ops, optimized, run
 
 import requant
+from requant.graph.builder import Builder
 
 ARITHMETIC = {"Div", "Round", "Add", "Clip", "Cast", "Sub", "Mul"}
 INTEGERS = [ml_dtypes.int2, ml_dtypes.uint2, ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8, np.int16, np.uint16]
@@ -172,10 +173,9 @@ def test_other_quantized_ops_are_reported():
 
 
 def test_one_wrong_step_fails_verification(monkeypatch):
-    from requant.backends.expand_qdq import _Expansion
 
-    add = _Expansion._add
-    monkeypatch.setattr(_Expansion, "_add", lambda self, op, *a, **k: add(self, op.replace("Round", "Floor"), *a, **k))
+    add = Builder._add
+    monkeypatch.setattr(Builder, "_add", lambda self, op, *a, **k: add(self, op.replace("Round", "Floor"), *a, **k))
     model = graph("(float[99] x) => (uint8[99] y) { y = QuantizeLinear(x, g_s, g_z) }", g=grid(0.1, 128))
     with pytest.raises(requant.VerificationError, match="not bit-identical"):
         requant.optimize(model, format="primitives")

@@ -11,8 +11,8 @@ import onnx_ir as ir
 import pytest
 from graphs import codes, feeds, finding_codes, floats, graph, grid, largest_error, ops, optimized, rewrites, run
 
+from requant.backends import find_runtime
 from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.session import loader_for
 
 
 def block(activations, skip="x", between="", add="z2"):
@@ -32,7 +32,7 @@ def stacked(inputs):
 
 
 def decibels(before, after, inputs, runtime):
-    session = loader_for(runtime)(ir.from_proto(after))
+    session = find_runtime(runtime).load(ir.from_proto(after))
     return sqnr_db([outputs[0] for outputs in run(before, inputs)], [session(feed)[0] for feed in inputs])
 
 

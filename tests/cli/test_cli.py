@@ -68,7 +68,7 @@ def test_the_page_of_optimize_has_both_sides_even_when_the_source_is_replaced(ru
 @pytest.mark.parametrize("name", ["out.json", "out.html"])
 def test_a_failed_verification_writes_the_report_and_no_model(run, monkeypatch, name):
     failed = Verification("failed", regions=[RegionCheck("t", "n", "Conv", False, 3.0)], failure="Conv `n` is wrong")
-    monkeypatch.setattr("requant.backends.artifact.verify_onnx", lambda *arguments: failed)
+    monkeypatch.setattr("requant.verification.baseline.Baseline.verify", lambda *arguments: failed)
     status, _, err = run(f"optimize model.onnx -o out.onnx --report {name}")
     assert status == 1 and "Conv `n` is wrong" in err
     assert "is wrong" in Path(name).read_text() and not Path("out.onnx").exists()

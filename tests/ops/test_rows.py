@@ -58,14 +58,19 @@ USES = {
     **{op: f"{op}(x, w)" for op in ("Add", "Sub", "Mul", "Div", "MatMul", "Conv", "ConvTranspose", "Max", "Min")},
     "PRelu": "PRelu(x, slope)",
     "Clip": "Clip(x)",
+    "Pow": "Pow(x, gain)",
+    "Cast": "Cast<to=1>(x)",
+    "Resize": 'Resize<mode="linear">(x, , factors)',
+    "LayerNormalization": "LayerNormalization(x, gain)",
 }
 UNARY = "Abs Erf Exp Gelu GlobalAveragePool HardSigmoid HardSwish LeakyRelu Neg ReduceMean ReduceSum Relu Sigmoid Sin"
 USES |= {op: f"{op}(x)" for op in f"{UNARY} Cos Softmax Softplus Tanh".split()}
+USES |= {op: f"{op}(x)" for op in "Ceil Floor Mish ReduceL1 ReduceL2 ReduceSumSquare Round Sign Softsign".split()}
 
 
 def rule_and_function(op):
     text = f"(float[4,4,4] x, float[4,4,4] w) => (float[?,?,?] y) {{ y = {USES[op]} }}"
-    model = graph(text, one=1, slope=[0.3])
+    model = graph(text, one=1, slope=[0.3], gain=[2.0], factors=[1.0, 1.0, 1.5])
     node = ir.from_proto(model).graph[0]
     return node, rule_of(node), lambda x, w: run(model, [{"x": x, "w": w}])[0][0], feeds(model, 1, spread=2)[0]
 
@@ -77,7 +82,8 @@ def test_bounds_gains_and_scaling_hold(op):
     y, claims = function(x, w), 0
     if rule.image is not None:
         claims += 1
-        low, high = rule.image(node, [Interval(a.min(), a.max()) for a in (x, w)[: len(rule.data_inputs(node))]])
+        arrays = {"x": x, "w": w, "slope": np.float32(0.3), "gain": np.float32(2)}
+        low, high = rule.bounds(node, lambda value: Interval(arrays[value.name].min(), arrays[value.name].max()))
         assert low - 1e-5 <= y.min() and y.max() <= high + 1e-5
     if rule.gain is not None:
         claims += 1

@@ -78,14 +78,12 @@ def test_generated_files_are_current(name):
 
 
 def codes_in_source():
-    """The first argument of each call that makes a finding, and the first item of the causes in blockers.py."""
+    """The first argument of each call that makes a finding."""
     for path in (ROOT / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             items = []
-            if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Finding", "Cause", "_finding"):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Finding", "Cause", "layer_finding"):
                 items = node.args
-            elif isinstance(node, ast.Tuple) and path.name == "blockers.py" and len(node.elts) == 3:
-                items = node.elts
             texts = [n.value for n in ast.walk(items[0]) if isinstance(n, ast.Constant)] if items else []
             yield from (text for text in texts if isinstance(text, str) and text.islower() and " " not in text)
 

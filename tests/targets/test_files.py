@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from requant.backends import find_runtime
 from requant.errors import InputError
-from requant.runtimes.session import loader_for
 from requant.targets import built_in_targets, load_target
 from requant.targets.file import KEYS, RUNTIMES
 
@@ -84,7 +84,7 @@ def test_each_built_in_target_is_a_valid_file(tmp_path, name):
 
 
 def test_every_runtime_that_a_file_may_name_exists():
-    assert all(callable(loader_for(name)) for name in RUNTIMES)
+    assert all(callable(find_runtime(name).load) for name in RUNTIMES)
 
 
 def test_the_manual_lists_every_key():

@@ -1,7 +1,7 @@
 """Codes whose scale is computed at run time flip and spread like any others, so verification cuts at them."""
 
 import numpy as np
-from graphs import floats, graph
+from graphs import floats, graph, kernels, largest_error, optimized
 
 import requant
 
@@ -24,3 +24,8 @@ def test_verify_tells_flipped_codes_from_a_fault():
     check = requant.verify(network(), network(1.004))
     assert check.passed and check.outputs_db["y"] < 50
     assert requant.verify(network(), network(1.1)).first_wrong.node == "layer"
+
+
+def test_the_runtime_is_kept_from_rounding_float_weights_between_them():
+    result, _ = optimized(network())
+    assert kernels(result)["QLinearConv"] == 0 and largest_error(network(), result, optimized=True) == 0

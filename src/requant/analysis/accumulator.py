@@ -1,13 +1,12 @@
 """Whether a layer's bias and products fit the integers that hold them."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 
 from requant.graph.constants import stored_of
-from requant.graph.nodes import attribute, grid_of, static_shape
+from requant.graph.lifted import grid_of
+from requant.graph.nodes import attribute, static_shape
 from requant.grid import INT32, Array
 from requant.ops.layers import Layer
 

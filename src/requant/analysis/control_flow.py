@@ -1,7 +1,5 @@
 """Facts and demands across the border of a body. For a loop's state they are proved by induction over the trips."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -9,7 +7,8 @@ import onnx_ir as ir
 from requant.analysis.demands import Demand, demand_on
 from requant.analysis.facts import Fact, usable_grid
 from requant.graph.constants import array_of, read
-from requant.graph.nodes import PAIR, attribute, dims, node_grid, op_of, readers
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import attribute, dims, op_of, readers
 from requant.grid import Grid
 from requant.ops import rule_of
 from requant.ops.carry import carry

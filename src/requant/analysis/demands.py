@@ -1,14 +1,13 @@
 """Demands flow backward: the readers of this value see it only through that grid."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.facts import fit_like, map_grid, without_lean
-from requant.graph.nodes import PAIR, dims, node_grid, op_of, operand, readers
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import dims, op_of, operand, readers
 from requant.grid import INT16, Grid, Interval
 from requant.ops import Rule, affine_of
 from requant.ops.carry import carry

@@ -1,7 +1,5 @@
 """What the grids after a tensor can see of it."""
 
-from __future__ import annotations
-
 import math
 from functools import reduce
 from typing import NamedTuple
@@ -10,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.ranges import Ranges
-from requant.graph.nodes import PAIR, QUANTIZE, node_grid, op_of, operand, readers
+from requant.graph.lifted import PAIR, QUANTIZE, node_grid
+from requant.graph.nodes import op_of, operand, readers
 from requant.grid import Interval
 from requant.ops import affine_of, rule_of
 

@@ -1,7 +1,5 @@
 """Facts flow forward: the output of this node lies on that grid."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +7,10 @@ import onnx_ir as ir
 
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import LAZY_FROM, Stored, array_of, is_constant, read, shape_of, tensor_of
-from requant.graph.nodes import attribute, dims, grid_of, operand, rank
+from requant.graph.lifted import grid_of
+from requant.graph.nodes import attribute, dims, operand, rank
 from requant.grid import Array, Grid, Interval, grid_for_range
-from requant.ops import Affine, Kind, Rule, affine_of, clamp_limits, rule_of
+from requant.ops import Affine, Kind, Rule, affine_of, clamp_limits, picks_by_element, rule_of
 from requant.ops.carry import carry
 from requant.targets import Target
 from requant.targets.target import middle_code
@@ -79,7 +78,7 @@ def constant_on(grid: Grid, node: ir.Node, index: int) -> Stored | None:
     links = [link.reversed() for link in rule.links(node, index, 0)]
     if (own := carry([(grid, links)], list(shape_of(tensor)), gaps=True)) is not None:
         return Stored.rounding(tensor, own)
-    if node.op_type not in ("Where", "Max", "Min") or grid.block_size or not count or tensor.size >= LAZY_FROM:
+    if not picks_by_element(node) or grid.block_size or not count or tensor.size >= LAZY_FROM:
         return None
     # It is broadcast along the grid's axis, and takes another code for each channel.
     values = read(tensor).reshape([1] * (count - len(shape_of(tensor))) + list(shape_of(tensor)))

@@ -1,35 +1,21 @@
 """Float tensors that have no grid."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from requant.analysis.blockers import takes_weight
 from requant.analysis.integer_paths import on_integer_paths
-from requant.analysis.norms import norm_statistics
+from requant.analysis.support import takes_weight
 from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import (
-    PAIR,
-    QUANTIZE,
-    bodies,
-    grid_of,
-    is_float,
-    name_of,
-    nodes_of,
-    op_of,
-    readers,
-    sole_reader,
-)
-from requant.ops import Kind, rule_of
+from requant.graph.lifted import PAIR, QUANTIZE, grid_of
+from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, op_of, readers, sole_reader
+from requant.ops import Trait, has_trait, rule_of
 from requant.ops.layers import LAYER_OPS, Layer, layers_of
+from requant.ops.patterns import spelled_norms
+from requant.ops.qoperators import QLINEAR_FORMS
 from requant.record import Hole
 from requant.targets import Target
-
-_INTEGER_GLUE = frozenset({"Add", "Mul", "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"})
-"""Besides data movement, the ops that can join integer layers without leaving integers."""
 
 
 def is_hole(value: ir.Value) -> bool:
@@ -47,8 +33,8 @@ def holes_of(model: ir.Model) -> list[ir.Value]:
     nodes = list(nodes_of(model))
     varying, data = set(inputs), set(inputs)
     for node in nodes:
-        from_data = bodies(node) or node.op_type.startswith("Random") or not data.isdisjoint(node.inputs)
-        if from_data and op_of(node) not in ("Shape", "Size"):
+        from_data = bodies(node) or has_trait(node, Trait.RANDOM) or not data.isdisjoint(node.inputs)
+        if from_data and op_of(node) not in SIZE_OPS:
             data.update(node.outputs)
         if from_data or not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
@@ -69,7 +55,7 @@ def describe_hole(value: ir.Value) -> Hole:
     rule = rule_of(node)
     if bodies(node):
         reason = f"the bodies of {node.op_type} do not give it one grid"
-    elif not rule.commutes and rule.kind != Kind.SCALE:
+    elif not rule.carries_grids:
         reason = f"{node.op_type} computes new values"
     elif any(is_hole(source) for _, source in rule.data_inputs(node)):
         reason = f"{node.op_type} reads a tensor that has no grid"
@@ -87,8 +73,9 @@ def wanted_holes(
     """
     holes = [value for value in holes_of(model) if value not in refused]
     if target.complete == "all":
-        statistics = norm_statistics(model)
-        return [value for value in holes if value not in statistics]
+        # Squares need twice the bits of their input. On a grid a small variance is 0, and then it is divided by.
+        statistics = {value for norm in spelled_norms(model) for value in norm.inner_values}
+        return [value for value in holes if value not in statistics or value.is_graph_output()]
     if paths := target.complete not in ("layers", "none"):
         layers = [x for x in layers_of(model) if _can_be_integer(x, target) or not is_constant(x.weight)]
     else:
@@ -151,4 +138,5 @@ def _between(model: ir.Model, starts: list[ir.Value], ends: list[ir.Value]) -> s
 
 
 def _is_glue(node: ir.Node) -> bool:
-    return op_of(node) in _INTEGER_GLUE or op_of(node) == PAIR or rule_of(node).commutes
+    """Whether it can join integer layers without leaving integers. Softmax can, but on 8 bits it loses too much."""
+    return op_of(node) == PAIR or rule_of(node).commutes or (op_of(node) in QLINEAR_FORMS and op_of(node) != "Softmax")

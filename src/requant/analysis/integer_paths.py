@@ -1,31 +1,23 @@
 """The tensors that need a grid for a model to stay on integers from layer to layer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from requant.graph.constants import array_of, is_constant
+from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import PAIR, QUANTIZE, attribute, dims, is_float, op_of, operand, optional_operand, rank
-from requant.ops import rule_of
+from requant.graph.lifted import PAIR, QUANTIZE
+from requant.graph.nodes import dims, is_float, op_of, rank
+from requant.ops import Trait, has_trait, rule_of
+from requant.ops.geometry import reduced_axes
 from requant.ops.layers import Layer
-
-POINTWISE_OPS = frozenset(
-    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish "
-    "Identity LeakyRelu Log Max Mean Min Mish Mul Neg Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin "
-    "Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu "
-    "com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu".split()
-)
-_COMBINING_OPS = frozenset("Add AveragePool BatchNormalization GlobalAveragePool Mul Sub Sum".split())
 
 
 def pointwise_sources(nodes: Sequence[ir.Node]) -> dict[ir.Value, ir.Value]:
     """For each value that is a function of one tensor, element by element, that tensor."""
     sources: dict[ir.Value, ir.Value] = {}
     for node in nodes:
-        if op_of(node) not in POINTWISE_OPS or not is_float(node.outputs[0]):
+        if not has_trait(node, Trait.ELEMENTWISE) or not is_float(node.outputs[0]):
             continue
         inputs = [value for value in node.inputs if value is not None]
         varying = {sources.get(value, value) for value in inputs if not is_constant(value)}
@@ -64,19 +56,11 @@ def _has_integer_form(node: ir.Node) -> bool:
     op = op_of(node)
     if op == "ReduceMean":  # over one axis, it begins a normalization
         return len(reduced_axes(node) or ()) > 1
-    return op in _COMBINING_OPS or rule_of(node).commutes or (op == "Softmax" and node.outputs[0].is_graph_output())
-
-
-def reduced_axes(node: ir.Node) -> list[int] | None:
-    """The axes of a Reduce op or a global pool, if they are known."""
-    count, given = rank(operand(node)), optional_operand(node, 1)
-    axes = attribute(node, "axes", ()) if given is None else array_of(given)
-    if count is None or axes is None:
-        return None
-    if node.op_type.startswith("Global"):
-        return list(range(2, count))
-    everything = [] if attribute(node, "noop_with_empty_axes") else list(range(count))
-    return sorted({int(axis) % count for axis in axes}) or everything
+    return (
+        has_trait(node, Trait.FIXED_POINT)
+        or rule_of(node).commutes
+        or (op == "Softmax" and node.outputs[0].is_graph_output())
+    )
 
 
 def _is_inside_table(value: ir.Value, sources: dict[ir.Value, ir.Value]) -> bool:

@@ -1,14 +1,13 @@
 """Bounds on the values of each tensor that follow from the grids and ops before it."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import LAZY_FROM, array_of, stored_of, tensor_of
-from requant.graph.nodes import DEQUANTIZE, PAIR, is_float, node_grid, nodes_of, op_of, operand
+from requant.graph.lifted import DEQUANTIZE, PAIR, node_grid
+from requant.graph.nodes import is_float, nodes_of, op_of, operand
 from requant.grid import Grid, Interval
 from requant.ops import rule_of
 
@@ -37,10 +36,9 @@ class Ranges:
             self._known[output] = _extent(stored.values()) if stored and small else Interval(*node_grid(node).bounds)
         elif op_of(node) == PAIR:
             self._known[output] = _rounded(self[operand(node)], node_grid(node))
-        elif (rule := rule_of(node)).image is not None:
-            span = rule.image(node, [self[value] for _, value in rule.data_inputs(node)])
-            if span.low <= span.high:
-                self._known.update(dict.fromkeys(rule.data_outputs(node), span))
+        else:
+            rule = rule_of(node)
+            self._known.update(dict.fromkeys(rule.data_outputs(node), rule.bounds(node, self.__getitem__)))
 
 
 def steps_reached(span: Interval, step: float) -> Interval:

@@ -1,23 +1,21 @@
 """ONNX with no quantization ops: every Q and DQ is plain arithmetic that gives the same bits."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
 
-from requant.backends.artifact import Artifact, OnnxArtifact
-from requant.backends.expand_qdq import legalize
+from requant.backends.backend import Artifact, OnnxArtifact
+from requant.backends.expand_qdq import expand_qdq
 from requant.graph.constants import stored_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
+from requant.graph.lifted import DEQUANTIZE, node_grid
 from requant.graph.lower import lower
-from requant.graph.nodes import DEQUANTIZE, name_of, node_grid, nodes_of
+from requant.graph.nodes import name_of, nodes_of
+from requant.ops.qoperators import multiplies_codes
 from requant.passes.job import Job
 from requant.record import Finding, Verification
 from requant.verification.baseline import Baseline
-
-_QUANTIZED_OPS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "ConvInteger", "MatMulInteger", "MatMulNBits")
 
 
 class _ExactArtifact(OnnxArtifact):
@@ -31,13 +29,13 @@ def emit(job: Job, interface: Interface) -> Artifact:
     editor = job.editor
     report_overflow(editor)
     lower(editor.respell(), contrib=True)
-    legalize(editor)
+    expand_qdq(editor)
     for node in nodes_of(job.model):
-        if node.op_type.startswith(_QUANTIZED_OPS):
+        if multiplies_codes(node.op_type, accuracy_level=4) or node.op_type == "DynamicQuantizeLinear":
             message = f"{node.op_type} `{node.name}` is a quantized op that is no Q or DQ, and stays"
             editor.find(Finding("quantized-op", "warning", message, name_of(node), help="export the model as QDQ"))
     interface.restore(editor.respell())
-    return _ExactArtifact(job.model, job.target.runtime)
+    return _ExactArtifact(job.model)
 
 
 def report_overflow(editor: Editor) -> None:

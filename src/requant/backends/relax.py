@@ -1,15 +1,13 @@
 """A TVM IRModule with `R.quantize` and `R.dequantize`, and plain arithmetic for the grids that those lack."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from requant.backends.artifact import Artifact
-from requant.backends.expand_qdq import legalize
+from requant.backends.backend import Artifact
+from requant.backends.expand_qdq import expand_qdq
 from requant.backends.primitives import report_overflow
 from requant.errors import InputError, RunError
 from requant.graph.interface import Interface, fed_inputs
@@ -19,11 +17,13 @@ from requant.graph.save import write_atomically
 from requant.passes.job import Job
 from requant.qdq_ops.signature import Call
 from requant.record import Verification
-from requant.runtimes.extras import require
-from requant.runtimes.relax import compile_module, import_module
-from requant.verification.baseline import Baseline, add_outputs, add_regions, fail, run_all
+from requant.runtimes.relax import compile_module, import_module, load
+from requant.runtimes.session import Feed, require, run_all
+from requant.verification.baseline import Baseline, add_outputs, add_regions
+from requant.verification.replay import Column
+from requant.verification.runtime import Runtime
 
-_RUNTIME = "tvm"
+TVM = Runtime("tvm", load)
 _CODES = frozenset({ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16})
 
 
@@ -35,17 +35,13 @@ class RelaxArtifact:
     """What it was imported from. Regions are cut from this."""
 
     def verify(self, baseline: Baseline) -> Verification:
-        record, feeds, wants = baseline.start(_RUNTIME)
-        if record.status == "skipped":
-            return record
-        try:
+        def check(record: Verification, feeds: list[Feed], wants: list[Column]) -> None:
             saved = require("tvm", "relax").ir.load_json(self._text())
             session = compile_module(saved, [name_of(value) for value in fed_inputs(self.source)])
             add_outputs(record, baseline.original, wants, run_all(session, feeds))
-            add_regions(record, baseline.intended, self.source, feeds, _RUNTIME)
-        except RunError as error:
-            fail(record, f"the result does not run, though the input does. {error.message}")
-        return record
+            add_regions(record, baseline.intended, self.source, feeds, TVM)
+
+        return baseline.verify(check, TVM.name)
 
     def save(self, path: Path) -> None:
         write_atomically(path, self._text().encode())
@@ -59,7 +55,7 @@ def emit(job: Job, interface: Interface) -> Artifact:
     editor = job.editor
     report_overflow(editor)
     lower(editor.respell(), contrib=True)  # the importer pays no heed to domains
-    legalize(editor, keeps=_relax_has)
+    expand_qdq(editor, keeps=_relax_has)
     for node in nodes_of(job.model, "QuantizeLinear"):  # what is left divides in float32, and may not say so
         editor.respell().set_attributes(node, precision=None)
     interface.restore(editor.respell())

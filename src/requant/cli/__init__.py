@@ -1,7 +1,5 @@
 """The command line. Nothing here imports onnx until a command runs."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """What several commands take and give."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """requant demo"""
 
-from __future__ import annotations
-
 from requant.cli.terminal import say, working
 from requant.report.layout import table
 from requant.report.text import summary

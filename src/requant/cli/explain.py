@@ -1,7 +1,5 @@
 """requant explain"""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from requant.cli.terminal import say, working

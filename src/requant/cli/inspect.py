@@ -1,7 +1,5 @@
 """requant inspect"""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present

@@ -1,7 +1,5 @@
 """requant show"""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from requant.cli.arguments import check_report_path, present

@@ -1,7 +1,5 @@
 """All writing to the terminal. Colour and the spinner appear only on a terminal, and not under NO_COLOR."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """requant verify"""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present
@@ -37,7 +35,7 @@ def verify(
     check_report_path(report, original, result)
     result, shapes = result or original, parse_shapes(input_shape)
     with working():
-        from requant.verification.comparison import verify
+        from requant.inspection.verify import verify
 
         record = verify(original, result, samples, runtime, input_shapes=shapes)
     alike = original.name == result.name and original != result

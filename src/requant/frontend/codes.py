@@ -1,7 +1,5 @@
 """Read grids off plain ONNX: from Q and DQ nodes, and from the operands of integer ops."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
@@ -10,16 +8,9 @@ from requant.graph.constants import Stored, array_of, tensor_of
 from requant.graph.nodes import attribute, nodes_of, optional_operand
 from requant.grid import Grid, storage_of
 from requant.ops import rule_of
+from requant.ops.qoperators import SIGNATURES, WEIGHT_AT
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
-_OUTPUT_SCALE = {
-    "QLinearConcat": 0,
-    **{f"QLinear{op}": 3 for op in "AveragePool GlobalAveragePool LeakyRelu ReduceMean Sigmoid Softmax".split()},
-    **{f"QLinear{op}": 6 for op in "Add Conv MatMul Mul".split()},
-    **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
-}
-"""Where each integer op takes the scale of its output. The zero point comes next."""
-WEIGHT_AT = {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulIntegerToFloat": 1}
 
 
 def expose_constants(model: ir.Model) -> None:
@@ -41,8 +32,7 @@ def written_grid(codes: ir.Value) -> Grid | None:
         return None
     if node.op_type == Q:
         return _understood(node)
-    if node.op_type in _OUTPUT_SCALE:
-        at = _OUTPUT_SCALE[node.op_type]
+    if node.op_type in SIGNATURES and (at := SIGNATURES[node.op_type].output) is not None:
         return _from_operands(node, at, at + 1, codes)
     grid = written_grid(node.inputs[0]) if node.op_type == "Clip" and node.inputs[0] is not None else None
     if grid is None:
@@ -57,9 +47,10 @@ def read_grid_at(node: ir.Node, index: int, axis: int | None = None) -> Grid | N
     codes = node.inputs[index]
     if node.op_type == DQ:
         return _understood(node) if index == 0 else None
-    if node.op_type == "MatMulIntegerToFloat" and index < 2:
-        return _from_operands(node, index + 2, index + 4, codes, axis)
-    return _from_operands(node, index + 1, index + 2, codes, axis) if node.op_type in _OUTPUT_SCALE else None
+    if node.op_type not in SIGNATURES:
+        return None
+    _, scale_at, zero_at = SIGNATURES[node.op_type].operand_at(index) or (index, index + 1, index + 2)
+    return _from_operands(node, scale_at, zero_at, codes, axis)
 
 
 def grids_of(codes: ir.Value) -> list[Grid]:

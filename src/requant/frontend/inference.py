@@ -1,7 +1,5 @@
 """Type and shape inference for QuantizeLinear and DequantizeLinear nodes."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import onnx_ir as ir

@@ -1,28 +1,23 @@
 """Turn QuantizeLinear and DequantizeLinear nodes into lifted nodes that carry their grids."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import Stored, array_of, computed, read, shape_of, tensor_of
-from requant.graph.editor import Editor, producer_of
+from requant.graph.editor import Editor
+from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, STATED, node_grid
 from requant.graph.nodes import (
-    DEQUANTIZE,
-    PAIR,
-    QUANTIZE,
-    STATED,
     attribute,
     dims,
     name_of,
-    node_grid,
     nodes_of,
     op_of,
     operand,
     optional_operand,
     produced_by,
+    producer_of,
 )
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
 from requant.graph.shapes import CONTRIB_PAIR_OPS

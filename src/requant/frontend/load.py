@@ -1,7 +1,5 @@
 """Read a model into a private copy, and refuse one that is not well formed."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import os

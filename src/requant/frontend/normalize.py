@@ -1,7 +1,5 @@
 """Bring the many spellings of a model to one: no functions, no Constant or Identity nodes, no constant arithmetic."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -15,25 +13,14 @@ from requant.graph.names import name_nodes
 from requant.graph.nodes import attribute, bodies, dims, name_of, nodes_of, op_of, operand, static_shape
 from requant.graph.opset import opset_of, upgrade
 from requant.graph.shapes import infer_shapes
+from requant.ops import Trait, has_trait
+from requant.ops.layers import LAYER_OPS
 from requant.record import Finding
 
 OLDEST_OPSET = 13
 """The first with per-axis grids. Rules and passes know no older spelling of any op."""
 
-# Every runtime gives the same bits for these.
-_FOLDABLE = frozenset(
-    "Abs Add Cast CastLike Clip Concat ConstantOfShape Div Equal Expand Flatten Gather Greater Less Max Min Mul "
-    "Neg Not Range Reshape Slice Split Sqrt Squeeze Sub Tile Transpose Unsqueeze Where".split()
-)
-_WEIGHT_READERS = (
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "MatMul",
-    "BatchNormalization",
-)
+_WEIGHT_READERS = (*LAYER_OPS, "QuantizeLinear", "DequantizeLinear", "BatchNormalization")
 
 
 def flatten(model: ir.Model) -> None:
@@ -99,7 +86,9 @@ def _constant_outputs(node: ir.Node, opset: int) -> list[ir.TensorProtocol] | No
         return None if tensor is None else [ir.Tensor(read(tensor)) if tensor.size < LAZY_FROM else tensor]
     if op in ("Shape", "Gather") and (sizes := _known_sizes(node)) is not None:
         return [ir.Tensor(sizes)]
-    if op not in _FOLDABLE or any(value is not None and tensor_of(value) is None for value in node.inputs):
+    if not has_trait(node, Trait.FOLDABLE) or any(
+        value is not None and tensor_of(value) is None for value in node.inputs
+    ):
         return None
     tensors, run = [tensor_of(value) for value in node.inputs], Evaluator(node, opset)
     shapes = [static_shape(value) for value in node.outputs]

@@ -1,7 +1,5 @@
 """Open a model for questions, without changing what it computes or how a runtime treats it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,10 +7,15 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from requant.frontend.inference import infer_operators
+from requant.frontend.lift import lift
 from requant.frontend.load import ModelSource, load
+from requant.frontend.normalize import flatten, normalize
+from requant.graph.editor import Editor
 from requant.graph.interface import fix_input_shapes
 from requant.graph.names import name_nodes
 from requant.graph.shapes import infer_shapes
+from requant.options import Options
+from requant.record import Report
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -35,3 +38,12 @@ def open_model(source: ModelSource, shapes: Shapes | None = None, *, skip_unknow
 def file_bytes(path: Path, model: ir.Model) -> int:
     """The size of the file that a model was loaded from, with its external data."""
     return sum(file.stat().st_size for file in (path, *model.meta["data_files"]))
+
+
+def lift_model(model: ir.Model, options: Options, report: Report) -> Editor:
+    """From any dialect to pairs and integer constants, in place. Every rewrite is exact. Shapes must be inferred."""
+    flatten(model)
+    editor = Editor(model, options, report)
+    normalize(editor)
+    lift(editor)
+    return editor

@@ -1,7 +1,5 @@
 """Turn a file into a ModelProto, or say what the file is instead."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import onnx

@@ -1,7 +1,5 @@
 """Refuse a malformed model while it is still a protocol buffer, which is quick and takes little memory."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping

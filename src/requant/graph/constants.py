@@ -11,8 +11,9 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from requant.errors import InputError
-from requant.graph.nodes import DEQUANTIZE, node_grid, operand, produced_by
-from requant.grid import Array, Grid
+from requant.graph.lifted import DEQUANTIZE, node_grid
+from requant.graph.nodes import dims, operand, produced_by
+from requant.grid import Array, Grid, Storage
 
 LAZY_FROM = 1 << 16
 """Tensors with this many elements are computed when they are read, and not kept."""
@@ -102,6 +103,11 @@ class Stored:
 
         return Stored(computed(codes, grid.storage.dtype, self.shape), grid)
 
+    def retyped(self, storage: Storage) -> Stored:
+        """The same values in a type that is as wide, with shifted codes, or in a wider one."""
+        own = self.grid.storage
+        return self.recoded(self.grid.shifted(storage, (storage.lowest - own.lowest) * (storage.bits == own.bits)).full)
+
     def times(self, factor: Array, axis: int | None) -> Stored:
         """This constant times a factor along `axis`: its magnitude goes to the scales, its sign to the codes."""
         if not factor.ndim or (factor == factor.flat[0]).all():
@@ -129,3 +135,16 @@ def values_of(value: ir.Value | None) -> Array | None:
     """The values of a constant, whether it is stored as they are or as codes."""
     stored = stored_of(value)
     return array_of(value) if stored is None else stored.values()
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    if value is None or any(size != 1 for size in dims(value) or ()):
+        return None
+    array = values_of(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def as_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The real values of a constant, whether it is stored as they are or as codes, without reading them."""
+    stored = stored_of(value)
+    return tensor_of(value) if stored is None else stored.as_floats()

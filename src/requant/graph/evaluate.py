@@ -1,7 +1,5 @@
 """Run one node on constants."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

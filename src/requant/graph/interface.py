@@ -1,14 +1,12 @@
 """A model's inputs and outputs, which come out as they went in."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from requant.errors import InputError, unknown_name
-from requant.graph.editor import Edit
+from requant.graph.edit import Edit
 from requant.graph.names import values_by_name
 from requant.graph.nodes import dims, name_of
 

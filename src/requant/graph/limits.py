@@ -1,7 +1,5 @@
 """Limits far above real models, so that a damaged or hostile file is refused before it takes the machine."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -1,26 +1,13 @@
 """Turn a lifted graph back into plain ONNX: first split the pairs, then spell out each half."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.editor import Edit, producer_of
-from requant.graph.nodes import (
-    CONTRIB,
-    DEQUANTIZE,
-    LIFTED,
-    PAIR,
-    QUANTIZE,
-    name_of,
-    node_grid,
-    nodes_of,
-    operand,
-    origin_of,
-    produced_by,
-)
+from requant.graph.edit import Edit
+from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid, origin_of
+from requant.graph.nodes import CONTRIB, LIFTED, name_of, nodes_of, operand, produced_by, producer_of
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of, upgrade
 from requant.graph.shapes import CONTRIB_PAIR_OPS, forget_inferred_symbols
 from requant.grid import Grid
@@ -75,10 +62,7 @@ def clamp_codes(edit: Edit, codes: ir.Value, grid: Grid, before: ir.Node) -> ir.
     """Codes that saturate at their storage's limits, clipped to the grid's narrower range."""
     if not grid.narrowed:
         return codes
-    limits = [
-        edit.constant(np.asarray(code).astype(grid.storage.dtype), f"code_{code}") for code in (grid.qmin, grid.qmax)
-    ]
-    return edit.add("Clip", [codes, *limits], before=before, like=codes)
+    return edit.at(before).Clip(codes, grid.qmin, grid.qmax, like=codes)
 
 
 def lower(edit: Edit, *, contrib: bool = False) -> None:
@@ -146,19 +130,18 @@ def _spell_out(edit: Edit, node: ir.Node, domain: str) -> None:
     # Runtimes clip 8-bit integers, and few other sizes.
     clips_codes = quantizes and (grid.storage.bits == 8 or not grid.per_tensor)
     if quantizes and grid.narrowed and not clips_codes:
-        limits = [edit.constant(grid.dequantize(code), f"{name_of(result)}_limit") for code in (grid.qmin, grid.qmax)]
-        source = edit.add("Clip", [source, *limits], before=node, like=source)
+        source = edit.at(node).Clip(source, *grid.dequantize([grid.qmin, grid.qmax]), like=source)
     inputs = [source, *parameters(edit, grid, name_of(result))]
     if not (quantizes and grid.narrowed):  # the common case is done in place
         node.domain, node.op_type = domain, f"{node.op_type}Linear"
         if domain:
             edit.model.opset_imports.setdefault(domain, 1)
-        edit.set_attributes(node, **attributes)
+        edit.set_attributes(node, grid=None, **attributes)
         node.resize_inputs(3)
         for index in (1, 2):
             node.replace_input_with(index, inputs[index])
         return
-    codes = edit.add("QuantizeLinear", inputs, attributes, before=node, like=result, domain=domain)
+    codes = edit.at(node)[f"{domain}.QuantizeLinear"](*inputs, like=result, **attributes)
     clipped = clamp_codes(edit, codes, grid, node) if clips_codes else codes
     clipped.meta.update(result.meta)
     producer_of(codes).name = node.name

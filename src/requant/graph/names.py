@@ -1,7 +1,5 @@
 """Unique names for new values and nodes."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from requant.graph.nodes import name_of, nodes_of

@@ -1,40 +1,17 @@
-"""The three nodes of a lifted graph, and short questions about nodes and values.
+"""Short questions about nodes and values."""
 
-Each lifted node has one input and carries its grid:
-`Pair` rounds floats to the grid, `Quantize` turns floats into codes, `Dequantize` turns codes into floats.
-"""
-
-from __future__ import annotations
-
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
-from requant.grid import Grid
-
 LIFTED = "requant"
 CONTRIB = "com.microsoft"
-PAIR, QUANTIZE, DEQUANTIZE = "Pair", "Quantize", "Dequantize"
+SIZE_OPS = ("Shape", "Size")
+"""They read no element of their input."""
 _WITH_BODIES = frozenset({"If", "Loop", "Scan", "SequenceMap", "FlexAttention"})
 FLOATS = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a pair's grid came from. Following `tensor` from pair to pair leads back to a stated grid."""
-
-    how: Literal["stated", "forward", "backward", "derived", "calibrated", "table", "target"]
-    via: str = ""
-    """The node that the grid crossed."""
-    tensor: str = ""
-    """The output of the pair that it was taken from."""
-    approximate: bool = False
-    """Whether the pair may move what follows it, by up to a step of the next stated grid."""
-
-
-STATED = Origin("stated")
 
 
 def op_of(node: ir.Node | None) -> str:
@@ -87,30 +64,14 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
-def node_grid(node: ir.Node) -> Grid:
-    grid: Grid = node.meta["grid"]
-    return grid
-
-
-def origin_of(node: ir.Node) -> Origin:
-    origin: Origin = node.meta.get("origin", STATED)
-    return origin
-
-
 def produced_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if op_of(node) in ops else None
 
 
-def grid_of(value: ir.Value | None) -> Grid | None:
-    """The grid that a float value is known to lie on."""
-    node = produced_by(value, PAIR, DEQUANTIZE)
-    return None if node is None else node_grid(node)
-
-
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that depend on a value's contents, as Shape and Size do not."""
-    return [node for node in value.consumers() if op_of(node) not in ("Shape", "Size")]
+    return [node for node in value.consumers() if op_of(node) not in SIZE_OPS]
 
 
 def sole_reader(value: ir.Value, *ops: str) -> ir.Node | None:
@@ -121,14 +82,8 @@ def sole_reader(value: ir.Value, *ops: str) -> ir.Node | None:
     return nodes[0] if not ops or op_of(nodes[0]) in ops else None
 
 
-def grid_after(value: ir.Value) -> Grid | None:
-    """The grid of the one pair that sees a value."""
-    node = sole_reader(value, PAIR, QUANTIZE)
-    return None if node is None else node_grid(node)
-
-
-def is_float(value: ir.Value | None) -> bool:
-    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in FLOATS
+def is_float(value: ir.Value | None, types: Container[ir.DataType | None] = FLOATS) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in types
 
 
 def dims(value: ir.Value) -> list[int | None] | None:
@@ -144,3 +99,43 @@ def static_shape(value: ir.Value) -> tuple[int, ...] | None:
 
 def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
+
+
+def count_along(value: ir.Value, axes: slice | Sequence[int]) -> float:
+    """How many elements lie along some axes of a value; infinite if that is not known."""
+    sizes = dims(value)
+    if sizes is None:
+        return math.inf
+    chosen = sizes[axes] if isinstance(axes, slice) else [sizes[axis] for axis in axes]
+    return math.prod(math.inf if size is None else size for size in chosen)
+
+
+def sizes_of(value: ir.Value) -> list[int | None]:
+    sizes = dims(value)
+    assert sizes is not None
+    return sizes
+
+
+def producer_of(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def needs(node: ir.Node) -> list[ir.Value]:
+    """What a node reads from its graph, itself or through its bodies."""
+    values = [value for value in node.inputs if value is not None]
+    for body in bodies(node):
+        values += [value for inner in body for value in needs(inner) if value.graph is not body]
+    return values
+
+
+def connected(nodes: Iterable[ir.Node], neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> Iterator[list[ir.Node]]:
+    """These nodes in groups that are linked among themselves, in the order of each group's first."""
+    left = dict.fromkeys(nodes)
+    for start in list(left):
+        group = [start] if left.pop(start, True) is None else []
+        for node in group:
+            group += [other for other in neighbours(node) if left.pop(other, True) is None]
+        if group:
+            yield group

@@ -1,7 +1,5 @@
 """Move a model to a newer opset."""
 
-from __future__ import annotations
-
 import onnx
 import onnx_ir as ir
 

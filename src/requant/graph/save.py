@@ -1,7 +1,5 @@
 """Write files so that a failure at any moment leaves either the old output or the new one."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import hashlib

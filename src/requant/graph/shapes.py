@@ -1,7 +1,5 @@
 """Infer the type and shape of every value."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 

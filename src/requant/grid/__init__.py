@@ -1,6 +1,6 @@
 """Grids, and the only quantize and dequantize arithmetic. NumPy only: nothing here knows of graphs."""
 
-from requant.grid.fitting import Interval, grid_for_range
+from requant.grid.fitting import Interval, grid_for_range, quantize_bias
 from requant.grid.grid import Grid
 from requant.grid.storage import INT8, INT16, INT32, STORAGES, UINT8, UINT16, Array, Storage, storage_of
 
@@ -16,5 +16,6 @@ __all__ = [
     "Interval",
     "Storage",
     "grid_for_range",
+    "quantize_bias",
     "storage_of",
 ]

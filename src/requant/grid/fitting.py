@@ -6,10 +6,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from requant.grid.grid import Grid
-from requant.grid.storage import Storage
+from requant.grid.storage import Array, Storage
 
 
 class Interval(NamedTuple):
@@ -44,3 +44,10 @@ def grid_for_range(span: Interval, storage: Storage, *, symmetric: bool = False,
     usable_below = below - 1 if symmetric else below
     scale = max(-low / usable_below if low < 0 else 0.0, high / (levels - below) if high > 0 else 0.0)
     return Grid.of(storage, np.asarray(scale).astype(real), storage.lowest + below)
+
+
+def quantize_bias(bias: Array, units: ArrayLike) -> tuple[Array, Array]:
+    """A bias in whole counts of an accumulator's unit, still as floats, and how far each entry moved."""
+    with np.errstate(all="ignore"):
+        counts = np.rint(bias / units)
+        return counts, np.abs(counts * units - bias)

@@ -17,7 +17,7 @@ from requant.grid.storage import Array, Storage
 _STRETCH = 1 << 16
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Grid:
     """Storage type, scale, zero point and code range. Build one with `Grid.of`.
 
@@ -76,7 +76,7 @@ class Grid:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         codes = f", codes {self.qmin}..{self.qmax}" if self.narrowed else ""
         if self.per_tensor:
             return f"{self.storage}, scale {self.step:.6g}, zero point {int(self.zero_point)}{codes}"

@@ -1,7 +1,5 @@
 """QuantizeLinear and DequantizeLinear in full: what a `Grid` computes, plus float codes and a chosen precision."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

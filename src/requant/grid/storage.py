@@ -1,7 +1,5 @@
 """The integer types that hold codes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Add to the report of `optimize` what its page shows: the model before and after."""
 
-from __future__ import annotations
-
 import contextlib
 import statistics
 from collections.abc import Iterator
@@ -11,19 +9,18 @@ from pathlib import Path
 import onnx_ir as ir
 
 from requant import progress
+from requant.backends import load_backend
 from requant.errors import RequantError
 from requant.frontend.load import load
 from requant.frontend.opening import Shapes, file_bytes, open_model
 from requant.inspection.examine import examine
+from requant.ops.qoperators import is_layer
 from requant.record import Report, Survey
 from requant.result import Result
 from requant.runtimes.samples import Samples
-from requant.runtimes.timing import load_for_timing, time_interleaved
-from requant.targets import Target, load_target
+from requant.runtimes.session import time_interleaved
 from requant.verification.baseline import run_on_some_inputs
-
-_TIMED_RUNTIMES = ("onnxruntime", "openvino")
-"""The others are references or emulators, whose speed says nothing."""
+from requant.verification.runtime import Runtime
 
 
 @contextlib.contextmanager
@@ -31,30 +28,47 @@ def surveying(
     result: Result, source: Path, output: Path, samples: Path | None, shapes: Shapes, *, target: str | None, run: bool
 ) -> Iterator[None]:
     """Wraps the saving of the result, which may replace the source."""
-    report, chosen = result.report, load_target(target or result.report.target)
+    report, chosen = result.report, load_backend(target or result.report.target)
     is_onnx = isinstance(result.model, ir.Model)
     try:
-        before, _ = examine(source, chosen, samples, shapes, profile=run, ranges=run)
+        before = examine(source, chosen, samples, shapes, profile=run, ranges=run)
         report.before, report.ranges = before.before, before.ranges
         if is_onnx:
-            report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False)[0].before
-            if run and chosen.runtime in _TIMED_RUNTIMES:
-                _race(report, [open_model(source, shapes), result.model], chosen, samples)
+            report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
+            if run and chosen.runtime.timed:
+                _race(report, [open_model(source, shapes), result.model], chosen.runtime, samples)
     except RequantError as error:
         report.notes.append(f"the models are not compared: {error.message}")
     yield
-    if report.after is None:
-        integer = sum(layer.integer for layer in report.layers)
-        report.after = Survey("", dialect=report.format, integer_layers=integer)
-        report.after.float_layers = len(report.layers) - integer
+    report.after = report.after or Survey("", dialect=report.format)
+    if report.layers:
+        _show_layers(report, report.after)
     report.after.name = output.name
     report.after.file_bytes = file_bytes(output, load(output)) if is_onnx else output.stat().st_size
 
 
-def _race(report: Report, models: list[ir.Model], target: Target, samples: Path | None) -> None:
+def _show_layers(report: Report, survey: Survey) -> None:
+    """The page shows the run's own verdict on each layer, and says so if the runtime was seen to differ."""
+    layers = {layer.node: layer for layer in report.layers}
+    survey.integer_layers = sum(layer.integer for layer in report.layers)
+    survey.float_layers = len(report.layers) - survey.integer_layers
+    for position, node in enumerate(survey.nodes):
+        if (layer := layers.get(node.name)) is not None:
+            survey.nodes[position] = replace(
+                node, arithmetic="integer" if layer.integer else "float", cause=layer.cause
+            )
+            if (
+                survey.evidence == "runtime"
+                and is_layer(node.op)
+                and survey.nodes[position].arithmetic != node.arithmetic
+            ):
+                report.notes.append(f"on this machine, `{node.name}` runs as {node.kernel}")
+
+
+def _race(report: Report, models: list[ir.Model], runtime: Runtime, samples: Path | None) -> None:
     """Two profiles are taken at different moments, so the headline figures come from runs that take turns."""
     progress.step("timing")
-    sessions = [load_for_timing(model, target.runtime, threads=1) for model in models]
+    sessions = [runtime.load(model, threads=1) for model in models]
     (feed,), _ = run_on_some_inputs(sessions[0], models[0], Samples(samples, models[0]) if samples else None, most=1)
     for survey, times in zip((report.before, report.after), time_interleaved(sessions, feed, seconds=1), strict=True):
         assert survey is not None

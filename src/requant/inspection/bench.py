@@ -1,7 +1,5 @@
 """Time model files against each other."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Sequence
@@ -10,17 +8,17 @@ from pathlib import Path
 import onnx_ir as ir
 
 from requant import progress
+from requant.backends import find_runtime
 from requant.errors import RunError, unknown_name
 from requant.frontend.load import refuse_invalid
 from requant.frontend.opening import Shapes, file_bytes, open_model
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import dims, name_of
 from requant.record import Timing
-from requant.runtimes import ort
 from requant.runtimes.samples import Samples
-from requant.runtimes.session import Feed, Session
-from requant.runtimes.timing import load_for_timing, time_interleaved
+from requant.runtimes.session import Feed, Session, time_interleaved
 from requant.verification.baseline import run_on_some_inputs
+from requant.verification.runtime import Runtime
 
 _WARM_UP = '<ir_version: 8, opset_import: ["": 13]> warm_up (float[1,4] x) => (float[1,4] y) { y = Relu(x) }'
 """Loaded first, so that starting the runtime does not count toward the first model's load time."""
@@ -30,7 +28,8 @@ def bench(
     paths: Sequence[Path], samples: Path | None, runtime: str, threads: int, seconds: float, shapes: Shapes
 ) -> list[Timing]:
     """Models that can take the first one's input all get it."""
-    load_for_timing(ir.from_onnx_text(_WARM_UP), runtime, threads)
+    where = find_runtime(runtime)
+    where.load(ir.from_onnx_text(_WARM_UP), threads=threads)
     sessions: list[Session] = []
     feeds: list[Feed] = []
     inputs: set[str] = set()
@@ -39,7 +38,7 @@ def bench(
         progress.step(f"loading {path.name}")
         model = open_model(path, shapes, skip_unknown=True)
         try:
-            session, load_seconds = _load(path, model, runtime, threads)
+            session, load_seconds = _load(path, model, where, threads)
             given = None if samples is None else Samples(samples, model)
             shared = feeds and _takes(model, feeds[0])
             feeds.append(feeds[0] if shared else run_on_some_inputs(session, model, given, most=1)[0][0])
@@ -73,11 +72,11 @@ def bench(
     ]
 
 
-def _load(path: Path, model: ir.Model, runtime: str, threads: int) -> tuple[Session, float]:
-    """ONNX Runtime reads the file itself, unless its data lies behind links, which it refuses."""
-    from_file = runtime == "onnxruntime" and not (path.is_symlink() and model.meta["data_files"])
+def _load(path: Path, model: ir.Model, runtime: Runtime, threads: int) -> tuple[Session, float]:
+    """A runtime that can reads the file itself, unless its data lies behind links, which it refuses."""
+    load_file = None if path.is_symlink() and model.meta["data_files"] else runtime.load_file
     start = time.perf_counter()
-    session = ort.load_file(path, threads) if from_file else load_for_timing(model, runtime, threads)
+    session = load_file(path, threads) if load_file else runtime.load(model, threads=threads)
     return session, time.perf_counter() - start
 
 

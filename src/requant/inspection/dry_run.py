@@ -1,34 +1,42 @@
 """Try the passes of `optimize` on a copy."""
 
-from __future__ import annotations
+from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.frontend.normalize import flatten
+from requant.backends import find_format, load_backend, pass_manager
+from requant.backends.backend import Backend
+from requant.frontend.opening import lift_model
 from requant.graph.editor import Editor
+from requant.graph.interface import Interface
 from requant.options import Options
-from requant.passes import stages
 from requant.passes.job import Job
+from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.simplify.constants import fold_constants
 from requant.passes.simplify.pairs import simplify_pairs
 from requant.passes.simplify.propagate import propagate
 from requant.record import Report
-from requant.targets import Target, load_target
 
 
-def dry_run(model: ir.Model, target: Target) -> Job:
+def lifted_copy(model: ir.Model, backend: Backend) -> Job:
     """A job whose model is lifted, and not yet changed in any other way."""
-    copy = model.clone()
-    flatten(copy)
-    job = Job(Editor(copy, Options(allow=frozenset(target.implies)), Report()), target)
-    stages.prepare(job)
-    return job
+    return backend.job(lift_model(model.clone(), Options(allow=frozenset(backend.target.implies)), Report()))
+
+
+def dry_run(job: Job, backend: Backend) -> Report:
+    """What `optimize` would report. Only a writer that chooses kernels itself has to run."""
+    format, interface = find_format(backend.format), Interface(job.model)
+    pass_manager(job, backend, format).run((SIMPLIFY, COMPLETE, FIT))
+    if format.writer:
+        format.emitter(backend)(job, interface)
+    job.layers.write(job.editor)
+    return job.editor.report
 
 
 def as_back_ends_read(job: Job) -> Job:
     """A copy with what any QDQ back end finds out by itself: grids cross Relu, pools and data movement."""
-    copy = Job(Editor(job.model.clone(), Options(exact=True), Report()), load_target("generic"))
+    copy = load_backend("generic").job(Editor(job.model.clone(), Options(exact=True), Report()))
     fold_constants(copy)
     simplify_pairs(copy)
     propagate(copy)
-    return copy
+    return replace(copy, support=job.support)

@@ -1,7 +1,5 @@
 """The steps of `inspect`."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,23 +9,23 @@ import onnx_ir as ir
 from requant import progress
 from requant.analysis.holes import describe_hole, holes_of
 from requant.analysis.ranges import Ranges
-from requant.backends.float16.analysis import overflow_findings
-from requant.backends.onnxruntime.optimized_graph import Kernels
-from requant.backends.onnxruntime.profile import profile as run_profiler
+from requant.backends import load_backend, overflow_findings
+from requant.backends.backend import Backend
+from requant.backends.kernel_graph import KernelGraph
 from requant.errors import RequantError
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, refuse_invalid
 from requant.frontend.opening import Shapes, open_model
-from requant.graph.nodes import PAIR, name_of, node_grid, nodes_of
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import name_of, nodes_of
 from requant.inspection import hazards, waste
-from requant.inspection.dry_run import as_back_ends_read, dry_run
+from requant.inspection.dry_run import as_back_ends_read, dry_run, lifted_copy
 from requant.inspection.flow import node_statuses
-from requant.inspection.layers import add_forecast, add_layers, float_ops
+from requant.inspection.layers import add_forecast, add_layers, adopt_layers, float_ops
 from requant.inspection.ranges import measure_ranges
 from requant.inspection.survey import describe_model, kernel_times
 from requant.passes.job import Job
 from requant.record import Finding, Report
 from requant.runtimes.samples import Samples, SampleSource
-from requant.targets import Target, load_target
 
 
 def inspect(
@@ -52,55 +50,60 @@ def inspect(
     Raises:
         RequantError: The model or an option cannot be used.
     """
-    chosen = load_target(target)
+    backend = load_backend(target)
     with blaming_invalid(model):
-        report, job = examine(model, chosen, samples, input_shapes, profile=profile, ranges=ranges)
-        progress.step("trying the rewrites")
-        with _noting(report, "`requant optimize` would refuse the model"):
-            add_forecast(report, job)
-    return report
+        return examine(model, backend, samples, input_shapes, profile=profile, ranges=ranges, forecast=True)
 
 
 def examine(
     source: ModelSource,
-    target: Target,
+    backend: Backend,
     samples: SampleSource | None,
     shapes: Shapes | None,
     *,
     profile: bool,
     ranges: bool,
-) -> tuple[Report, Job]:
-    """The model as it stands, and a job on a lifted copy of it."""
-    report = Report(display_name(source), target.name, command="inspect")
+    forecast: bool = False,
+) -> Report:
+    """The model as it stands, and with a `forecast`, what `optimize` would make of it."""
+    report = Report(display_name(source), backend.target.name, command="inspect")
     progress.step("loading")
     model = open_model(source, shapes)
     feeds = None if samples is None else Samples(samples, model)
-    job = dry_run(model, target)
-    kernels, timed = None, False
-    if target.kernels == "onnxruntime":
-        progress.step("reading ONNX Runtime's optimized graph")
-        with _noting(report, "kernels are predicted"):
-            kernels = Kernels(model)
-        if kernels is None:
-            refuse_invalid(source)
-        if kernels is not None and target.name != (host := load_target("ort-cpu").name):
-            report.notes.append(f"kernels and times are those of this machine, which is {host}")
+    job = lifted_copy(model, backend)
+    kernels, timed, future, floats = None, False, None, None
+    try:
+        kernels = backend.read_kernels(model)
+    except RequantError as error:
+        refuse_invalid(source)
+        report.notes.append(f"kernels are predicted: {error.message}")
+    report.notes += kernels.notes if kernels else []
     if kernels is not None and profile:
         progress.step("profiling")
-        with _noting(report, "nothing is timed"), kernels.own_names():
-            run_profiler(kernels, feeds)
+        with _noting(report, "nothing is timed"):
+            kernels.profile(feeds)
             timed = True
+    if forecast:
+        progress.step("trying the rewrites")
+        with _noting(report, "`requant optimize` would refuse the model"):
+            future = dry_run(lifted_copy(model, backend), backend)
     progress.step("looking for faults")
-    bounds = Ranges(job.model)
     standing = job if kernels is not None else as_back_ends_read(job)
-    add_layers(report, model, standing, kernels, bounds if standing is job else Ranges(standing.model))
-    report.findings += _other_findings(model, job, kernels, bounds)
+    if future is not None and not backend.reads_qdq:
+        floats = adopt_layers(report, future)
+    else:
+        add_layers(report, model, standing, backend, kernels)
+    if future is not None:
+        add_forecast(report, future)
+    report.findings += _other_findings(model, job, backend, kernels)
     report.holes = [describe_hole(value) for value in holes_of(job.model)]
     unrounded = any(finding.code == "unrounded-weights" for finding in report.findings)
     report.before = survey = describe_model(source, model, job.model, unrounded=unrounded)
     survey.integer_layers = sum(layer.integer for layer in report.layers)
     survey.float_layers = len(report.layers) - survey.integer_layers
-    survey.nodes = node_statuses(model, standing.model, {layer.node: layer for layer in report.layers}, kernels, timed)
+    survey.nodes = node_statuses(
+        model, standing.model, {layer.node: layer for layer in report.layers}, floats, kernels, timed
+    )
     if kernels is not None:
         survey.evidence, survey.kernels = "runtime", kernel_times(kernels, timed)
         report.findings += float_ops(survey.nodes, job.model, kernels)
@@ -111,10 +114,10 @@ def examine(
         progress.step("measuring ranges")
         with _noting(report, "ranges are not measured"):
             report.ranges = measure_ranges(model, job.model, feeds)
-    return report, job
+    return report
 
 
-def _other_findings(model: ir.Model, job: Job, kernels: Kernels | None, bounds: Ranges) -> Iterator[Finding]:
+def _other_findings(model: ir.Model, job: Job, backend: Backend, kernels: KernelGraph | None) -> Iterator[Finding]:
     lifted, lifting = job.model, job.editor.report
     for finding in lifting.findings:
         if finding.code == "frozen-inputs":
@@ -124,19 +127,19 @@ def _other_findings(model: ir.Model, job: Job, kernels: Kernels | None, bounds: 
         elif finding.code == "opaque-grid":
             yield replace(finding, message=f"the grid of `{finding.node}` cannot be analysed")
     yield from hazards.bad_scales(lifted, job.target)
-    yield from waste.requantizations(lifted, job.target)
-    yield from waste.flattened_branches(lifted, bounds)
+    yield from waste.requantizations(lifted, backend)
+    yield from waste.flattened_branches(lifted, Ranges(lifted))
     yield from waste.dynamic_convolutions(lifted)
     yield from waste.unrounded_weights(model, lifting)
     if kernels is not None:
         yield from waste.dequantized_tables(lifted, kernels, set(map(name_of, nodes_of(model))))
-    # ONNX Runtime's CPU kernels compute in float32. It is models with 16-bit pairs that get moved to float16.
+    # Where kernels compute in float32, it is models with 16-bit pairs that get moved to float16.
     wide = any(node_grid(pair).storage.bits == 16 for pair in nodes_of(lifted, PAIR))
     for finding in overflow_findings(lifted):
-        yield finding if wide or job.target.kernels != "onnxruntime" else replace(finding, severity="note")
+        yield finding if wide or not backend.computes_in_float32 else replace(finding, severity="note")
 
 
-def _rank(report: Report, model: ir.Model, kernels: Kernels, total: float) -> None:
+def _rank(report: Report, model: ir.Model, kernels: KernelGraph, total: float) -> None:
     """Give each finding that costs time its share."""
     slow = {(layer.cause, layer.node) for layer in report.layers}
     names, charged = set(map(name_of, nodes_of(model))), set()

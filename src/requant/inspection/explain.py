@@ -1,7 +1,5 @@
 """Where a tensor's grid comes from, or what keeps one from it."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Iterator
@@ -9,33 +7,21 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from requant.analysis.holes import describe_hole
-from requant.backends.onnxruntime.optimized_graph import CONVERSIONS
+from requant.backends import find_format, load_backend, pass_manager
 from requant.errors import InputError
 from requant.frontend.load import ModelSource, blaming_invalid
 from requant.frontend.opening import open_model
 from requant.graph.constants import is_constant
+from requant.graph.lifted import PAIR, QUANTIZE, grid_of, node_grid, origin_of
 from requant.graph.names import values_by_name
-from requant.graph.nodes import (
-    PAIR,
-    QUANTIZE,
-    grid_of,
-    is_float,
-    name_of,
-    node_grid,
-    nodes_of,
-    op_of,
-    operand,
-    origin_of,
-    produced_by,
-    readers,
-)
-from requant.inspection.dry_run import dry_run
+from requant.graph.nodes import is_float, name_of, nodes_of, op_of, operand, produced_by, readers
+from requant.inspection.dry_run import lifted_copy
 from requant.inspection.examine import inspect
-from requant.ops import Kind, rule_of
-from requant.passes import stages
+from requant.ops import rule_of
+from requant.ops.qoperators import CONVERSIONS
+from requant.passes.order import SIMPLIFY
 from requant.report.layout import ELLIPSIS, printable, wrap
 from requant.report.text import diagnostic
-from requant.targets import load_target
 
 _MOST_HOPS = 40
 _SOURCES = {
@@ -103,9 +89,9 @@ class _Tracer:
     """Answers from the graph as it is once every grid that follows from the model is written out."""
 
     def __init__(self, model: ir.Model, target: str) -> None:
-        job = dry_run(model, load_target(target))
+        job = lifted_copy(model, backend := load_backend(target))
         self._stated = values_by_name(job.model.clone())
-        stages.simplify(job)
+        pass_manager(job, backend, find_format("qdq")).run(SIMPLIFY)
         self._values = values_by_name(job.model)
         self._ops = {name_of(node): node.op_type for node in nodes_of(model)}
         self._rewrites = job.editor.report.rewrites
@@ -184,14 +170,15 @@ class _Tracer:
         for position in range(_MOST_HOPS):
             hole, node = describe_hole(value), value.producer()
             yield "" if position else "before", f"`{hole.blocked_by}`: {hole.reason}" if node else hole.reason
-            if node is None or not (rule_of(node).commutes or rule_of(node).kind == Kind.SCALE):
+            if node is None or not rule_of(node).carries_grids:
                 break
             sources = (v for _, v in rule_of(node).data_inputs(node) if is_float(v) and not is_constant(v))
             if (earlier := next((v for v in sources if grid_of(v) is None), None)) is None:
                 break
             value = earlier
         for position, node in enumerate(after[:3]):
-            carries = rule_of(node).commutes or rule_of(node).kind == Kind.SCALE
-            reason = "passes no grid back from its output" if carries else "needs the unrounded values"
+            reason = (
+                "passes no grid back from its output" if rule_of(node).carries_grids else "needs the unrounded values"
+            )
             yield "" if position else "after", f"`{node.name}`: {node.op_type} {reason}"
         yield "help", "`--samples FILE --allow calibrate` measures a grid, and `--scales FILE` gives one"

@@ -1,17 +1,15 @@
 """The nodes that compute on activations, how they connect, and in which arithmetic each runs."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir
 
-from requant.backends.onnxruntime.causes import op_cause
-from requant.backends.onnxruntime.optimized_graph import CONVERSIONS, Kernels, is_layer, multiplies_codes
-from requant.graph.nodes import PAIR, QUANTIZE, attribute, grid_of, is_float, name_of, nodes_of, op_of, readers
+from requant.backends.kernel_graph import KernelGraph
+from requant.graph.lifted import PAIR, QUANTIZE, grid_after, grid_of
+from requant.graph.nodes import SIZE_OPS, attribute, is_float, name_of, needs, nodes_of, op_of, readers
 from requant.ops import clamp_limits, rule_of
+from requant.ops.qoperators import CONVERSIONS, is_layer, multiplies_codes
 from requant.record import Arithmetic, LayerStatus, NodeStatus
-from requant.runtimes.segments import needs
 
 
 def activation_nodes(model: ir.Model) -> Iterator[tuple[ir.Node, tuple[str, ...]]]:
@@ -21,7 +19,7 @@ def activation_nodes(model: ir.Model) -> Iterator[tuple[ir.Node, tuple[str, ...]
     }
     for node in nodes_of(model):
         sources = [live[value] for value in needs(node) if value in live]
-        if not sources or node.op_type in ("Shape", "Size"):
+        if not sources or node.op_type in SIZE_OPS:
             continue
         inputs = tuple(dict.fromkeys(name for names in sources for name in names))
         if node.op_type in (*CONVERSIONS, "Identity"):
@@ -32,8 +30,14 @@ def activation_nodes(model: ir.Model) -> Iterator[tuple[ir.Node, tuple[str, ...]
 
 
 def node_statuses(
-    model: ir.Model, lifted: ir.Model, layers: Mapping[str, LayerStatus], kernels: Kernels | None, timed: bool
+    model: ir.Model,
+    lifted: ir.Model,
+    layers: Mapping[str, LayerStatus],
+    floats: Container[str] | None,
+    kernels: KernelGraph | None,
+    timed: bool,
 ) -> list[NodeStatus]:
+    """`floats` names the other nodes that are in float, where a writer has said so."""
     twins = {name_of(node): node for node in nodes_of(lifted)}
     statuses: dict[str, NodeStatus] = {}
     charged = set()
@@ -44,6 +48,8 @@ def node_statuses(
         arithmetic: Arithmetic
         if name in layers:
             arithmetic = "integer" if layers[name].integer else "float"
+        elif floats is not None:
+            arithmetic = "float" if name in floats else "integer"
         elif kernel is not None:
             arithmetic = kernel.arithmetic
         elif kernels is not None:  # the optimizer found it implied by a neighbour
@@ -55,7 +61,7 @@ def node_statuses(
             if kernel is not None and (kernel in charged or is_layer(kernel.op)):
                 cause = next((statuses[source].cause for source in inputs if statuses[source].cause), "no-kernel")
             else:
-                cause = op_cause(twin, kernel).code
+                cause = _missing(twin) if kernels is None or kernel is None else kernels.op_cause(twin, kernel).code
         seconds = kernel.cost if timed and kernel is not None and kernel not in charged else None
         charged.add(kernel)
         statuses[name] = NodeStatus(name, node.op_type, arithmetic, inputs, kernel.op if kernel else "", cause, seconds)
@@ -75,3 +81,9 @@ def _predicted(node: ir.Node, before: list[Arithmetic]) -> Arithmetic:
     if all(grid_of(value) for value in data) and (rounded or rule.commutes):
         return "integer"
     return "integer" if rule.commutes and rounded and set(before) == {"integer"} else "float"
+
+
+def _missing(node: ir.Node) -> str:
+    if any(is_float(value) and grid_of(value) is None for _, value in rule_of(node).data_inputs(node)):
+        return "no-input-grid"
+    return "no-kernel" if grid_after(node.outputs[0]) else "no-output-grid"

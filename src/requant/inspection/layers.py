@@ -1,26 +1,24 @@
 """Which layers run on integers, and for the others the cause and the remedy."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.analysis.blockers import blocker
 from requant.analysis.ranges import Ranges
-from requant.backends.onnxruntime.causes import Cause, layer_cause, op_cause
-from requant.backends.onnxruntime.optimized_graph import Kernel, Kernels, is_layer, multiplies_codes
+from requant.analysis.support import Cause
+from requant.backends.backend import Backend
+from requant.backends.kernel_graph import Kernel, KernelGraph
 from requant.graph.nodes import attribute, name_of, nodes_of
 from requant.inspection import hazards
 from requant.ops.layers import Layer, layers_of
-from requant.passes import stages
+from requant.ops.qoperators import is_layer, multiplies_codes
 from requant.passes.job import Job
 from requant.record import Finding, LayerStatus, NodeStatus, Report
-from requant.targets import Target
 
 
-def add_layers(report: Report, model: ir.Model, job: Job, kernels: Kernels | None, ranges: Ranges) -> None:
+def add_layers(report: Report, model: ir.Model, job: Job, backend: Backend, kernels: KernelGraph | None) -> None:
+    ranges = Ranges(job.model)
     views = {layer.name: layer for layer in layers_of(job.model)}
     alive = set(map(name_of, nodes_of(job.model)))
     for node in (node for node in nodes_of(model) if is_layer(node.op_type)):
@@ -28,22 +26,23 @@ def add_layers(report: Report, model: ir.Model, job: Job, kernels: Kernels | Non
         layer, kernel = views.get(name), None if kernels is None else kernels.of(name)
         if kernel is None and (kernels is not None or name not in alive):
             continue  # it is dead, or a constant
-        cause = _cause(node, layer, kernel, job.target)
+        cause = _cause(node, layer, job, kernels, kernel)
         status = LayerStatus(
             name, node.op_type, cause is None, cause.code if cause else "", kernel.op if kernel else ""
         )
         report.layers.append(status)
         if cause is not None:
-            message = f"{node.op_type} `{name}` stays in float"
-            report.findings.append(Finding(cause.code, "warning", message, name, (cause.note,), cause.help))
-        if layer is not None and kernel is not None:
-            report.findings += hazards.fusion_faults(layer, kernel)
+            report.findings.append(cause.finding(node.op_type, name))
+        if layer is not None and kernels is not None and kernel is not None:
+            report.findings += kernels.faults(layer, kernel)
         if layer is not None and (cause is None or cause.code == "accumulator-overflow"):
-            report.findings += hazards.overflows(layer, kernel, job.target)
-            report.findings += hazards.saturation(layer, ranges, job.target)
+            report.findings += hazards.overflows(layer, kernel, job.support)
+            report.findings += hazards.saturation(layer, ranges, backend)
 
 
-def _cause(node: ir.Node, layer: Layer | None, kernel: Kernel | None, target: Target) -> Cause | None:
+def _cause(
+    node: ir.Node, layer: Layer | None, job: Job, kernels: KernelGraph | None, kernel: Kernel | None
+) -> Cause | None:
     if kernel is not None and kernel.arithmetic == "integer":
         return None
     if layer is None:
@@ -52,13 +51,19 @@ def _cause(node: ir.Node, layer: Layer | None, kernel: Kernel | None, target: Ta
         if node.op_type == "MatMulNBits":
             return Cause("no-input-grid", "its weights stay packed, but its input is float")
         return Cause("no-kernel", f"{node.op_type} computes in float")
-    if kernel is not None:
-        return layer_cause(layer, kernel, target)
-    found = blocker(layer, target)
-    return None if found is None else Cause(found.code, " ".join(found.notes), found.help)
+    predicted = job.why_float(layer)
+    return predicted if kernels is None or kernel is None else kernels.layer_cause(layer, kernel, predicted)
 
 
-def float_ops(nodes: list[NodeStatus], lifted: ir.Model, kernels: Kernels) -> Iterator[Finding]:
+def adopt_layers(report: Report, written: Report) -> set[str]:
+    """For a consumer that cannot read the model as it stands. Gives the other nodes that the writer left in float."""
+    report.layers = written.layers
+    causes = {(layer.cause, layer.node) for layer in written.layers}
+    report.findings += [f for f in written.findings if (f.code, f.node) in causes or f.code == "stays-float"]
+    return {finding.node for finding in written.findings if finding.code == "stays-float"}
+
+
+def float_ops(nodes: list[NodeStatus], lifted: ir.Model, kernels: KernelGraph) -> Iterator[Finding]:
     """Ops other than layers that have grids on both sides, and still run in float."""
     twins = {name_of(node): node for node in nodes_of(lifted)}
     for status in nodes:
@@ -67,15 +72,13 @@ def float_ops(nodes: list[NodeStatus], lifted: ir.Model, kernels: Kernels) -> It
             continue
         if kernel.dequantizer(0) is not None and kernel.quantizer is not None:
             message = f"{status.op} `{status.name}` runs in float, between a DQ and a Q"
-            yield Finding("float-op", "note", message, status.name, (op_cause(twins[status.name], kernel).note,))
+            yield Finding(
+                "float-op", "note", message, status.name, (kernels.op_cause(twins[status.name], kernel).note,)
+            )
 
 
-def add_forecast(report: Report, job: Job) -> None:
-    """Run the passes of `optimize`, and make each float layer's remedy what they find."""
-    stages.simplify(job)
-    stages.complete(job)
-    stages.fit(job)
-    future = job.editor.report
+def add_forecast(report: Report, future: Report) -> None:
+    """Make each float layer's remedy what a dry run of `optimize` found."""
     later = {layer.node: layer for layer in future.layers}
     obstacles = {(finding.code, finding.node): finding for finding in future.findings}
     report.attainable_layers = sum(later.get(layer.node, layer).integer for layer in report.layers)

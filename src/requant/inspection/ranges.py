@@ -1,17 +1,16 @@
 """Measure the values that reach each grid, and each layer's output."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.nodes import PAIR, QUANTIZE, is_float, name_of, node_grid, op_of, operand
+from requant.graph.lifted import PAIR, QUANTIZE, node_grid
+from requant.graph.nodes import is_float, name_of, op_of, operand
 from requant.grid import Array, Grid
 from requant.ops.layers import layers_of
 from requant.record import TensorRange
+from requant.runtimes.ort import load_reference
 from requant.runtimes.samples import Samples
 from requant.runtimes.segments import can_cross
-from requant.runtimes.session import REFERENCE, loader_for
 from requant.runtimes.stepper import Stepper
 from requant.verification.baseline import run_reference
 
@@ -23,7 +22,7 @@ def measure_ranges(model: ir.Model, lifted: ir.Model, samples: Samples | None) -
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     names = [name_of(value) for value in values if value.name in grids and is_float(value) and can_cross(value)]
     feeds, _ = run_reference(model, samples)
-    tensors = Stepper(model, loader_for(REFERENCE), feeds, names)
+    tensors = Stepper(model, load_reference, feeds, names)
     return [_range(name, tensors.take(name), grids[name]) for name in names]
 
 

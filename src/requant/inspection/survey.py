@@ -1,21 +1,21 @@
 """What kind of model this is: its dialect, its types and its kernels."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.backends.onnxruntime.optimized_graph import Kernel, Kernels, is_layer, multiplies_codes
+from requant.backends.kernel_graph import Kernel, KernelGraph
 from requant.frontend.load import ModelSource, display_name
 from requant.frontend.opening import file_bytes
 from requant.graph.constants import is_constant, tensor_of
-from requant.graph.nodes import PAIR, QUANTIZE, grid_after, grid_of, node_grid, nodes_of
+from requant.graph.lifted import PAIR, QUANTIZE, grid_after, grid_of, node_grid
+from requant.graph.nodes import nodes_of
 from requant.graph.opset import opset_of
 from requant.grid import Grid, storage_of
 from requant.ops.layers import layers_of
+from requant.ops.qoperators import is_layer, multiplies_codes
 from requant.record import Arithmetic, KernelTime, Survey
 
 
@@ -71,7 +71,7 @@ def _weights(lifted: ir.Model) -> Counter[str]:
     return kinds
 
 
-def kernel_times(kernels: Kernels, timed: bool) -> list[KernelTime]:
+def kernel_times(kernels: KernelGraph, timed: bool) -> list[KernelTime]:
     kinds: dict[tuple[str, Arithmetic], list[Kernel]] = defaultdict(list)
     for kernel in kernels.all:
         kinds[kernel.op + " of weights" * kernel.constant, kernel.arithmetic].append(kernel)

@@ -1,65 +1,39 @@
 """Where a model spends time, space or precision for nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from requant.analysis.ranges import Ranges
-from requant.backends.onnxruntime.optimized_graph import Kernels, is_layer
+from requant.backends.backend import Backend
+from requant.backends.kernel_graph import KernelGraph
 from requant.graph.constants import LAZY_FROM, is_constant, stored_of
-from requant.graph.nodes import (
-    DEQUANTIZE,
-    PAIR,
-    grid_after,
-    grid_of,
-    name_of,
-    node_grid,
-    nodes_of,
-    op_of,
-    operand,
-    produced_by,
-    sole_reader,
-)
+from requant.graph.lifted import DEQUANTIZE, PAIR, grid_after, grid_of, node_grid
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by, sole_reader
 from requant.grid import Grid
-from requant.ops import Kind, rule_of
+from requant.ops import Kind, before_moves, rule_of
+from requant.ops.qoperators import is_layer
 from requant.record import Finding, Report
-from requant.targets import Target
 
 _FEWEST_STEPS = 16
 """A branch that spans fewer steps than this has under four bits left."""
-_SEARCH_DEPTH = 8
 
 
-def requantizations(model: ir.Model, target: Target) -> Iterator[Finding]:
+def requantizations(model: ir.Model, backend: Backend) -> Iterator[Finding]:
     for pair in nodes_of(model, PAIR):
         source, grid = operand(pair), node_grid(pair)
-        earlier = grid_of(_before_moves(source))
+        earlier = grid_of(before_moves(source, [Kind.MOVE]))
         if earlier is None or earlier == grid or is_constant(source) or not (earlier.per_tensor and grid.per_tensor):
             continue
         name, notes = name_of(source), (f"first to {earlier}", f"then to {grid}")
         adjacent = produced_by(source, PAIR) is not None and sole_reader(source) is pair
-        if target.kernels == "onnxruntime" and adjacent and _mergeable(earlier, grid):
+        if adjacent and backend.merges(earlier, grid):
             message = f"`{name}` is rounded twice, and ONNX Runtime rounds it once to a third grid"
             yield Finding("merged-pairs", "warning", message, name_of(pair), notes, "`requant optimize` keeps both")
         elif earlier.storage.bits == grid.storage.bits and earlier.step != grid.step:
             message = f"`{name}` is rounded twice, with no arithmetic in between"
             remedy = "give both tensors one grid when quantizing"
             yield Finding("needless-requantization", "note", message, name_of(pair), notes, remedy)
-
-
-def _mergeable(first: Grid, second: Grid) -> bool:
-    return first.storage == second.storage and not first.narrowed and not second.narrowed
-
-
-def _before_moves(value: ir.Value) -> ir.Value:
-    for _ in range(_SEARCH_DEPTH):
-        node = value.producer()
-        if node is None or grid_of(value) is not None or rule_of(node).kind != Kind.MOVE:
-            break
-        value = operand(node)
-    return value
 
 
 def flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
@@ -104,7 +78,7 @@ def unrounded_weights(model: ir.Model, lifting: Report) -> Iterator[Finding]:
             yield Finding("unrounded-weights", "note", message, name_of(node), help=remedy)
 
 
-def dequantized_tables(model: ir.Model, kernels: Kernels, names: set[str]) -> Iterator[Finding]:
+def dequantized_tables(model: ir.Model, kernels: KernelGraph, names: set[str]) -> Iterator[Finding]:
     """Large constants of ops other than layers; for a layer, that time counts as its own."""
     for node in nodes_of(model, DEQUANTIZE):
         value = node.outputs[0]

@@ -1,43 +1,16 @@
 """Ops that compute new values: sums, products, normalizations and pointwise functions."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from requant.graph.nodes import attribute
 from requant.grid import Interval
-from requant.ops.rule import Kind, Rule, Scaling, Table, rows
-
-Image = Callable[[ir.Node, Sequence[Interval]], Interval]
-
-
-def _sum(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
-    return Interval(sum(span.low for span in inputs), sum(span.high for span in inputs))
-
-
-def _difference(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
-    return Interval(inputs[0].low - inputs[1].high, inputs[0].high - inputs[1].low)
-
-
-def _product(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
-    ends = [a * b if a and b else 0.0 for a in inputs[0] for b in inputs[1]]
-    return Interval(min(ends), max(ends))
-
-
-def _average(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
-    return inputs[0].hull(Interval(0.0, 0.0))  # padding may count
-
-
-def _within(low: float, high: float) -> Image:
-    return lambda node, inputs: Interval(low, high)
-
-
-def _gated(lowest: float) -> Image:
-    """x times a gate between 0 and 1, which never falls under `lowest`."""
-    return lambda node, inputs: Interval(max(lowest, min(inputs[0].low, 0.0)), max(inputs[0].high, 0.0))
+from requant.ops import intervals
+from requant.ops.intervals import Image, gated, rising, stepping, within
+from requant.ops.rule import ACTIVATION, OPAQUE, Kind, Rule, Scaling, Table, Trait, rows
 
 
 def _leak(span: Interval, slope: float) -> Interval:
@@ -46,6 +19,10 @@ def _leak(span: Interval, slope: float) -> Interval:
 
 def _slope(node: ir.Node) -> float:
     return float(attribute(node, "alpha", 0.01))
+
+
+def _function(image: Image, gain: float | None = None) -> Rule:
+    return Rule(Kind.OPAQUE, gain=gain, image=image)
 
 
 _LEAKY_RELU = Rule(
@@ -57,34 +34,73 @@ _LEAKY_RELU = Rule(
     image=lambda node, inputs: _leak(inputs[0], _slope(node)),
     preimage=lambda node, window: _leak(window, 1 / _slope(node)),
 )
+_LAYER = Rule(Kind.CONTRACT, Scaling.PRODUCT, data=(0, 1))
+_SUM = Rule(Kind.SUM, Scaling.LINEAR, data=None, gain=1, image=intervals.total)
+_MEAN = Rule(Kind.SUM, Scaling.LINEAR, gain=1, image=intervals.average)
+_NORM = Rule(Kind.NORMALIZE, Scaling.INVARIANT)
+_ARITHMETIC = ACTIVATION | Trait.FOLDABLE
+_JUMPS = Trait.ELEMENTWISE | Trait.DISCONTINUOUS
+_COMPARISON = Trait.DISCONTINUOUS | Trait.COMPARES
 
-WITHOUT_CONSTANTS = {
-    "Add": Rule(Kind.SUM, Scaling.LINEAR, data=None, gain=1, image=_sum),
-    "Sub": Rule(Kind.SUM, Scaling.LINEAR, data=None, gain=1, image=_difference),
-    "Mul": Rule(Kind.CONTRACT, Scaling.PRODUCT, data=None, image=_product),
-    "Div": Rule(Kind.OPAQUE, Scaling.QUOTIENT, data=None),
-    "Neg": Rule(Kind.OPAQUE, Scaling.LINEAR, gain=1),
-    "BatchNormalization": Rule(Kind.OPAQUE),
+WITHOUT_CONSTANTS: Table = {
+    **rows("Add", _SUM, traits=_ARITHMETIC | Trait.FIXED_POINT),
+    **rows("Sub", replace(_SUM, image=intervals.difference), traits=_ARITHMETIC | Trait.FIXED_POINT),
+    **rows("Mul", replace(_LAYER, data=None, image=intervals.product), traits=_ARITHMETIC | Trait.FIXED_POINT),
+    **rows("Div", replace(OPAQUE, scaling=Scaling.QUOTIENT, image=intervals.quotient), traits=_ARITHMETIC),
+    **rows("Neg", Rule(Kind.OPAQUE, Scaling.LINEAR, gain=1), traits=_ARITHMETIC),
+    **rows("BatchNormalization", Rule(Kind.OPAQUE), traits=Trait.FIXED_POINT | Trait.IMAGE),
 }
 """The rows that apply to these ops when they are not scale ops."""
 
 TABLE: Table = {
-    **rows("Conv ConvTranspose Gemm MatMul", Rule(Kind.CONTRACT, Scaling.PRODUCT, data=(0, 1))),
-    **rows("Sum", WITHOUT_CONSTANTS["Add"]),
-    **rows("AveragePool GlobalAveragePool ReduceMean", Rule(Kind.SUM, Scaling.LINEAR, gain=1, image=_average)),
-    **rows("ReduceSum CumSum", Rule(Kind.SUM, Scaling.LINEAR)),
-    **rows(
-        "LayerNormalization RMSNormalization InstanceNormalization GroupNormalization",
-        Rule(Kind.NORMALIZE, Scaling.INVARIANT),
-    ),
-    **rows("LeakyRelu", _LEAKY_RELU, Rule(Kind.OPAQUE, Scaling.LINEAR)),
-    **rows("PRelu", Rule(Kind.OPAQUE, Scaling.LINEAR)),
-    **rows("Sigmoid", Rule(Kind.OPAQUE, gain=0.25, image=_within(0, 1))),
-    **rows("HardSigmoid", Rule(Kind.OPAQUE, image=_within(0, 1))),
-    **rows("Softmax", Rule(Kind.OPAQUE, gain=0.5, image=_within(0, 1))),
-    **rows("Tanh Sin Cos", Rule(Kind.OPAQUE, gain=1, image=_within(-1, 1))),
-    **rows("Erf", Rule(Kind.OPAQUE, gain=2 / math.sqrt(math.pi), image=_within(-1, 1))),
-    **rows("Gelu", Rule(Kind.OPAQUE, gain=1.13, image=_gated(-0.171))),
-    **rows("HardSwish", Rule(Kind.OPAQUE, gain=1.5, image=_gated(-0.375))),
-    **rows("Exp Sqrt Softplus", Rule(Kind.OPAQUE, image=_within(0, math.inf))),
+    **rows("Conv ConvTranspose", _LAYER, traits=Trait.IMAGE),
+    **rows("Gemm MatMul", _LAYER),
+    **rows("GRU LSTM RNN", traits=Trait.RECURRENT),
+    **rows("Sum", _SUM, traits=Trait.ELEMENTWISE | Trait.FIXED_POINT),
+    **rows("AveragePool GlobalAveragePool", _MEAN, traits=Trait.FIXED_POINT | Trait.IMAGE),
+    **rows("ReduceMean", _MEAN),
+    **rows("ReduceSum CumSum", Rule(Kind.SUM, Scaling.LINEAR, image=intervals.accumulated)),
+    **rows("ReduceL1", _function(intervals.summed_magnitudes(1))),
+    **rows("ReduceL2", _function(intervals.summed_magnitudes(2, root=2)), traits=Trait.POWERS),
+    **rows("ReduceSumSquare", _function(intervals.summed_magnitudes(2)), traits=Trait.POWERS),
+    **rows("GlobalLpPool LpPool MeanVarianceNormalization ReduceLogSumExp ReduceProd", traits=Trait.POWERS),
+    **rows("LRN", traits=Trait.POWERS | Trait.IMAGE),
+    **rows("LpNormalization", _function(within(-1, 1)), traits=Trait.POWERS),
+    **rows("LayerNormalization RMSNormalization", replace(_NORM, image=intervals.normalized(None))),
+    **rows("InstanceNormalization", replace(_NORM, image=intervals.normalized(2)), traits=Trait.IMAGE),
+    **rows("GroupNormalization", replace(_NORM, image=intervals.normalized(1))),
+    **rows("Softmax", _function(within(0, 1), gain=0.5)),
+    **rows("LeakyRelu", _LEAKY_RELU, Rule(Kind.OPAQUE, Scaling.LINEAR), traits=ACTIVATION),
+    **rows("PRelu", Rule(Kind.OPAQUE, Scaling.LINEAR, image=intervals.sloped), traits=Trait.ELEMENTWISE),
+    **rows("Sigmoid", _function(within(0, 1), gain=0.25), traits=ACTIVATION),
+    **rows("HardSigmoid", _function(within(0, 1)), traits=ACTIVATION),
+    **rows("Tanh", _function(within(-1, 1), gain=1), traits=ACTIVATION),
+    **rows("Softsign", _function(within(-1, 1)), traits=ACTIVATION),
+    **rows("Erf", _function(within(-1, 1), gain=2 / math.sqrt(math.pi)), traits=ACTIVATION),
+    **rows("Gelu", _function(gated(-0.171), gain=1.13), traits=ACTIVATION),
+    **rows("HardSwish", _function(gated(-0.375), gain=1.5), traits=ACTIVATION),
+    **rows("Mish", _function(gated(-0.309), gain=1.09), traits=ACTIVATION),
+    **rows("Softplus", _function(rising(lambda x: np.logaddexp(0, x))), traits=ACTIVATION),
+    **rows("Celu Elu Selu Swish", traits=ACTIVATION),
+    **rows("Sin Cos", _function(within(-1, 1), gain=1), traits=Trait.ELEMENTWISE),
+    **rows("Exp", _function(rising(np.exp)), traits=Trait.ELEMENTWISE),
+    **rows("Log", _function(rising(lambda x: np.log(max(x, 0.0)))), traits=Trait.ELEMENTWISE),
+    **rows("Sqrt", _function(intervals.power), traits=Trait.ELEMENTWISE | Trait.FOLDABLE),
+    **rows("Pow Reciprocal", replace(OPAQUE, image=intervals.power), traits=Trait.ELEMENTWISE),
+    **rows("Acos Acosh Asin Asinh Atan Atanh Cosh Mean Shrink Sinh Tan ThresholdedRelu", traits=Trait.ELEMENTWISE),
+    **rows("com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu", traits=Trait.ELEMENTWISE),
+    **rows("Ceil", _function(stepping(np.ceil)), traits=_JUMPS),
+    **rows("Floor", _function(stepping(np.floor)), traits=_JUMPS),
+    **rows("Round", _function(stepping(np.rint)), traits=_JUMPS),
+    **rows("Sign", _function(within(-1, 1)), traits=_JUMPS),
+    **rows("Mod", traits=Trait.DISCONTINUOUS),
+    **rows("Cast", _function(intervals.cast), traits=Trait.DISCONTINUOUS | Trait.FOLDABLE),
+    **rows("CastLike", replace(OPAQUE, image=intervals.cast), traits=Trait.FOLDABLE),
+    **rows("Equal Greater Less", traits=_COMPARISON | Trait.FOLDABLE),
+    **rows("GreaterOrEqual LessOrEqual", traits=_COMPARISON),
+    **rows("IsInf IsNaN Shape Size", traits=Trait.COMPARES),
+    **rows("ArgMax ArgMin", traits=Trait.DECISION | Trait.COMPARES),
+    **rows("Hardmax NonMaxSuppression NonZero TopK", traits=Trait.DECISION),
+    **rows("ConstantOfShape Not Range", traits=Trait.FOLDABLE),
+    **rows("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike", traits=Trait.RANDOM),
 }

@@ -1,7 +1,5 @@
 """Carry a blocked grid across an op. Its scales have an index on every axis, so every axis must be followed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Carry a per-axis or blocked grid across an op, along the links between its axes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

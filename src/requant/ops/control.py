@@ -1,7 +1,5 @@
 """How values pass between an If, Loop or Scan and its bodies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple

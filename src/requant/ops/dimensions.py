@@ -1,7 +1,5 @@
 """How the axes of an op's input map to those of its output."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
@@ -10,6 +8,7 @@ import onnx_ir as ir
 
 from requant.graph.constants import array_of
 from requant.graph.nodes import attribute, dims, operand, optional_operand, rank
+from requant.ops.geometry import reduced_axes
 from requant.ops.rule import Link
 
 Sizes = list[int | None]
@@ -215,10 +214,8 @@ def resize(node: ir.Node, source: int, target: int) -> list[Link]:
 
 def reduce(node: ir.Node, source: int, target: int) -> list[Link]:
     before, after = _sizes(node, source, target)
-    axes = attribute(node, "axes", array_of(optional_operand(node, 1)))
-    if axes is None or not len(axes):
-        return []
-    kept = _all_but(len(before), *map(int, axes))
+    axes = reduced_axes(node)
+    kept = [] if axes is None else _all_but(len(before), *axes)
     return kept if len(before) == len(after) else [Link(link.source_axis, at) for at, link in enumerate(kept)]
 
 

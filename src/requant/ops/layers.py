@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import Stored, is_constant, stored_of, values_of
+from requant.graph.lifted import grid_of
 from requant.graph.nodes import (
     attribute,
     dims,
-    grid_of,
     is_float,
     name_of,
     nodes_of,

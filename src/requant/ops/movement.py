@@ -1,8 +1,5 @@
 """Ops that move values about without computing with them."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -12,14 +9,15 @@ from requant.graph.constants import array_of
 from requant.graph.nodes import attribute, optional_operand
 from requant.grid import Interval
 from requant.ops import dimensions
-from requant.ops.rule import Kind, Rule, Scaling, Table, rows
+from requant.ops.intervals import Operands, average
+from requant.ops.rule import Kind, Rule, Scaling, Table, Trait, rows
 
 
-def _any_input(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
+def _any_input(node: ir.Node, inputs: Operands) -> Interval:
     return reduce(Interval.hull, inputs)
 
 
-def _input_or_fill(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
+def _input_or_fill(node: ir.Node, inputs: Operands) -> Interval:
     literals = _PAD.literal_values(node) if node.op_type == "Pad" else []
     if literals is None:
         return Interval()
@@ -46,28 +44,33 @@ JOIN = replace(MOVE, kind=Kind.JOIN, data=None)
 _PAD = replace(MOVE, links=dimensions.pad, literals=(2,), image=_input_or_fill)
 _NEAREST = replace(MOVE, links=dimensions.resize, when=_is_nearest, condition="nearest, without cropping")
 _INTERPOLATION = Rule(
-    Kind.SUM, Scaling.LINEAR, when=lambda node: not attribute(node, "extrapolation_value"), condition="interpolating"
+    Kind.SUM,
+    Scaling.LINEAR,
+    when=lambda node: not attribute(node, "extrapolation_value"),
+    condition="interpolating",
+    image=average,
 )
 
 TABLE: Table = {
-    **rows("Identity Expand", replace(MOVE, links=dimensions.broadcast)),
+    **rows("Identity", replace(MOVE, links=dimensions.broadcast), traits=Trait.ELEMENTWISE),
+    **rows("Expand", replace(MOVE, links=dimensions.broadcast), traits=Trait.FOLDABLE),
     **rows("Dropout", replace(MOVE, links=dimensions.broadcast, when=_is_inference, condition="not training")),
-    **rows("Reshape Flatten", replace(MOVE, links=dimensions.reshape)),
-    **rows("Squeeze Unsqueeze", replace(MOVE, links=dimensions.squeeze)),
-    **rows("Transpose", replace(MOVE, links=dimensions.transpose)),
-    **rows("Tile", replace(MOVE, links=dimensions.tile)),
-    **rows("Slice", replace(MOVE, links=dimensions.slice_)),
-    **rows("Split", replace(MOVE, links=dimensions.concat)),
-    **rows("Gather", replace(MOVE, links=dimensions.gather)),
+    **rows("Reshape Flatten", replace(MOVE, links=dimensions.reshape), traits=Trait.FOLDABLE),
+    **rows("Squeeze Unsqueeze", replace(MOVE, links=dimensions.squeeze), traits=Trait.FOLDABLE),
+    **rows("Transpose", replace(MOVE, links=dimensions.transpose), traits=Trait.FOLDABLE),
+    **rows("Tile", replace(MOVE, links=dimensions.tile), traits=Trait.FOLDABLE),
+    **rows("Slice", replace(MOVE, links=dimensions.slice_), traits=Trait.FOLDABLE),
+    **rows("Split", replace(MOVE, links=dimensions.concat), traits=Trait.FOLDABLE),
+    **rows("Gather", replace(MOVE, links=dimensions.gather), traits=Trait.FOLDABLE),
     **rows("GatherElements", replace(MOVE, links=dimensions.gather_elements)),
     **rows("GatherND", replace(MOVE, links=dimensions.gather_nd)),
     **rows("Compress ReverseSequence", MOVE),
-    **rows("DepthToSpace SpaceToDepth", replace(MOVE, links=dimensions.depth_and_space)),
+    **rows("DepthToSpace SpaceToDepth", replace(MOVE, links=dimensions.depth_and_space), traits=Trait.IMAGE),
     **rows("Resize", _NEAREST, _INTERPOLATION),
-    **rows("Pad", _PAD),
-    **rows("Trilu", replace(MOVE, links=dimensions.broadcast, image=_input_or_fill)),
+    **rows("Pad", _PAD, traits=Trait.FILLS),
+    **rows("Trilu", replace(MOVE, links=dimensions.broadcast, image=_input_or_fill), traits=Trait.FILLS),
     **rows("OneHot", replace(MOVE, data=(2,))),
-    **rows("Concat", replace(JOIN, links=dimensions.concat)),
-    **rows("Where", replace(JOIN, data=(1, 2), links=dimensions.broadcast)),
+    **rows("Concat", replace(JOIN, links=dimensions.concat), traits=Trait.FOLDABLE),
+    **rows("Where", replace(JOIN, data=(1, 2), links=dimensions.broadcast), traits=Trait.FOLDABLE),
     **rows("ScatterElements ScatterND", replace(JOIN, data=(0, 2), when=_overwrites, condition="no reduction")),
 }

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
+from dataclasses import dataclass, replace
+from enum import Flag, StrEnum, auto
 
+import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import values_of
 from requant.graph.nodes import optional_operand
 from requant.grid import Array, Grid, Interval
+from requant.ops.intervals import Image, Operands, Spans
 
 
 class Kind(StrEnum):
@@ -40,6 +42,34 @@ class Scaling(StrEnum):
     INVARIANT = "invariant"
     """Nothing, once epsilon is adjusted."""
     NONE = "none"
+
+
+class Trait(Flag):
+    """What holds of an op whichever of its rows applies."""
+
+    NONE = 0
+    ELEMENTWISE = auto()
+    """Each output element follows from the input elements at its place, so a lookup table can stand for the op."""
+    GENTLE = auto()
+    """Elementwise, continuous and of slow growth, as activation functions are."""
+    DISCONTINUOUS = auto()
+    """The least rounding of an input can change the result by a whole unit."""
+    DECISION = auto()
+    """It ranks or picks values, so the least noise can give another answer."""
+    COMPARES = auto()
+    """Its result stays the same if all inputs are multiplied by one factor."""
+    FOLDABLE = auto()
+    """Every runtime gives the same bits, so on constants it can be done ahead of time."""
+    FIXED_POINT = auto()
+    """It sums or multiplies in a way that integers can, with a multiplier and a shift."""
+    POWERS = auto()
+    """It takes powers inside, where no factor can reach them."""
+    FILLS = auto()
+    """It writes a fill beside the elements that it moves."""
+    IMAGE = auto()
+    """It takes its axes as batch, channels and space."""
+    RANDOM = auto()
+    RECURRENT = auto()
 
 
 @dataclass(frozen=True)
@@ -79,17 +109,30 @@ class Rule:
     """Optional scalar inputs that the op may write to its output, such as a pad value."""
     gain: float | None = None
     """The most that the output moves when one data input moves by 1."""
-    image: Callable[[ir.Node, Sequence[Interval]], Interval] | None = None
+    image: Image | None = None
     """Bounds of the output, given bounds of the data inputs."""
     preimage: Callable[[ir.Node, Interval], Interval] | None = None
     """The input range that matters, given the output range that does."""
     forward: Callable[[Grid], Grid | None] = _same_grid
     backward: Callable[[Grid], Grid | None] = _same_grid
+    traits: Trait = Trait.NONE
 
     @property
     def commutes(self) -> bool:
         """Whether rounding the inputs to a grid is the same as rounding the output to it."""
         return self.kind in (Kind.MOVE, Kind.JOIN, Kind.SELECT)
+
+    @property
+    def carries_grids(self) -> bool:
+        return self.commutes or self.kind == Kind.SCALE
+
+    def bounds(self, node: ir.Node, span_of: Spans, *, likely: bool = False) -> Interval:
+        """The `image` of the inputs' spans. A `likely` one guesses where nothing can be proved."""
+        if self.image is None:
+            return Interval()
+        with np.errstate(all="ignore"):
+            span = self.image(node, Operands(node, self.data, span_of, likely))
+        return span if span.low <= span.high else Interval()  # NaN, from infinities that cancel
 
     def data_inputs(self, node: ir.Node) -> list[tuple[int, ir.Value]]:
         present = [(index, value) for index, value in enumerate(node.inputs) if value is not None]
@@ -106,8 +149,11 @@ class Rule:
         return [float(array.item()) for array in given if array is not None]
 
 
+OPAQUE = Rule(Kind.OPAQUE, data=None)
+ACTIVATION = Trait.ELEMENTWISE | Trait.GENTLE
 Table = dict[str, tuple[Rule, ...]]
 
 
-def rows(ops: str, *rules: Rule) -> Table:
-    return dict.fromkeys(ops.split(), rules)
+def rows(ops: str, *rules: Rule, traits: Trait = Trait.NONE) -> Table:
+    """With no rules, nothing is known of the ops but their traits."""
+    return dict.fromkeys(ops.split(), tuple(replace(rule, traits=traits) for rule in rules or [OPAQUE]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +11,7 @@ from requant.graph.constants import is_constant, values_of
 from requant.graph.nodes import attribute, dims, is_float, op_of, operand, rank
 from requant.grid import Array, Interval
 from requant.ops import arithmetic, dimensions
+from requant.ops.intervals import Operands
 from requant.ops.rule import Kind, Rule, Table
 
 
@@ -80,7 +80,7 @@ def _with_constant(node: ir.Node) -> Affine | None:
     return Affine(source, np.asarray(factor), np.asarray(offset), len(sizes or ()) + varying[0] if varying else None)
 
 
-def _image(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
+def _image(node: ir.Node, inputs: Operands) -> Interval:
     affine = affine_of(node)
     return Interval() if affine is None else affine.apply(inputs[affine.source])
 
@@ -95,4 +95,7 @@ def _rows(general: Rule) -> tuple[Rule, ...]:
     return replace(scale, when=lambda node: affine_of(node) is not None, condition="one varying input"), general
 
 
-TABLE: Table = {op: _rows(rule) for op, rule in arithmetic.WITHOUT_CONSTANTS.items()}
+TABLE: Table = {op: _rows(rule) for op, (rule,) in arithmetic.WITHOUT_CONSTANTS.items()}
+
+
+SCALE_OPS = tuple(TABLE)

@@ -1,9 +1,6 @@
 """Ops that pick values by comparing them. Rounding keeps order, so it commutes with these too."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +10,9 @@ from requant.graph.constants import values_of
 from requant.graph.nodes import op_of, optional_operand
 from requant.grid import Grid, Interval
 from requant.ops import dimensions
+from requant.ops.intervals import Operands
 from requant.ops.movement import MOVE
-from requant.ops.rule import Kind, Table, rows
+from requant.ops.rule import ACTIVATION, Kind, Table, Trait, rows
 
 
 def clamp_limits(node: ir.Node) -> Interval | None:
@@ -35,7 +33,7 @@ def _clamped(node: ir.Node, span: Interval) -> Interval:
     return span.clamped(clamp_limits(node) or Interval())
 
 
-def _extreme(node: ir.Node, inputs: Sequence[Interval]) -> Interval:
+def _extreme(node: ir.Node, inputs: Operands) -> Interval:
     pick = max if node.op_type == "Max" else min
     return Interval(pick(span.low for span in inputs), pick(span.high for span in inputs))
 
@@ -72,11 +70,12 @@ TABLE: Table = {
     **rows(
         "MaxPool",
         replace(_SELECT, links=dimensions.pool, when=lambda node: len(node.outputs) == 1, condition="no indices"),
+        traits=Trait.IMAGE,
     ),
-    **rows("GlobalMaxPool", replace(_SELECT, links=dimensions.pool)),
+    **rows("GlobalMaxPool", replace(_SELECT, links=dimensions.pool), traits=Trait.IMAGE),
     **rows("ReduceMax ReduceMin", replace(_SELECT, links=dimensions.reduce)),
-    **rows("Max Min", replace(_SELECT, data=None, image=_extreme)),
-    **rows("Relu", _CLAMP),
-    **rows("Clip", replace(_CLAMP, literals=(1, 2), condition="constant limits")),
-    **rows("Abs", _ABS),
+    **rows("Max Min", replace(_SELECT, data=None, image=_extreme), traits=ACTIVATION | Trait.FOLDABLE),
+    **rows("Relu", _CLAMP, traits=ACTIVATION),
+    **rows("Clip", replace(_CLAMP, literals=(1, 2), condition="constant limits"), traits=ACTIVATION | Trait.FOLDABLE),
+    **rows("Abs", _ABS, traits=ACTIVATION | Trait.FOLDABLE),
 }

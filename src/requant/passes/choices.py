@@ -1,7 +1,5 @@
 """Where several ways to write a region are all right, and only speed tells them apart."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple

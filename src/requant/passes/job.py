@@ -1,25 +1,56 @@
-"""Everything that a pass may consult."""
-
-from __future__ import annotations
+"""Everything that a pass may consult, and all that passes hand each other besides the graph."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
+from requant.analysis.support import Cause, KernelSupport
 from requant.graph.editor import Editor
+from requant.grid import Grid
+from requant.ops.layers import Layer
 from requant.passes.choices import Choices
+from requant.passes.ledger import LayerLedger
 from requant.runtimes.samples import Samples
+from requant.tables import Entry
 from requant.targets import Target
+
+
+class Offer(NamedTuple):
+    """A grid for a hole, which a lossy pass will place."""
+
+    grid: Grid
+    how: Literal["calibrated", "table"]
 
 
 @dataclass(frozen=True)
 class Job:
     editor: Editor
-    target: Target
+    support: KernelSupport
     samples: Samples | None = None
     """The user's own samples. Generated inputs never decide a rewrite."""
     choices: Choices = field(default_factory=Choices)
+    layers: LayerLedger = field(default_factory=LayerLedger)
+    offers: dict[ir.Value, Offer] = field(default_factory=dict)
+    """In running order."""
+    scales: dict[str, Entry] = field(default_factory=dict)
+    unused_scales: dict[str, str] = field(default_factory=dict)
+    """The entries of the scale table that came to nothing, each with the reason."""
 
     @property
     def model(self) -> ir.Model:
         return self.editor.model
+
+    @property
+    def target(self) -> Target:
+        return self.support.target
+
+    @property
+    def calibrates(self) -> bool:
+        return "calibrate" in self.editor.options.allow and self.samples is not None
+
+    def has_done(self, rewrite: str) -> bool:
+        return any(each.name == rewrite for each in self.editor.report.rewrites)
+
+    def why_float(self, layer: Layer) -> Cause | None:
+        return self.layers.pinned.get(layer.name) or self.support.why_float(layer)

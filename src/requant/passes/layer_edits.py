@@ -1,16 +1,9 @@
-"""Give a layer a new weight or bias."""
-
-from __future__ import annotations
+"""Give a layer a new bias."""
 
 from requant.graph.constants import Stored
-from requant.graph.editor import Edit
-from requant.graph.nodes import name_of
+from requant.graph.edit import Edit
 from requant.grid import Array
 from requant.ops.layers import Layer
-
-
-def set_weight(edit: Edit, layer: Layer, weight: Stored) -> None:
-    edit.set_input(layer.node, 1, edit.stored(weight, layer.node, name_of(layer.weight)))
 
 
 def set_bias(edit: Edit, layer: Layer, bias: Stored | Array) -> None:
@@ -26,7 +19,4 @@ def set_bias(edit: Edit, layer: Layer, bias: Stored | Array) -> None:
         edit.set_attributes(layer.node, beta=None)
         return
     product = layer.node.outputs[0]
-    uses = product.uses()
-    total = edit.add("Add", [product, value], like=product)
-    for node, index in uses:
-        node.replace_input_with(index, total)
+    edit.interpose(product, edit.at().Add(product, value, like=product))

@@ -1,7 +1,5 @@
 """The two operators on arrays. Arguments have the names and the defaults that ONNX gives them."""
 
-from __future__ import annotations
-
 import operator
 import warnings
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Which types and shapes the two operators take, and what they give. Arrays and nodes share these rules."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 

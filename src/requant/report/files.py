@@ -1,7 +1,5 @@
 """Reports on disk."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Findings of one kind, taken together."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass

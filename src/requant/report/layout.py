@@ -1,7 +1,5 @@
 """Fit text into 80 columns, and keep what a model's author wrote from steering the terminal."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """The page of each finding. They are the sections of findings.md."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from importlib import resources

@@ -1,7 +1,5 @@
 """The report for a terminal: plain lines of at most 80 columns."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""Runtimes behind one small interface; samples; verification."""
+"""Runtimes behind one small interface; samples; ways to watch and time a model."""

@@ -1,7 +1,5 @@
 """Inputs for verifying a model when the user gives none."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,13 +1,10 @@
 """LiteRT's interpreter on the CPU, as it comes: XNNPACK takes the operators that it can."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 
 from requant.grid import Array
-from requant.runtimes.extras import require
-from requant.runtimes.session import run_error
+from requant.runtimes.session import as_run_error, require
 
 
 def is_installed() -> bool:
@@ -17,7 +14,7 @@ def is_installed() -> bool:
 def run(content: bytes, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
     """The outputs of a .tflite file for each list of inputs."""
     module, results = require("ai_edge_litert.interpreter", "tflite"), []
-    try:
+    with as_run_error("LiteRT", "run"):
         interpreter = module.Interpreter(model_content=content)
         for feed in feeds:
             ports = list(zip(interpreter.get_input_details(), feed, strict=True))
@@ -29,6 +26,4 @@ def run(content: bytes, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
                 interpreter.set_tensor(port["index"], array)
             interpreter.invoke()
             results.append([interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()])
-    except (RuntimeError, ValueError) as error:
-        raise run_error("LiteRT", "run", str(error)) from error
     return results

@@ -1,7 +1,5 @@
 """How far one tensor is from another."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -33,3 +31,7 @@ def sqnr_db(wants: Sequence[Array], gots: Sequence[Array]) -> float:
     if not noise:
         return math.inf
     return 10 * math.log10(signal / noise) if signal and math.isfinite(noise) else -math.inf
+
+
+def largest_error(wants: list[Array], gots: list[Array]) -> float:
+    return max(float(differences(want, got).max(initial=0)) for want, got in zip(wants, gots, strict=True))

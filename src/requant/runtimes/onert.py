@@ -1,7 +1,5 @@
 """ONE's runtime on the CPU. It runs in a process of its own, as a kernel that it lacks may abort it."""
 
-from __future__ import annotations
-
 import importlib.util
 import subprocess
 import sys

@@ -1,12 +1,8 @@
 """OpenVINO on the CPU."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +13,7 @@ from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.graph.save import save
 from requant.grid import Array
-from requant.runtimes.extras import require
-from requant.runtimes.session import Feed, Session, run_error
+from requant.runtimes.session import Feed, Session, as_run_error, require
 
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 """Importing OpenVINO reports the import. Its telemetry package obeys the first of these, and older ones the second."""
@@ -47,7 +42,7 @@ def compile_model(model: ir.Model, threads: int = 0) -> Any:
         "INFERENCE_NUM_THREADS": threads,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     }
-    with _as_run_error("load"), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with as_run_error("OpenVINO", "load"), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         save(model, path := Path(folder, "model.onnx"))
         return core.compile_model(core.read_model(path), "CPU", settings)
 
@@ -59,17 +54,8 @@ def load(model: ir.Model, threads: int = 0) -> Session:
     ports = [(port, min(port.get_names() & names)) for port in compiled.inputs]
 
     def run(feed: Feed) -> list[Array]:
-        with _as_run_error("run"):
+        with as_run_error("OpenVINO", "run"):
             results = request.infer({port: feed[name] for port, name in ports})
             return [np.asarray(results[port]) for port in compiled.outputs]
 
     return run
-
-
-@contextlib.contextmanager
-def _as_run_error(verb: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # its exceptions share no base of their own
-        lines = [line for line in str(error).splitlines() if not line.startswith("Exception from")]
-        raise run_error("OpenVINO", verb, " ".join(lines)) from error

@@ -1,7 +1,5 @@
 """ONNX Runtime on the CPU."""
 
-from __future__ import annotations
-
 import contextlib
 import tempfile
 from collections.abc import Iterator
@@ -15,10 +13,10 @@ import onnxruntime
 from requant.graph.nodes import CONTRIB, attribute, nodes_of
 from requant.graph.save import save, serialize, weight_bytes
 from requant.grid import Array
-from requant.runtimes.session import Feed, Session, run_error
+from requant.ops import Trait, ops_with
+from requant.runtimes.session import Feed, Session, as_run_error
 
 _IN_MEMORY_LIMIT = 500_000_000
-_RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 
 onnxruntime.disable_telemetry_events()
 
@@ -41,7 +39,7 @@ def load_optimized(model: ir.Model, threads: int = 0) -> Session:
 def load_file(path: Path, threads: int = 0) -> Session:
     """As an application loads a model: from its file, with default options."""
     options = _configured(onnxruntime.SessionOptions(), threads)
-    with _as_run_error("load"):
+    with as_run_error("ONNX Runtime", "load"):
         return as_session(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]))
 
 
@@ -69,7 +67,11 @@ def _configured(options: Any, threads: int) -> Any:
 
 def open_session(model: ir.Model, options: Any, threads: int = 0) -> Any:
     _configured(options, threads)
-    with _as_run_error("load"), _seeded(model), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with (
+        as_run_error("ONNX Runtime", "load"),
+        _seeded(model),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+    ):
         if weight_bytes(model) < _IN_MEMORY_LIMIT:
             return onnxruntime.InferenceSession(serialize(model), options, providers=["CPUExecutionProvider"])
         save(model, path := Path(folder, "model.onnx"))
@@ -79,7 +81,7 @@ def open_session(model: ir.Model, options: Any, threads: int = 0) -> Any:
 @contextlib.contextmanager
 def _seeded(model: ir.Model) -> Iterator[None]:
     """The runtime seeds a random op by its position, so two versions of a model would draw different noise."""
-    unseeded = [node for node in nodes_of(model, *_RANDOM_OPS) if "seed" not in node.attributes]
+    unseeded = [node for node in nodes_of(model, *ops_with(Trait.RANDOM)) if "seed" not in node.attributes]
     for node in unseeded:
         node.attributes["seed"] = ir.AttrFloat32("seed", 0.0)
     try:
@@ -93,16 +95,8 @@ def as_session(session: Any) -> Session:
     wanted = [value.name for value in session.get_inputs()]
 
     def run(feed: Feed) -> list[Array]:
-        with _as_run_error("run"):
+        with as_run_error("ONNX Runtime", "run"):
             outputs: list[Array] = session.run(None, {name: feed[name] for name in wanted})
         return outputs
 
     return run
-
-
-@contextlib.contextmanager
-def _as_run_error(verb: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # its exceptions share no base of their own
-        raise run_error("ONNX Runtime", verb, str(error).removeprefix("[ONNXRuntimeError] : ")) from error

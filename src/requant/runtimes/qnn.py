@@ -1,7 +1,5 @@
 """Qualcomm's NPU through ONNX Runtime: the HTP emulator on x86, and the chip itself where there is one."""
 
-from __future__ import annotations
-
 import functools
 import json
 import tempfile
@@ -14,9 +12,8 @@ import onnxruntime
 
 from requant.errors import RunError
 from requant.graph.save import save
-from requant.runtimes.extras import require
 from requant.runtimes.ort import as_session
-from requant.runtimes.session import Session, run_error
+from requant.runtimes.session import Session, as_run_error, require
 
 _FLOAT_CLASS = 2
 """The high byte of a QNN data type."""
@@ -69,9 +66,7 @@ def _open(
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if fallback else "1")
     devices, backend = _provider()
     save(model, path := folder / "model.onnx")
-    try:
+    with as_run_error("QNN", "load"):
         chosen = {"backend_path": backend, "offload_graph_io_quantization": "0", **(settings or {})}
         options.add_provider_for_devices(devices, chosen)
         return onnxruntime.InferenceSession(path, options, enable_fallback=False)
-    except Exception as error:  # its exceptions share no base of their own
-        raise run_error("QNN", "load", str(error)) from error

@@ -1,7 +1,5 @@
 """Apache TVM: import a model as Relax, compile it for LLVM, and run it."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re
@@ -18,8 +16,7 @@ from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.graph.save import INLINE_LIMIT, serialize, weight_bytes
 from requant.grid import Array
-from requant.runtimes.extras import require
-from requant.runtimes.session import Feed, Session
+from requant.runtimes.session import Feed, Session, require
 
 
 def load(model: ir.Model, threads: int = 0) -> Session:

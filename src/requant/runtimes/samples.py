@@ -1,7 +1,5 @@
 """The user's sample inputs, read from disk one sample at a time."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import math

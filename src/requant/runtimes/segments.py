@@ -1,16 +1,15 @@
 """Cut a model into stretches that run one after the other, so that memory is bounded by a stretch."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from requant.graph.nodes import bodies, dims, name_of
+from requant.graph.nodes import bodies, dims, name_of, needs
 from requant.grid import Array
-from requant.runtimes.session import Loader
+from requant.ops import Trait, has_trait
+from requant.runtimes.session import Loader, run_all
 
 _BUDGET = 96 << 20
 """Bytes of weights and tensors in one segment."""
@@ -26,14 +25,6 @@ def can_cross(value: ir.Value) -> bool:
     return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in _NUMPY_TYPES)
 
 
-def needs(node: ir.Node) -> list[ir.Value]:
-    """What a node reads from its graph, itself or through its bodies."""
-    values = [value for value in node.inputs if value is not None]
-    for body in bodies(node):
-        values += [value for inner in body for value in needs(inner) if value.graph is not body]
-    return values
-
-
 @dataclass
 class Segment:
     nodes: list[ir.Node]
@@ -41,22 +32,20 @@ class Segment:
     """What must be fed: graph inputs, results of earlier segments, and cuts."""
     outputs: list[ir.Value]
 
-    def run(
-        self, parent: ir.Model, load: Loader, inputs: Mapping[str, list[Array]], count: int
-    ) -> dict[str, list[Array]]:
+    def run(self, parent: ir.Model, load: Loader, count: int, inputs: Sequence[list[Array]]) -> list[list[Array]]:
         """From each input's arrays for `count` samples, to each output's."""
-        model = self._model(parent, {name: arrays[0] for name, arrays in inputs.items()})
-        session = load(model)
-        columns = {name_of(new): inputs[name_of(old)] for old, new in zip(self.inputs, model.graph.inputs, strict=True)}
-        rows = [session({name: column[turn] for name, column in columns.items()}) for turn in range(count)]
-        return {name_of(value): [row[at] for row in rows] for at, value in enumerate(self.outputs)}
+        model = self._model(parent, [arrays[0] for arrays in inputs])
+        names = [name_of(value) for value in model.graph.inputs]
+        return run_all(
+            load(model),
+            [{name: column[turn] for name, column in zip(names, inputs, strict=True)} for turn in range(count)],
+        )
 
-    def _model(self, parent: ir.Model, arrays: Mapping[str, Array]) -> ir.Model:
+    def _model(self, parent: ir.Model, arrays: Sequence[Array]) -> ir.Model:
         """A model of its own. A cut that is both made and read here is an output, and also an input."""
         made = {value for node in self.nodes for value in node.outputs}
         fed = {}
-        for value in self.inputs:
-            array = arrays[name_of(value)]
+        for value, array in zip(self.inputs, arrays, strict=True):
             kind = ir.TensorType(ir.DataType.from_numpy(array.dtype))
             known = dims(value)
             agrees = known is not None and len(known) == array.ndim
@@ -102,7 +91,7 @@ def plan(model: ir.Model, wanted: Iterable[ir.Value], cuts: Collection[ir.Value]
     constants: set[ir.Node] = set()
     repeated: set[ir.Node] = set()
     for node in order:
-        steady = not bodies(node) and not node.op_type.startswith("Random")
+        steady = not bodies(node) and not has_trait(node, Trait.RANDOM)
         if steady and all(value.is_initializer() or value.producer() in constants for value in needs(node)):
             constants.add(node)
         # Kept beside their readers, these let the runtime fuse and fold as it would in the whole model.

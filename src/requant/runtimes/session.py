@@ -1,14 +1,15 @@
-"""The interface of a runtime, and the table of those that run ONNX."""
+"""The interface of a runtime, and what is the same for all: importing, running, timing and failing."""
 
-from __future__ import annotations
-
+import contextlib
 import importlib
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 
 import onnx_ir as ir
 
-from requant.errors import RunError, unknown_name
+from requant.errors import InputError, RequantError, RunError
 from requant.grid import Array
 
 Feed = Mapping[str, Array]
@@ -16,54 +17,44 @@ Session = Callable[[Feed], list[Array]]
 """Runs a loaded model, and gives its outputs in order. It raises `RunError` when it cannot."""
 Loader = Callable[[ir.Model], Session]
 
-REFERENCE = "onnxruntime-reference"
-_LOADERS = {
-    REFERENCE: "requant.runtimes.ort:load_reference",
-    "onnxruntime": "requant.runtimes.ort:load_optimized",
-    "openvino": "requant.runtimes.openvino:load",
-    "qnn": "requant.runtimes.qnn:load",
-    "tvm": "requant.runtimes.relax:load",
-}
-_REMARKS = {"qnn": "requant.runtimes.qnn:remarks"}
 
-
-class Noise(NamedTuple):
-    """How far a runtime's own arithmetic strays from the reference when nothing is wrong."""
-
-    steps: float = 0.0
-    """Beyond the one step that any kernel may differ by."""
-    share: float = 0.0
-    """Of a tensor's largest value."""
-    float_db: float = 0.0
-    """How much lower a region that ends in floats may score."""
-
-
-_NOISES = {"qnn": Noise(steps=3, share=2**-9, float_db=10)}
-"""The NPU evaluates curves from tables, holds its multipliers in few bits, and computes floats in half precision."""
-
-
-def loader_for(runtime: str) -> Loader:
-    """Runtimes are imported only when asked for: most are optional."""
-    if runtime not in _LOADERS:
-        raise unknown_name("runtime", runtime, _LOADERS)
-    loader: Loader = _imported(_LOADERS[runtime])
-    return loader
-
-
-def noise_of(runtime: str) -> Noise:
-    return _NOISES.get(runtime, Noise())
-
-
-def remarks_on(model: ir.Model, runtime: str) -> list[str]:
-    """What a runtime did with a whole model that its outputs would not show."""
-    return list(_imported(_REMARKS[runtime])(model)) if runtime in _REMARKS else []
-
-
-def _imported(place: str) -> Any:
-    module, function = place.split(":")
-    return getattr(importlib.import_module(module), function)
-
-
-def run_error(runtime: str, verb: str, cause: str) -> RunError:
+@contextlib.contextmanager
+def as_run_error(runtime: str, verb: str) -> Iterator[None]:
     """A runtime's own complaint, on one line and cut to a readable length."""
-    return RunError(f"{runtime} cannot {verb} the model: {' '.join(cause.split())[:400]}")
+    try:
+        yield
+    except RequantError:
+        raise
+    except Exception as error:  # their exceptions share no base of their own
+        cause = re.sub(r"(?m)^(Exception from.*|\[ONNXRuntimeError\] : )", "", str(error))
+        raise RunError(f"{runtime} cannot {verb} the model: {' '.join(cause.split())[:400]}") from error
+
+
+def run_all(session: Session, feeds: Sequence[Feed]) -> list[list[Array]]:
+    """Outputs for each feed, by output."""
+    return [list(column) for column in zip(*map(session, feeds), strict=True)]
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`, or say how to install the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"this needs the `{extra}` extra, and `{module}` cannot be imported ({error})",
+            f'run `pip install ".[{extra}]"` in a clone of requant',
+        ) from error
+
+
+def time_interleaved(sessions: Sequence[Session], feed: Feed, seconds: float, least: int = 5) -> list[list[float]]:
+    """Each session's run times. They take turns, so that a busy moment slows all of them alike."""
+    for session in sessions:
+        session(feed)
+    times: list[list[float]] = [[] for _ in sessions]
+    deadline = time.perf_counter() + seconds
+    while len(times[0]) < least or time.perf_counter() < deadline:
+        for session, record in zip(sessions, times, strict=True):
+            start = time.perf_counter()
+            session(feed)
+            record.append(time.perf_counter() - start)
+    return times

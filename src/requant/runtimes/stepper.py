@@ -1,7 +1,5 @@
 """Run a model just far enough to hand out the tensors that are asked for."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -12,8 +10,9 @@ from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of
 from requant.graph.save import weight_bytes
 from requant.grid import Array
+from requant.runtimes.ort import load_reference
 from requant.runtimes.segments import plan
-from requant.runtimes.session import REFERENCE, Feed, Loader, Session, loader_for
+from requant.runtimes.session import Feed, Loader, Session
 
 _WHOLE_MODEL_LIMIT = 256 << 20
 """Bytes of weights."""
@@ -43,13 +42,13 @@ class Stepper:
 
     def _advance(self) -> None:
         segment = next(self._segments)
-        inputs = {name_of(value): self.take(name_of(value)) for value in segment.inputs}
-        self._held.update(segment.run(self._model, self._load, inputs, self._count))
+        outputs = segment.run(self._model, self._load, self._count, [self.take(name_of(v)) for v in segment.inputs])
+        self._held.update(zip(map(name_of, segment.outputs), outputs, strict=True))
 
 
 def reference_session(model: ir.Model) -> Session:
     """A large model runs in segments: whole, the runtime may dequantize every weight before it uses the first."""
-    load, names = loader_for(REFERENCE), [name_of(value) for value in model.graph.outputs]
+    load, names = load_reference, [name_of(value) for value in model.graph.outputs]
     if weight_bytes(model) <= _WHOLE_MODEL_LIMIT:
         return load(model)
 

@@ -1,13 +1,11 @@
 """Bring tensors of If, Loop and Scan bodies up to the main graph of a copy, where they can be watched."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.editor import Edit
+from requant.graph.edit import Edit
 from requant.graph.names import values_by_name
 from requant.graph.nodes import bodies, name_of, nodes_of, op_of
 

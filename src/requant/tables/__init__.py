@@ -1,7 +1,5 @@
 """Read ranges and grids that were measured elsewhere. The format is told from the contents, not from the name."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """AIMET encodings: 0.x lists channels under each name, 1.0 has a record per tensor, and 2.0 mirrors QuantizeLinear."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

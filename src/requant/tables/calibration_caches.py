@@ -1,7 +1,5 @@
 """TensorRT's calibration cache, and the FlatBuffers table that ONNX Runtime writes for TensorRT."""
 
-from __future__ import annotations
-
 import re
 import struct
 

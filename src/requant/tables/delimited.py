@@ -1,7 +1,5 @@
 """Tables of text, as spreadsheets and people save them. ONNX Runtime's calibration.cache is one too."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

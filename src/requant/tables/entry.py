@@ -1,7 +1,5 @@
 """What a scale table says of one tensor."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

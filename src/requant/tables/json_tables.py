@@ -1,7 +1,5 @@
 """The JSON formats: requant's own, ONNX Runtime's calibration.json, and AIMET's encodings."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any

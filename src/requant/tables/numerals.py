@@ -1,7 +1,5 @@
 """Numbers as they are written around the world: 1.5, 1,5, 1 234,5, 1,234.5 and 1.5E-03."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Read and check a user's target file. Its keys are the fields of `Target`, and keep their meaning in every release."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import tomllib
@@ -19,9 +17,11 @@ from requant.targets.target import Target, middle_code
 
 FORMAT_VERSION = 1
 RUNTIMES = ("onnxruntime-reference", "onnxruntime", "openvino", "qnn", "tvm")
+BACKENDS = ("qdq", "onnxruntime", "qoperator", "openvino", "qnn", "tflite", "circle")
+_CHOICES = {"backend": BACKENDS, "runtime": RUNTIMES, "kernels": BACKENDS[:2]}
 _ACCUMULATOR_BITS = range(16, 65)
 _KINDS = {key: kind for key, kind in typing.get_type_hints(Target).items() if key != "name"}
-KEYS = ("format_version", "extends", *_KINDS)
+KEYS = ("format_version", "extends", *_CHOICES, *_KINDS)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -75,8 +75,8 @@ def _check(key: str, value: Any) -> None:
     kind = _KINDS.get(key, str)
     if key == "fixed_grids":
         _check_fixed_grids(value)
-    elif key == "runtime" or typing.get_origin(kind) is Literal:
-        _check_choice(key, value, typing.get_args(kind) or RUNTIMES)
+    elif key in _CHOICES or typing.get_origin(kind) is Literal:
+        _check_choice(key, value, typing.get_args(kind) or _CHOICES[key])
     elif typing.get_origin(kind) is tuple:
         _check_list(key, value)
     elif kind is int and (type(value) is not int or value not in _ACCUMULATOR_BITS):

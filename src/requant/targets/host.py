@@ -1,7 +1,5 @@
 """Which ONNX Runtime target this machine is."""
 
-from __future__ import annotations
-
 import functools
 import platform
 

@@ -1,7 +1,5 @@
 """What a runtime or a chip can do with integers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,16 +9,15 @@ from requant.grid import STORAGES, Grid, Storage
 
 @dataclass(frozen=True)
 class Target:
-    """The defaults describe a target with no limits."""
+    """Limits alone: which back end and runtime they belong to is no business of a shared pass.
+
+    The defaults describe a target with no limits.
+    """
 
     name: str
     description: str = ""
     caveat: str = ""
     """What verification cannot show for this target. Every report repeats it."""
-    runtime: str = "onnxruntime-reference"
-    """Where results are verified."""
-    kernels: Literal["qdq", "onnxruntime"] = "qdq"
-    """Whether to write plain QDQ, or to shape the graph for ONNX Runtime's CPU kernels and optimizer."""
     complete: Literal["all", "paths", "layers", "none"] = "all"
     """Which tensors want a grid: all, those on integer paths between layers, those that put layers on integer
     kernels, or none but the inputs of layers."""
@@ -76,6 +73,10 @@ class Target:
     """Where a layer's kernel rounds a sum that lies halfway between two codes. ONNX rounds it to the even one."""
     rescaling: Literal["exact", "hexagon"] = "exact"
     """`hexagon`: 8-bit kernels drop the accumulator's low bits, and multiply the rest in half precision."""
+
+    @property
+    def unlimited(self) -> bool:
+        return self == Target(self.name, self.description, self.caveat)
 
     def symmetric(self, storage: Storage) -> bool:
         """Whether activations of this width must have their zero point in the middle of their codes."""

@@ -1,10 +1,8 @@
 """Check a compiled model against the model that it came from."""
 
-from __future__ import annotations
-
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +17,11 @@ from requant.runtimes.generate import generate_feeds
 from requant.runtimes.metrics import sqnr_db
 from requant.runtimes.samples import Samples
 from requant.runtimes.segments import can_cross
-from requant.runtimes.session import REFERENCE, Feed, Session, loader_for, remarks_on
+from requant.runtimes.session import Feed, Session, run_all
 from requant.runtimes.stepper import reference_session
-from requant.verification.regions import anchors_of, check_in
+from requant.verification.regions import anchors_of, changed_regions, check_regions
+from requant.verification.replay import Column
+from requant.verification.runtime import REFERENCE, Runtime
 
 MOST_SAMPLES = 4
 _SYMBOLIC_SIZES = (32, 224, 256, 1)
@@ -32,33 +32,50 @@ _SYMBOLIC_SIZES = (32, 224, 256, 1)
 class Baseline:
     """What a result is checked against.
 
-    A lossy rewrite makes another function, so where there were any, `before_loss` is checked against the
-    `original` and the result against `after_loss`. The loss itself shows in the end-to-end figures.
+    A lossy rewrite makes another function, so there are `checkpoints` before and after each run of them. The first is
+    checked against the `original`, each later "before" against the "after" that it came from, and the result against
+    the last. The loss itself shows in the end-to-end figures.
     """
 
     original: ir.Model
+    runtime: Runtime
     samples: Samples | None = None
-    before_loss: ir.Model | None = None
-    after_loss: ir.Model | None = None
+    checkpoints: Sequence[ir.Model] = ()
     exact: bool = False
 
     @property
     def intended(self) -> ir.Model:
         """The function that the result should compute, up to rounding."""
-        return self.original if self.after_loss is None else self.after_loss
+        return self.checkpoints[-1] if self.checkpoints else self.original
 
-    def start(self, runtime: str) -> tuple[Verification, list[Feed], list[list[Array]]]:
+    def verify(
+        self, check: Callable[[Verification, list[Feed], list[Column]], None], runtime: str = ""
+    ) -> Verification:
+        """Let `check` fill in the record, if the original runs."""
+        record, feeds, wants = self.start(runtime)
+        try:
+            if record.status != "skipped":
+                check(record, feeds, wants)
+        except RunError as error:
+            fail(record, f"the result does not run, though the input does. {error.message}")
+        return record
+
+    def start(self, runtime: str = "") -> tuple[Verification, list[Feed], list[list[Array]]]:
         """A record to fill in, the inputs, and the original's outputs by output. If the original cannot be
         run, the record says so and is final."""
-        record = Verification("passed", runtime, "generated" if self.samples is None else "samples")
+        record = Verification(
+            "passed", runtime or self.runtime.name, "generated" if self.samples is None else "samples"
+        )
         try:
             feeds, wants = run_reference(self.original, self.samples)
         except RunError as error:
             notes = [f"not verified, as the input does not run. {error.message}", *filter(None, [error.remedy])]
             return Verification("skipped", notes=notes), [], []
         record.sample_count = len(feeds)
-        if self.before_loss is not None:
-            add_regions(record, self.original, self.before_loss, feeds, REFERENCE)
+        for earlier, later in zip([self.original, *self.checkpoints[1::2]], self.checkpoints[::2], strict=False):
+            anchors = anchors_of(later, earlier)
+            changed = changed_regions(earlier, later, anchors)
+            add_checks(record, check_regions(earlier, later, anchors, feeds, REFERENCE, only=changed))
         return record, feeds, wants
 
 
@@ -87,24 +104,14 @@ def run_on_some_inputs(
     raise RunError(f"{errors[0].message} (on generated inputs)", "give real inputs with `--samples`")
 
 
-def run_all(session: Session, feeds: Sequence[Feed]) -> list[list[Array]]:
-    """Outputs for each feed, by output."""
-    return [list(column) for column in zip(*map(session, feeds), strict=True)]
-
-
-def verify_onnx(baseline: Baseline, result: ir.Model, runtime: str) -> Verification:
-    record, feeds, wants = baseline.start(runtime)
-    if record.status == "skipped":
-        return record
-    try:
-        add_regions(record, baseline.intended, result, feeds, runtime)
-        add_outputs(record, baseline.original, wants, run_all(loader_for(runtime)(result), feeds))
-        record.notes += remarks_on(result, runtime)
-        if baseline.exact:
-            _require_same_bits(record, wants, run_all(reference_session(result), feeds))
-    except RunError as error:
-        fail(record, f"the result does not run, though the input does. {error.message}")
-    return record
+def check_onnx(
+    baseline: Baseline, result: ir.Model, record: Verification, feeds: list[Feed], wants: list[Column]
+) -> None:
+    add_regions(record, baseline.intended, result, feeds, baseline.runtime)
+    add_outputs(record, baseline.original, wants, run_all(baseline.runtime.load(result), feeds))
+    record.notes += baseline.runtime.remarks(result)
+    if baseline.exact:
+        _require_same_bits(record, wants, run_all(reference_session(result), feeds))
 
 
 def fail(record: Verification, reason: str) -> None:
@@ -112,9 +119,14 @@ def fail(record: Verification, reason: str) -> None:
     record.status, record.failure = "failed", record.failure or reason
 
 
-def add_regions(record: Verification, reference: ir.Model, result: ir.Model, feeds: list[Feed], runtime: str) -> None:
+def add_regions(
+    record: Verification, reference: ir.Model, result: ir.Model, feeds: list[Feed], runtime: Runtime
+) -> None:
     anchors = anchors_of(result, reference)
-    checks = check_in(runtime, reference, result, anchors, feeds, whole_pairs=runtime == "openvino")
+    add_checks(record, check_regions(reference, result, anchors, feeds, runtime, whole_pairs=runtime.needs_whole_pairs))
+
+
+def add_checks(record: Verification, checks: list[RegionCheck]) -> None:
     record.regions += checks
     if wrong := next((check for check in checks if not check.passed), None):
         fail(record, describe(wrong))

@@ -163,10 +163,10 @@ def test_tuning_keeps_an_alternative_only_if_it_is_faster(monkeypatch, ratio, ta
 
 
 def test_tuning_drops_an_alternative_that_does_not_verify(monkeypatch):
-    from requant.backends.onnxruntime import gates
+    from requant.backends.onnxruntime import linear_maps
 
-    right = gates.line_operands
-    monkeypatch.setattr(gates, "line_operands", lambda edit, x, slope, offset, y: right(edit, x, slope, 0.0, y))
+    right = linear_maps.line_operands
+    monkeypatch.setattr(linear_maps, "line_operands", lambda edit, x, slope, offset, y: right(edit, x, slope, 0.0, y))
     monkeypatch.setattr(tuning, "time_interleaved", lambda sessions, feed, seconds: [[0.5], [1.0]])
     assert "integer-gate" not in rewrites(optimized(TUNABLE, tune=True)[1])
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 from graphs import codes, finding_codes, graph, grid, largest_error, ops, optimized, rewrites, run
 
-from requant.runtimes.session import loader_for
+from requant.backends import find_runtime
 
 IMAGES = codes(4, 1, 8, 12, 12, low=-128, high=127).astype(np.float32) / 16
 SAMPLES = {"x": IMAGES}
@@ -41,7 +41,7 @@ def npu_errors(model, result):
     pytest.importorskip("onnxruntime_qnn")
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
     inputs = [{"x": np.resize(image, shape)} for image in IMAGES]
-    session = loader_for("qnn")(ir.from_proto(result))
+    session = find_runtime("qnn").load(ir.from_proto(result))
     return 16 * (np.array([session(feed) for feed in inputs]) - np.array(run(model, inputs)))
 
 

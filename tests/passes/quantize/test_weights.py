@@ -8,8 +8,8 @@ from graphs import codes, feeds, floats, graph, grid, largest_error, optimized, 
 from structure import Structure, exactly
 
 import requant.pipeline
+from requant.backends import load_backend
 from requant.runtimes.metrics import sqnr_db
-from requant.targets import load_target
 
 LAYERS = {
     "conv": ("1,4,5,5", "Conv(p, w)", (6, 4, 3, 3), 0),
@@ -40,8 +40,13 @@ def decibels(model, result):
 @pytest.fixture
 def target(monkeypatch):
     """Makes `generic` a target with these limits."""
-    generic = load_target("generic")
-    return lambda **limits: monkeypatch.setattr(requant.pipeline, "load_target", lambda _: replace(generic, **limits))
+    generic = load_backend("generic")
+
+    def limit(**limits):
+        backend = replace(generic, target=replace(generic.target, **limits))
+        monkeypatch.setattr(requant.pipeline, "load_backend", lambda _: backend)
+
+    return limit
 
 
 @pytest.mark.parametrize("kind", LAYERS)

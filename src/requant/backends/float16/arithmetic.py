@@ -4,12 +4,12 @@ ONNX Runtime computes a run of float16 ops in float32 and rounds only at its end
 op is wrapped in Casts of its own, so that every tensor is rounded, as it is on a device.
 """
 
-from __future__ import annotations
+from functools import partial
 
 import onnx_ir as ir
 
-from requant.graph.editor import Edit
-from requant.graph.nodes import bodies, name_of, nodes_of, op_of
+from requant.graph.edit import Edit
+from requant.graph.nodes import bodies, is_float, name_of, nodes_of, op_of
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
@@ -26,24 +26,16 @@ def rounding_every_op(model: ir.Model) -> ir.Model:
             continue
         for index, value in enumerate(node.inputs):
             if _is_half(value):
-                node.replace_input_with(index, edit.add("Cast", [value], {"to": _FLOAT}, before=node, dtype=_FLOAT))
+                node.replace_input_with(index, edit.at(node).Cast(value, to=_FLOAT))
         for value in filter(_is_half, node.outputs):
             _round(edit, value)
     return copy
 
 
-def _is_half(value: ir.Value | None) -> bool:
-    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == _HALF
+_is_half = partial(is_float, types=[_HALF])
 
 
 def _round(edit: Edit, value: ir.Value) -> None:
-    name, uses, graph = name_of(value), value.uses(), value.graph
+    name = name_of(value)
     value.name, value.type = edit.names.value(f"{name}_unrounded"), ir.TensorType(_FLOAT)
-    rounded = edit.add("Cast", [value], {"to": _HALF}, like=value, dtype=_HALF)
-    rounded.name = name
-    for reader, index in uses:
-        reader.replace_input_with(index, rounded)
-    if graph is not None and value.is_graph_output():
-        for position, output in enumerate(graph.outputs):
-            if output is value:
-                graph.outputs[position] = rounded
+    edit.interpose(value, edit.at().Cast(value, like=value, to=_HALF)).name = name

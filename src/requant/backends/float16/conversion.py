@@ -1,21 +1,21 @@
 """Carry out a plan: give each node its inputs in the type and at the exponent that it asks for."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.float16.analysis.extents import Extents
+from requant.backends.float16.analysis.extents import SMALLEST, SMALLEST_NORMAL, Extents
 from requant.backends.float16.analysis.ops import is_float32
 from requant.backends.float16.analysis.types import takes_float16
-from requant.backends.float16.constants import rescaled_constant, rescaled_grid
-from requant.backends.float16.plan import Plan, Step
+from requant.backends.float16.planner import Plan, Step
 from requant.backends.float16.verification import Counterpart
-from requant.graph.constants import is_constant
-from requant.graph.editor import Edit
-from requant.graph.nodes import DEQUANTIZE, LIFTED, PAIR, QUANTIZE, attribute, name_of, node_grid, op_of, operand
+from requant.graph.constants import Stored, as_tensor, computed, is_constant, read, shape_of, stored_of
+from requant.graph.edit import Edit
+from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
+from requant.graph.nodes import LIFTED, attribute, name_of, op_of, operand
 from requant.graph.opset import opset_of
+from requant.grid import Array, Grid
 from requant.ops import Scaling, rule_of
+from requant.options import FLOAT16_MAX
 
 _LONGEST_SHIFT = 14
 """2^14 and 2^-14 are both normal float16 numbers."""
@@ -119,13 +119,53 @@ class _Converter:
 
     def _cast(self, value: ir.Value, to: ir.DataType) -> ir.Value:
         hint = f"{value.name}_{'half' if to == _HALF else 'float'}"
-        return self._edit.add("Cast", [value], {"to": to}, like=value, dtype=to, hint=hint)
+        return self._edit.at().Cast(value, name=hint, like=value, to=to)
 
     def _times(self, value: ir.Value, shift: int) -> ir.Value:
         half = value.dtype == _HALF
         while shift:
             part = max(min(shift, _LONGEST_SHIFT), -_LONGEST_SHIFT) if half else shift
-            factor = self._edit.constant(np.array(2.0**part, np.float16 if half else np.float32), f"two_to_{part}")
-            value = self._edit.add("Mul", [value, factor], like=value, hint=f"{value.name}_rescaled")
+            value = self._edit.at().Mul(value, 2.0**part, like=value)
             shift -= part
         return value
+
+
+def rescaled_constant(edit: Edit, constant: ir.Value, reader: ir.Node, half: bool, exponent: int) -> ir.Value:
+    """A constant as one reader needs it. The original is never changed, as others may read it too."""
+    stored, hint = stored_of(constant), f"{name_of(constant)}_{'half' if half else 'scaled'}"
+    if stored is None or (half and stored.grid.storage.bits > 8 and len(stored.shape) < 2):  # biases and scalars
+        tensor = as_tensor(constant)
+        assert tensor is not None
+        dtype = np.float16 if half else np.float32
+        return edit.constant(
+            _shared(computed(lambda: _scaled(read(tensor), half, exponent), dtype, shape_of(tensor))), hint
+        )
+    narrow = rescaled_grid(stored.grid, half, exponent)
+    scales = np.abs(narrow.scale.astype(np.float64))
+    if not half or (narrow.storage.bits <= 8 and scales.min() >= SMALLEST_NORMAL and scales.max() <= FLOAT16_MAX):
+        return edit.stored(Stored(stored.tensor, narrow), reader, hint)
+    # Scales that span too much, and 16-bit codes and zero points, stay exact in float32. Runtimes fold the Cast.
+    wide = edit.stored(Stored(stored.tensor, rescaled_grid(stored.grid, False, exponent)), reader, f"{hint}_wide")
+    to = ir.DataType.FLOAT16
+    return edit.at(reader).Cast(wide, name=hint, like=wide, to=to)
+
+
+def rescaled_grid(grid: Grid, half: bool, exponent: int) -> Grid:
+    with np.errstate(over="ignore"):
+        scale = np.ldexp(grid.scale, -exponent).astype(np.float16 if half else np.float32)
+    return Grid.of(grid.storage, scale, grid.zero_point, grid.axis, grid.block_size, (grid.qmin, grid.qmax))
+
+
+def _shared(tensor: ir.TensorProtocol) -> ir.TensorProtocol | Array:
+    """Equal scalars share an initializer if they are given as arrays."""
+    return read(tensor) if tensor.size == 1 else tensor
+
+
+def _scaled(array: Array, half: bool, exponent: int) -> Array:
+    with np.errstate(over="ignore"):
+        scaled = np.ldexp(array, -exponent)
+    if not half:
+        return np.asarray(scaled)
+    # Only a limit that is never reached can be too large here, and only an epsilon must not vanish.
+    scaled = np.where(np.isfinite(array), scaled.clip(-FLOAT16_MAX, FLOAT16_MAX), array)
+    return np.maximum(scaled, SMALLEST) if array.size == 1 and array.item() > 0 else scaled

@@ -1,15 +1,14 @@
 """Tell where factors begin, what stays in float32 and why, and what had to be taken on trust."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.ops import is_float32
-from requant.backends.float16.plan import Plan
+from requant.backends.float16.planner import Plan
 from requant.backends.float16.windows import Windows
-from requant.graph.nodes import DEQUANTIZE, QUANTIZE, name_of, op_of
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE
+from requant.graph.nodes import connected, name_of, op_of
 from requant.passes.job import Job
 from requant.record import Finding
 
@@ -40,13 +39,6 @@ def report_plan(job: Job, plan: Plan, windows: Windows) -> None:
 def _islands(plan: Plan) -> Iterator[list[ir.Node]]:
     """Connected float32 nodes, in running order. Integer inputs and outputs are no islands."""
     order = {node: at for at, (node, step) in enumerate(plan.items()) if step.reason}
-    left = {node for node in order if op_of(node) not in (QUANTIZE, DEQUANTIZE)}
-    for start in order:
-        if start in left:
-            left.remove(start)
-            island = [start]
-            for node in island:
-                near = [other for other in (*node.predecessors(), *node.successors()) if other in left]
-                island += dict.fromkeys(near)
-                left.difference_update(near)
-            yield sorted(island, key=order.__getitem__)
+    nodes = [node for node in order if op_of(node) not in (QUANTIZE, DEQUANTIZE)]
+    for island in connected(nodes, lambda node: (*node.predecessors(), *node.successors())):
+        yield sorted(island, key=order.__getitem__)

@@ -1,17 +1,14 @@
 """Bring the argument of a function that no factor can cross into range, without changing its result."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.ops import is_float32
 from requant.backends.float16.windows import Windows
 from requant.graph.constants import is_constant
-from requant.graph.nodes import PAIR, QUANTIZE, attribute, node_grid, nodes_of, op_of, operand
-from requant.graph.opset import opset_of
+from requant.graph.lifted import PAIR, QUANTIZE, node_grid
+from requant.graph.nodes import attribute, nodes_of, op_of, operand
 from requant.passes.job import Job
 
 _FLAT = 32.0
@@ -38,13 +35,8 @@ def guard_arguments(job: Job, windows: Windows) -> None:
 def _below_largest(job: Job, windows: Windows, softmax: ir.Node) -> ir.Value:
     """Softmax is not scale-invariant, but it does ignore an offset."""
     edit, logits = job.editor.exact("subtract-largest-logit", softmax), operand(softmax)
-    axes = [attribute(softmax, "axis", -1)]
-    if opset_of(job.model) >= 18:
-        inputs, attributes = [logits, edit.constant(np.array(axes, np.int64), "axes")], {}
-    else:
-        inputs, attributes = [logits], {"axes": axes}
-    largest = edit.add("ReduceMax", inputs, attributes, before=softmax, dtype=logits.dtype)
-    below = edit.add("Sub", [logits, largest], before=softmax, like=logits)
+    largest = edit.at(softmax).reduce_max(logits, [attribute(softmax, "axis", -1)])
+    below = edit.at(softmax).Sub(logits, largest, like=logits)
     extent = windows.extents[logits]
     windows.extents[largest], windows.extents[below] = extent, replace(extent, top=2 * extent.top, saturates=True)
     return below
@@ -53,8 +45,7 @@ def _below_largest(job: Job, windows: Windows, softmax: ir.Node) -> ir.Value:
 def _clamp(job: Job, windows: Windows, node: ir.Node, source: ir.Value, low: float, high: float) -> None:
     edit = job.editor.lossy("clamp-argument", node, f"to {low:g}..{high:g}", allow="")
     assert edit is not None
-    limits = [edit.constant(np.float32(limit), "limit") for limit in (low, high)]
-    clamped = edit.add("Clip", [source, *limits], before=node, like=source)
+    clamped = edit.at(node).Clip(source, low, high, like=source)
     edit.set_input(node, 0, clamped)
     top, extent = max(-low, high), windows.extents[source]
     resolution = min(extent.resolution, top * 2.0**-16)

@@ -1,7 +1,5 @@
 """Give attention masks a fill that float16 can hold, and add to."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -12,8 +10,8 @@ from requant.backends.float16.analysis.masks import MASKING, Mask, masks_of
 from requant.backends.float16.analysis.ops import STRIPPED, is_float32
 from requant.backends.float16.analysis.weights import Weights
 from requant.backends.float16.peaks import measure
-from requant.graph.constants import computed, is_constant, read, shape_of, stored_of, tensor_of, values_of
-from requant.graph.editor import Edit
+from requant.graph.constants import as_tensor, computed, is_constant, read, shape_of, stored_of, values_of
+from requant.graph.edit import Edit
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, rank
 from requant.passes.job import Job
 
@@ -68,8 +66,7 @@ def _fill(job: Job, masks: list[Mask], changed: set[ir.Value], weights: Weights)
 
 
 def _refilled(edit: Edit, constant: ir.Value, fill: float) -> ir.Value:
-    stored = stored_of(constant)
-    tensor = tensor_of(constant) if stored is None else stored.as_floats()
+    tensor = as_tensor(constant)
     assert tensor is not None
     shrunk = computed(lambda: np.maximum(read(tensor), np.float32(fill)), np.float32, shape_of(tensor))
     return edit.constant(shrunk, f"{name_of(constant)}_shrunk")
@@ -88,5 +85,4 @@ def _may_hide_a_row(mask: Mask, softmax: ir.Node) -> bool:
 def _level(edit: Edit, softmax: ir.Node, fill: float) -> None:
     """The lowest float32 swallows the logits, so a row that is masked throughout gets equal weights. Keep that."""
     logits = operand(softmax)
-    floor = edit.constant(np.float32(fill / 2), "mask_floor")
-    edit.set_input(softmax, 0, edit.add("Clip", [logits, floor], before=softmax, like=logits))
+    edit.set_input(softmax, 0, edit.at(softmax).Clip(logits, fill / 2, like=logits))

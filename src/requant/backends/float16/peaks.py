@@ -1,7 +1,5 @@
 """Measure how large and how small tensors get on the user's samples."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -7,23 +7,21 @@ another exponent than it gets. The work here is to need few such Muls, by lettin
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.extents import SMALLEST_NORMAL
-from requant.backends.float16.analysis.norms import SpelledNorm
-from requant.backends.float16.analysis.ops import is_float32, linear_inputs, power_of, scaling_of
-from requant.backends.float16.analysis.types import DISCONTINUOUS, float32_nodes
-from requant.backends.float16.groups import Groups
-from requant.backends.float16.plan import Plan, Step
-from requant.backends.float16.windows import FARTHEST, Window, Windows
+from requant.backends.float16.analysis.ops import is_float32, linear_inputs, scaling_of
+from requant.backends.float16.analysis.types import float32_nodes
+from requant.backends.float16.windows import FARTHEST, Groups, Window, Windows
 from requant.graph.constants import is_constant
-from requant.graph.nodes import DEQUANTIZE, QUANTIZE, node_grid, nodes_of, op_of, operand
-from requant.ops import Kind, Scaling, rule_of
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
+from requant.graph.nodes import SIZE_OPS, nodes_of, op_of, operand
+from requant.ops import Kind, Scaling, Trait, has_trait, rule_of
 from requant.ops.layers import LAYER_OPS
+from requant.ops.patterns import SpelledNorm, power_of
 
-_ANY_EXPONENT = frozenset("ArgMax ArgMin Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Shape Size".split())
-"""These give the same if all their inputs carry one factor."""
 _UNSCALED = Window(0, 0)
 Factors = list[tuple[int, float]]
 """A node's inputs by index, each with the power to which the result depends on it."""
@@ -61,7 +59,7 @@ class Planner:
 
     def _is_wide(self, node: ir.Node) -> bool:
         """Layers stay in float16 whatever they hold."""
-        if node not in self._wide and op_of(node) not in (*LAYER_OPS, "Shape", "Size"):
+        if node not in self._wide and op_of(node) not in (*LAYER_OPS, *SIZE_OPS):
             unfit = next((value for value in _tensors(node) if self._windows[value].empty), None)
             if unfit is not None:
                 extent = self._windows.extents[unfit]
@@ -110,10 +108,14 @@ class Planner:
             return Step(False, reason=self._wide[node])
         reals = [value for value in node.inputs if value is not None and is_float32(value) and not is_constant(value)]
         # Until a value has been rounded, there is nothing to gain by rounding it for an op that only compares.
-        compares = op in DISCONTINUOUS or op in ("Clip", "Identity", "Sin", "Cos") or not is_float32(node.outputs[0])
-        if compares and reals and not any(value in self._exponents for value in reals):
+        compares = has_trait(node, Trait.DISCONTINUOUS) or op in ("Clip", "Identity", "Sin", "Cos")
+        if (
+            (compares or not is_float32(node.outputs[0]))
+            and reals
+            and not any(value in self._exponents for value in reals)
+        ):
             return Step(False)
-        if op in _ANY_EXPONENT:
+        if has_trait(node, Trait.COMPARES):
             return self._comparison(node, reals)
         if unfit := [value for value in _unscaled(node) if not self._fits_unscaled(value)]:
             extent = self._windows.extents[unfit[0]]
@@ -245,7 +247,12 @@ def _factors(node: ir.Node) -> Factors:
 def _unscaled(node: ir.Node) -> list[ir.Value]:
     """The float inputs and outputs of a node that can carry no factor."""
     scaling = scaling_of(node)
-    if _factors(node) or scaling == Scaling.INVARIANT or op_of(node) in (*_ANY_EXPONENT, QUANTIZE, DEQUANTIZE):
+    if (
+        _factors(node)
+        or scaling == Scaling.INVARIANT
+        or has_trait(node, Trait.COMPARES)
+        or op_of(node) in (QUANTIZE, DEQUANTIZE)
+    ):
         return []
     values = [*node.inputs, *node.outputs]
     if scaling == Scaling.LINEAR:
@@ -270,3 +277,18 @@ def _shifted(exponents: dict[int, int], factors: Factors, index: int, window: Wi
     if window.holds(current) and cost(current) == (False, 0, 0):
         return current
     return min(range(window.low, window.high + 1), key=cost, default=window.low)
+
+
+@dataclass(frozen=True)
+class Step:
+    """How one node runs."""
+
+    half: bool
+    inputs: dict[int, int] = field(default_factory=dict)
+    """The exponent at which it reads each float input; 0 for those not listed."""
+    output: int = 0
+    reason: str = ""
+    """Why it is not in float16. Empty where its inputs are float32 anyway, so that it adds no Cast."""
+
+
+Plan = dict[ir.Node, Step]

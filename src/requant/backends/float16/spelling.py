@@ -1,7 +1,5 @@
 """Spell a few ops so that their numbers are plain constants, which a factor can then reach."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
@@ -23,12 +21,11 @@ def respell(job: Job) -> None:
         elif op_of(node) == "ConstantOfShape":
             given = attribute(node, "value")
             fill = edit.constant(np.float32(0) if given is None else read(given).reshape(()), "fill")
-            edit.rebuild(node, edit.add("Expand", [fill, operand(node)], before=node, like=result))
+            edit.rebuild(node, edit.at(node).Expand(fill, operand(node), like=result))
         elif is_float32(operand(node)):
             edit.replace(result, operand(node))
         elif op_of(node) == "CastLike":
-            to = {"to": ir.DataType.FLOAT}
-            edit.rebuild(node, edit.add("Cast", [operand(node)], to, before=node, like=result))
+            edit.rebuild(node, edit.at(node).Cast(operand(node), like=result, to=ir.DataType.FLOAT))
 
 
 def _batch_norm(job: Job, node: ir.Node) -> None:
@@ -42,5 +39,5 @@ def _batch_norm(job: Job, node: ir.Node) -> None:
         edit.constant(part.astype(np.float32).reshape([-1] + [1] * (count - 2)), f"{name_of(result)}_{hint}")
         for part, hint in ((affine.factor, "gain"), (affine.offset, "offset"))
     )
-    scaled = edit.add("Mul", [operand(node), gain], before=node, like=result)
-    edit.rebuild(node, edit.add("Add", [scaled, offset], before=node, like=result))
+    scaled = edit.at(node).Mul(operand(node), gain, like=result)
+    edit.rebuild(node, edit.at(node).Add(scaled, offset, like=result))

@@ -1,15 +1,14 @@
 """Take out the 16-bit pairs. A pair rounds and clamps, and the clamp stays unless it is proved idle."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.bounds import Bounds
 from requant.backends.float16.analysis.ops import STRIPPED
 from requant.backends.float16.analysis.weights import Weights
-from requant.graph.editor import Edit
-from requant.graph.nodes import PAIR, dims, name_of, node_grid, nodes_of, operand, produced_by, sole_reader
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import dims, nodes_of, operand, produced_by, sole_reader
 from requant.grid import Array, Grid, Interval
 from requant.passes.job import Job
 
@@ -55,15 +54,13 @@ def _needed(limits: tuple[Array, Array], span: Interval, step: float) -> tuple[A
 def _clamp(edit: Edit, pair: ir.Node, low: Array | None, high: Array | None) -> ir.Value:
     source, result = operand(pair), pair.outputs[0]
     if low is None and high is None:
-        return edit.add("Identity", [source], before=pair, like=result)
+        return edit.at(pair).Identity(source, like=result)
     if not node_grid(pair).per_tensor:
         for op, limit in (("Max", low), ("Min", high)):
             if limit is not None:
-                constant = edit.constant(limit, f"{name_of(result)}_limit")
-                source = edit.add(op, [source, constant], before=pair, like=result)
+                source = edit.at(pair)[op](source, limit, like=result)
         return source
     relu = produced_by(source, "Relu")
     if relu is not None and sole_reader(source) is pair and low is None and high is not None and high >= 0:
         source, low = operand(relu), np.zeros_like(high)
-    limits = [None if limit is None else edit.constant(limit, f"{name_of(result)}_limit") for limit in (low, high)]
-    return edit.add("Clip", [source, *limits[: 1 if high is None else 2]], before=pair, like=result)
+    return edit.at(pair).Clip(source, *([low] if high is None else [low, high]), like=result)

@@ -4,42 +4,41 @@ The pairs' own noise hides small errors, so there are two links. The model witho
 float32, is checked against the reference; and the result against that stripped model, node by node.
 """
 
-from __future__ import annotations
-
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.extents import Extent
-from requant.backends.float16.analysis.ops import STRIPPED
-from requant.backends.float16.analysis.types import DISCONTINUOUS
+from requant.backends.float16.analysis.ops import STRIPPED, is_float32
 from requant.backends.float16.arithmetic import rounding_every_op
-from requant.errors import RunError
 from requant.graph.constants import array_of, is_constant
+from requant.graph.lifted import PAIR, node_grid
 from requant.graph.lower import lowered_copy
 from requant.graph.names import values_by_name
-from requant.graph.nodes import PAIR, is_float, name_of, node_grid, nodes_of, op_of
+from requant.graph.nodes import SIZE_OPS, is_float, name_of, needs, nodes_of, op_of, producer_of
 from requant.grid import Array, Grid
+from requant.ops import Trait, ops_with
+from requant.ops.qoperators import QUANTIZERS
 from requant.record import RegionCheck, Verification
-from requant.runtimes.metrics import differences, sqnr_db
-from requant.runtimes.segments import can_cross, needs
-from requant.runtimes.session import REFERENCE, Feed, loader_for
+from requant.runtimes.metrics import sqnr_db
+from requant.runtimes.ort import load_reference
+from requant.runtimes.segments import can_cross
+from requant.runtimes.session import Feed, run_all
 from requant.runtimes.stepper import Stepper
-from requant.verification.baseline import Baseline, add_outputs, describe, fail, run_all
-from requant.verification.replay import Replayed, replay
+from requant.verification.baseline import Baseline, add_checks, add_outputs, fail
+from requant.verification.replay import Anchor, Column, judge, replay_onnx
+from requant.verification.runtime import Tolerance
 
-_NODE_DB = 40.0
-"""One rounding to float16 gives over 66 dB, and a wrong power of two at most 6."""
+_TOLERANCE = Tolerance(steps=1.5, float_db=40.0)
+"""A flipped code, and the rounding of the scale or the step by which an idle clamp may be passed. One rounding to
+float16 gives over 66 dB, and a wrong power of two at most 6."""
 _FEW_ELEMENTS, _FEW_ELEMENTS_DB = 16, 20.0
 """A handful of sums may all cancel by chance."""
 _ORDINARY = 2.0**-10
 _POOR_DB, _LOST_DB = 30.0, 10.0
-_DECISIONS = "ArgMax ArgMin DynamicQuantizeLinear Hardmax NonMaxSuppression QuantizeLinear TopK".split()
-_STEPS = 1.5
-"""A flipped code, and the rounding of the scale or the step by which an idle clamp may be passed."""
 
 
 @dataclass(frozen=True)
@@ -58,25 +57,33 @@ class Conversion:
     counterparts: Mapping[str, Counterpart]
 
 
-def verify_float16(baseline: Baseline, conversion: Conversion, result: ir.Model) -> Verification:
-    record, feeds, wants = baseline.start("float16 arithmetic")
-    if record.status == "skipped":
-        return record
+@dataclass(frozen=True)
+class _Rescaled(Anchor):
+    exponent: int = 0
+
+    def fed(self, array: Array) -> Array:
+        return array if self.real is None else np.asarray(np.ldexp(array.astype(self.real), self.exponent))
+
+
+def check_float16(
+    baseline: Baseline,
+    conversion: Conversion,
+    result: ir.Model,
+    record: Verification,
+    feeds: list[Feed],
+    wants: list[Column],
+) -> None:
     stripped, device = lowered_copy(conversion.stripped), rounding_every_op(result)
     grids = _grids(conversion.stripped)
-    try:
-        loader_for(REFERENCE)(result)  # only loading shows whether the types of operands agree
-        outputs, overflows = _run(result, device, feeds)
-        harmless = {part.name for part in conversion.counterparts.values() if part.extent.saturates}
-        harmless = {name for name, makes_nan in overflows.items() if name in harmless and not makes_nan}
-        checks = _check_nodes(device, stripped, conversion.counterparts, grids, harmless, feeds)
-        _judge(record, result, conversion, checks, [name for name in overflows if name not in harmless])
-        _check_stripping(record, baseline.original, stripped, grids, feeds)
-        add_outputs(record, baseline.original, wants, outputs)
-        _add_drift(record, result, run_all(loader_for(REFERENCE)(stripped), feeds), outputs)
-    except RunError as error:
-        fail(record, f"the result does not run, though the input does. {error.message}")
-    return record
+    load_reference(result)  # only loading shows whether the types of operands agree
+    outputs, overflows = _run(result, device, feeds)
+    harmless = {part.name for part in conversion.counterparts.values() if part.extent.saturates}
+    harmless = {name for name, makes_nan in overflows.items() if name in harmless and not makes_nan}
+    checks = _check_nodes(device, stripped, conversion.counterparts, grids, harmless, feeds)
+    _judge(record, result, conversion, checks, [name for name in overflows if name not in harmless])
+    _check_stripping(record, baseline.original, stripped, grids, feeds)
+    add_outputs(record, baseline.original, wants, outputs)
+    _add_drift(record, result, run_all(load_reference(stripped), feeds), outputs)
 
 
 def _grids(stripped: ir.Model) -> dict[str, Grid]:
@@ -95,7 +102,7 @@ def _run(result: ir.Model, device: ir.Model, feeds: list[Feed]) -> tuple[list[li
         else:
             watched += [(node, value) for value in node.outputs if is_float(value) and value.name and can_cross(value)]
     names = [name_of(value) for value in (*(value for _, value in watched), *result.graph.outputs)]
-    stepper = Stepper(device, loader_for(REFERENCE), feeds, names)
+    stepper = Stepper(device, load_reference, feeds, names)
     spoiled: set[ir.Value] = set()
     origins = {}
     for node, value in watched:
@@ -130,7 +137,7 @@ def _check_nodes(
     decisions = {name for name, value in theirs.items() if name in ours and _decides(value)}
     cuts |= {name: (name, 0) for name in sorted(decisions)}
     checks = []
-    for tensor in replay(device, stripped, cuts, feeds):
+    for tensor in _replay(device, stripped, cuts, feeds):
         name = name_of(tensor.value)
         if name in grids and grids[name].storage.bits <= 8:
             checks.append(_in_steps(tensor, grids[name]))
@@ -139,6 +146,58 @@ def _check_nodes(
         elif op_of(tensor.value.producer()) == "QuantizeLinear":
             checks.append(_in_steps(tensor, None))
     return checks
+
+
+class _Replayed(NamedTuple):
+    value: ir.Value
+    wants: Column
+    gots: Column
+    """The leader's tensor, at its true size."""
+    operands: list[Array]
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return name_of(self.value), name_of(node := producer_of(self.value)), node.op_type
+
+
+def _replay(
+    leader: ir.Model, follower: ir.Model, cuts: Mapping[str, tuple[str, int]], feeds: list[Feed]
+) -> Iterator[_Replayed]:
+    """`cuts` maps tensors of the follower to those of the leader, each with the exponent that it carries."""
+    values = values_by_name(follower)
+    anchors = {
+        values[name]: _Rescaled(
+            source, real=np.dtype(np.float32) if is_float32(values[name]) else None, exponent=exponent
+        )
+        for name, (source, exponent) in cuts.items()
+    }
+    for value, led, computed, read in replay_onnx(leader, feeds, follower, load_reference, anchors, anchors):
+        operands = [array for source in needs(producer_of(value)) for array in read.get(source, ())]
+        yield _Replayed(value, computed, [anchors[value].fed(array) for array in led], operands)
+
+
+def _in_steps(tensor: _Replayed, grid: Grid | None) -> RegionCheck:
+    sides = tensor.wants, tensor.gots
+    if grid is not None and [a.shape for a in tensor.wants] == [a.shape for a in tensor.gots]:
+        wants, gots = (
+            [a / np.abs(grid.spread(grid.scale.astype(np.float64), a.shape)) for a in side] for side in sides
+        )
+        sides = wants, gots
+    return judge(tensor.place, *sides, _TOLERANCE, in_steps=True)
+
+
+def _in_decibels(tensor: _Replayed, extent: Extent) -> RegionCheck:
+    # These inputs may leave the tensor far smaller than it was made for, or make a difference cancel.
+    slack = extent.resolution if extent.source in ("grid", "weights", "samples") else 0.0
+    if op_of(tensor.value.producer()) in ("Add", "Sub", "Sum"):
+        slack = max([slack, *(float(np.abs(array).max(initial=0)) * 2.0**-10 for array in tensor.operands)])
+    count = sum(array.size for array in tensor.gots)
+    floor = _FEW_ELEMENTS_DB if count <= _FEW_ELEMENTS else _TOLERANCE.float_db
+    check = judge(tensor.place, tensor.wants, tensor.gots, Tolerance(float_db=floor, slack=slack), in_steps=False)
+    # A factor may send a good part of the tensor to zero. A few huge elements would hide that in decibels.
+    pairs = zip(tensor.wants, tensor.gots, strict=True) if check.passed else ()
+    lost = sum(np.count_nonzero((got == 0) & (np.abs(want) >= _ORDINARY)) for want, got in pairs)
+    return check if lost <= max(_FEW_ELEMENTS, count) / 4 else replace(check, passed=False)
 
 
 def _made_in(model: ir.Model) -> dict[str, ir.Value]:
@@ -150,51 +209,12 @@ def _decides(value: ir.Value) -> bool:
     if node is None or value.type is None or is_float(value) or not can_cross(value):
         return False
     undone = not value.is_graph_output() and all(n.op_type in ("Clip", "DequantizeLinear") for n in value.consumers())
-    return any(map(is_float, node.inputs)) and not undone and node.op_type not in ("Shape", "Size")
-
-
-def _in_steps(tensor: Replayed, grid: Grid | None) -> RegionCheck:
-    steps = 0.0
-    for want, got in zip(tensor.replayed, tensor.led, strict=True):
-        step = 1.0 if grid is None else np.abs(grid.spread(grid.scale.astype(np.float64), want.shape))
-        errors = differences(want, got) / step if want.shape == got.shape else np.array(math.inf)
-        steps = max(steps, float(np.nan_to_num(errors, posinf=math.inf).max(initial=0)))
-    return _check(tensor, steps <= _STEPS, round(steps, 2), _STEPS)
-
-
-def _in_decibels(tensor: Replayed, extent: Extent) -> RegionCheck:
-    if _vanished(tensor):
-        return _check(tensor, False)
-    few = sum(array.size for array in tensor.led) <= _FEW_ELEMENTS
-    if sqnr_db(tensor.replayed, tensor.led) >= (_FEW_ELEMENTS_DB if few else _NODE_DB):
-        return _check(tensor, True)
-    # These inputs may leave the tensor far smaller than it was made for, or make a difference cancel.
-    harmless = extent.resolution if extent.source in ("grid", "weights", "samples") else 0.0
-    if op_of(tensor.value.producer()) in ("Add", "Sub", "Sum"):
-        harmless = max(harmless, tensor.largest_operand * 2.0**-10)
-    pairs = zip(tensor.replayed, tensor.led, strict=True)
-    errors = [differences(want, got).max(initial=0) if want.shape == got.shape else math.inf for want, got in pairs]
-    return _check(tensor, math.isfinite(max(errors)) and max(errors) <= harmless < math.inf)
-
-
-def _vanished(tensor: Replayed) -> bool:
-    """Whether a factor sent a good part of the tensor to zero. A few huge elements would hide that in decibels."""
-    pairs = [(want, got) for want, got in zip(tensor.replayed, tensor.led, strict=True) if want.shape == got.shape]
-    lost = sum(np.count_nonzero((got == 0) & (np.abs(want) >= _ORDINARY)) for want, got in pairs)
-    return bool(lost > max(_FEW_ELEMENTS / 4, sum(want.size for want, _ in pairs) / 4))
-
-
-def _check(tensor: Replayed, passed: bool, steps: float | None = None, limit: float | None = None) -> RegionCheck:
-    node = tensor.value.producer()
-    assert node is not None
-    decibels = sqnr_db(tensor.replayed, tensor.led)
-    return RegionCheck(name_of(tensor.value), name_of(node), node.op_type, bool(passed), decibels, steps, limit)
+    return any(map(is_float, node.inputs)) and not undone and node.op_type not in SIZE_OPS
 
 
 def _judge(
     record: Verification, result: ir.Model, conversion: Conversion, checks: list[RegionCheck], overflows: list[str]
 ) -> None:
-    record.regions += checks
     # An infinity that the stripped model makes too, as the Log of zero, is no overflow.
     agreed = {
         conversion.counterparts[c.tensor].name for c in checks if c.passed and c.tensor in conversion.counterparts
@@ -204,8 +224,7 @@ def _judge(
         assert node is not None
         remedy = "" if record.inputs == "samples" else "; `--samples` gives it a range"
         fail(record, f"{node.op_type} `{node.name}` overflows: `{name}` is not finite in float16{remedy}")
-    if wrong := next((check for check in checks if not check.passed), None):
-        fail(record, describe(wrong))
+    add_checks(record, checks)
 
 
 def _check_stripping(
@@ -217,16 +236,14 @@ def _check_stripping(
     if not grids.keys() <= _made_in(original).keys() & _made_in(stripped).keys():
         record.notes.append("the clamps were not checked one by one, as some lie inside functions or control flow")
         return
-    for tensor in replay(original, stripped, {name: (name, 0) for name in grids}, feeds):
-        record.regions.append(check := _in_steps(tensor, grids[name_of(tensor.value)]))
-        if not check.passed:
-            fail(record, describe(check))
+    tensors = _replay(original, stripped, {name: (name, 0) for name in grids}, feeds)
+    add_checks(record, [_in_steps(tensor, grids[name_of(tensor.value)]) for tensor in tensors])
 
 
 def _add_drift(record: Verification, result: ir.Model, wants: list[list[Array]], gots: list[list[Array]]) -> None:
     """Rounding may turn a code or a decision, and all that follows it. Elsewhere a lost output is a failure."""
     ops = {op_of(node) for node in nodes_of(result)}
-    turns = not ops.isdisjoint((*DISCONTINUOUS - {"Cast"}, *_DECISIONS))
+    turns = not (ops - {"Cast"}).isdisjoint([*ops_with(Trait.DISCONTINUOUS | Trait.DECISION), *QUANTIZERS])
     # Generated inputs span each grid, and can make logits so large that one rounding picks another winner.
     turns = turns or ("Softmax" in ops and record.inputs != "samples")
     for value, want, got in zip(result.graph.outputs, wants, gots, strict=True):

@@ -1,1 +1,116 @@
-"""Other ways to write a region, which ONNX Runtime runs faster. The function stays the same."""
+"""ONNX Runtime on the CPU: its kernels, its faster forms, and what its optimizer would spoil."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from requant.backends.backend import Artifact, Backend, OnnxArtifact
+from requant.backends.kernel_graph import KernelGraph
+from requant.backends.onnxruntime.causes import CpuGraph
+from requant.backends.onnxruntime.float_ops import shape_float_ops
+from requant.backends.onnxruntime.floats import prepare_float_ops
+from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
+from requant.backends.onnxruntime.matmul_nbits import round_inputs_at_run_time
+from requant.backends.onnxruntime.matrix import write_matrix_kernels
+from requant.backends.onnxruntime.narrow_convs import widen_narrow_convs
+from requant.backends.onnxruntime.pooling import drop_idle_pool_attributes, means_to_global_pools, use_depthwise_kernels
+from requant.backends.onnxruntime.resize import upsample_by_copying
+from requant.backends.onnxruntime.support import CpuKernels, dequantize_misfit_biases, encode_kernel_weights
+from requant.backends.onnxruntime.transposed_convs import expand_transposed_convs
+from requant.backends.onnxruntime.wide_inputs import claim_byte_products
+from requant.backends.onnxruntime.widen import widen_half_precision
+from requant.backends.onnxruntime.zero_points import halve_wide_weights
+from requant.backends.qoperator.embeddings import gather_before_dequantizing
+from requant.backends.qoperator.movement import move_codes
+from requant.backends.qoperator.pointwise import (
+    collapse_scale_ops,
+    drop_idle_ops,
+    match_constant_types,
+    requantize_by_table,
+)
+from requant.graph.interface import Interface
+from requant.graph.lower import lower, split_pairs
+from requant.graph.nodes import producer_of, readers
+from requant.grid import Grid
+from requant.passes.job import Job
+from requant.passes.legalize.operands import encode_operands
+from requant.passes.legalize.regrid import recenter_activations, regrid_activations
+from requant.passes.legalize.unmet import report_unmet_limits
+from requant.passes.legalize.weight_codes import encode_weights
+from requant.passes.legalize.weights import regrid_weights
+from requant.passes.manager import Hook, Pass, Run, Step
+from requant.passes.simplify.fold import matmuls_to_gemms
+from requant.runtimes import ort
+from requant.verification.runtime import Runtime
+
+
+def _fuses_pair(codes: ir.Value) -> bool:
+    """It fuses int8 only after turning a Q and its one DQ into uint8, and merges a DQ and a Q only if a DQ follows."""
+    if any(node.op_type == "DequantizeLinear" for node in producer_of(codes).predecessors()):
+        return True
+    after = codes.consumers()
+    return codes.dtype == ir.DataType.INT8 and len(after) == 1 and len(readers(after[0].outputs[0])) < 2
+
+
+RUNTIME = Runtime("onnxruntime", ort.load_optimized, fuses_pair=_fuses_pair, timed=True, load_file=ort.load_file)
+
+
+class OnnxRuntime(Backend):
+    tunable = computes_in_float32 = True
+    kernel_support = CpuKernels
+    hooks: ClassVar[Mapping[Hook, Step]] = {
+        Hook.START: widen_half_precision,
+        Hook.FOLDED: means_to_global_pools,
+        Hook.PROPAGATED: expand_transposed_convs,
+        Hook.COMPLETED: Pass(round_inputs_at_run_time, lossy=True),
+        Hook.ENCODED: Pass(halve_wide_weights, when=lambda job: job.target.negative_weight_scales),
+        Hook.BIASED: (
+            dequantize_misfit_biases,
+            Pass(widen_narrow_convs, when=lambda job: job.target.complete == "layers"),
+        ),
+        Hook.DECIDED: claim_byte_products,
+    }
+    substitutes: ClassVar[Mapping[Run, Step]] = {
+        encode_weights: encode_kernel_weights,
+        # It computes in float what its kernels cannot take, so no limit has to be met.
+        **dict.fromkeys(
+            (regrid_weights, recenter_activations, regrid_activations, encode_operands, report_unmet_limits), ()
+        ),
+        matmuls_to_gemms: (),
+    }
+
+    def emit(self, job: Job, interface: Interface) -> Artifact:
+        """Shape the graph for the kernels, so that the optimizer finds nothing to spoil."""
+        editor = job.editor
+        drop_idle_ops(editor)
+        split_pairs(editor.respell())
+        drop_idle_pool_attributes(editor)
+        gather_before_dequantizing(editor)
+        collapse_scale_ops(editor)
+        move_codes(editor)
+        write_matrix_kernels(job)
+        match_constant_types(editor)
+        use_depthwise_kernels(job)
+        map_codes_linearly(job)
+        gate_on_integers(job)
+        upsample_by_copying(job)
+        requantize_by_table(editor)
+        shape_float_ops(job)
+        prepare_float_ops(job)
+        lower(edit := editor.respell(), contrib=True)
+        interface.restore(edit)
+        return OnnxArtifact(job.model)
+
+    def read_kernels(self, model: ir.Model) -> KernelGraph:
+        return CpuGraph(model, self.target)
+
+    def merges(self, first: Grid, second: Grid) -> bool:
+        return first.storage == second.storage and not first.narrowed and not second.narrowed
+
+    def saturating_sibling(self) -> str | None:
+        return "ort-x86" if self.target.name == "ort-x86-vnni" else None
+
+
+class QOperator(OnnxRuntime):
+    format = "integer"

@@ -1,22 +1,28 @@
-"""Why ONNX Runtime left a node in float, as the model stands."""
+"""Why ONNX Runtime left a node in float as the model stands, and what it does wrong to the others."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
-from typing import NamedTuple
-
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from requant.analysis.blockers import blocker
-from requant.backends.onnxruntime.optimized_graph import Kernel
-from requant.graph.constants import stored_of
-from requant.graph.nodes import PAIR, QUANTIZE, grid_after, grid_of, is_float, name_of, op_of, readers, sole_reader
+from requant import progress
+from requant.analysis.support import Cause
+from requant.backends.kernel_graph import Kernel, layer_finding
+from requant.backends.onnxruntime.optimized_graph import OptimizedGraph
+from requant.backends.onnxruntime.profile import profile
+from requant.graph.constants import stored_of, tensor_of
+from requant.graph.lifted import PAIR, QUANTIZE, grid_after, grid_of
+from requant.graph.nodes import is_float, name_of, op_of, readers, sole_reader
 from requant.grid import INT32
 from requant.ops import affine_of, clamp_limits, rule_of
 from requant.ops.layers import Layer
+from requant.ops.qoperators import QLINEAR_FORMS
+from requant.record import Finding
+from requant.runtimes.samples import Samples
 from requant.targets import Target
+from requant.targets.host import host_target
 
-_HAVE_KERNELS = frozenset("Add Mul Concat Where AveragePool GlobalAveragePool LeakyRelu Sigmoid Softmax".split())
 _MOVE_CODES = frozenset(
     "DepthToSpace Expand Flatten Gather GatherElements MaxPool ReduceMax ReduceMin Reshape Slice Split Squeeze Tile "
     "Transpose Unsqueeze".split()
@@ -25,21 +31,14 @@ _WIDE = (onnx.TensorProto.INT16, onnx.TensorProto.UINT16)
 _SHARED_INT8 = "is int8, which ONNX Runtime turns into uint8 only where it has one reader"
 
 
-class Cause(NamedTuple):
-    code: str
-    note: str
-    help: str = ""
-
-
-def layer_cause(layer: Layer, kernel: Kernel, target: Target) -> Cause:
+def layer_cause(layer: Layer, kernel: Kernel, found: Cause | None) -> Cause:
     """The deepest reason first: what the model lacks, then what the optimizer trips over."""
-    found = blocker(layer, target)
     coded = kernel.dequantizer(0) is not None and kernel.dequantizer(1) is not None
     if found is not None:
         # The optimizer moves some grids itself, and what it makes of outputs and biases is read from its graph.
         moved = found.code == "no-input-grid" and coded
         if not moved and found.code not in ("no-output-grid", "accumulator-overflow"):
-            return Cause(found.code, " ".join(found.notes), found.help)
+            return found
     if any(source is not None and source.codes in _WIDE for source in map(kernel.dequantizer, (0, 1))):
         return Cause("no-kernel", "ONNX Runtime has no integer kernel for its 16-bit input")
     if layer.op == "Conv" and grid_after(layer.output) is None and (kernel.quantizer is None or "Fused" in kernel.op):
@@ -88,21 +87,69 @@ def _obstacle(layer: Layer, kernel: Kernel) -> str:
     return f"it has its grids, but the runtime runs it as {kernel.op}"
 
 
-def op_cause(node: ir.Node, kernel: Kernel | None) -> Cause:
-    """For a node of the lifted graph that is no layer. Without a kernel, only its grids are considered."""
+def op_cause(node: ir.Node, kernel: Kernel) -> Cause:
+    """For a node of the lifted graph that is no layer."""
     rule, op = rule_of(node), node.op_type
-    if kernel is not None and op not in _HAVE_KERNELS and op not in _MOVE_CODES:
+    if op not in QLINEAR_FORMS and op not in _MOVE_CODES:
         return Cause("no-kernel", f"ONNX Runtime has no integer {op}")
     data = [(index, value) for index, value in rule.data_inputs(node) if is_float(value)]
     for index, value in data:
-        if grid_of(value) is None and (kernel is None or kernel.dequantizer(index) is None):
+        if grid_of(value) is None and kernel.dequantizer(index) is None:
             return Cause("no-input-grid", f"its input `{name_of(value)}` has no grid")
-    if grid_after(node.outputs[0]) is None and (kernel is None or kernel.quantizer is None):
+    if grid_after(node.outputs[0]) is None and kernel.quantizer is None:
         return Cause("no-output-grid", "its output has no grid")
     grids = [grid for grid in (*(grid_of(value) for _, value in data), grid_after(node.outputs[0])) if grid]
-    if kernel is None or any(grid.storage.bits != 8 or not grid.per_tensor for grid in grids):
+    if any(grid.storage.bits != 8 or not grid.per_tensor for grid in grids):
         return Cause("no-kernel", f"there is no integer {op} for its grids")
     neighbours = [kernel.quantizer, *(kernel.dequantizer(index) for index, _ in data)]
     if any(neighbour is not None and neighbour.codes == onnx.TensorProto.INT8 for neighbour in neighbours):
         return Cause("int8-activations", f"a tensor beside it {_SHARED_INT8}")
     return Cause("missed-fusion", "its grids differ in a way that the runtime's fusion does not take")
+
+
+def fusion_faults(layer: Layer, kernel: Kernel) -> Iterator[Finding]:
+    """What ONNX Runtime's optimizer has done wrong to this layer."""
+    integer, stored = kernel.arithmetic == "integer", layer.stored
+    if tensor_of(layer.weight) is not None and (integer or kernel.dequantizer(1) is not None):
+        note = "its weights are floats, and the runtime rounds them to int8 with one scale for all channels"
+        remedy = "`requant optimize` keeps them in float, or with `--allow weights` rounds them per channel"
+        yield layer_finding("silent-weight-rounding", "warning", layer, "loses precision in ONNX Runtime", note, remedy)
+    if not integer or stored is None:
+        return
+    if kernel.op == "MatMulNBits":
+        note = "its input is float, and MatMulNBits rounds it to 8 bits, which costs about 1%"
+        remedy = "`requant optimize` keeps it in float; so does `session.qdq_matmulnbits_accuracy_level=1`"
+        yield layer_finding("silent-input-rounding", "warning", layer, "loses precision in ONNX Runtime", note, remedy)
+    elif not stored.grid.per_tensor and layer.slots is not None and layer.weight_scales is None:
+        note = f"its weight scales lie on axis {stored.grid.axis}, and {kernel.op} applies them to output channels"
+        remedy = "`requant optimize` keeps it in float; or quantize with one scale per output channel"
+        yield layer_finding("scales-on-reduced-axis", "error", layer, "is computed wrongly", note, remedy)
+    elif kernel.accumulates_bias and (error := _bias_error(layer)):
+        note = f"{kernel.op} ignores the scale and zero point of its bias, which moves its output by up to {error:.3g}"
+        remedy = "`requant optimize` puts the bias on the scale of the products"
+        yield layer_finding("ignored-bias-grid", "error", layer, "is computed wrongly", note, remedy)
+
+
+def _bias_error(layer: Layer) -> float:
+    """How far the bias's codes, taken at face value, are from the bias. Zero if that would not show."""
+    stored, units, bias = stored_of(layer.bias_value), layer.product_scales, layer.bias()
+    if stored is None or stored.grid.storage != INT32 or units is None or bias is None:
+        return 0.0
+    codes = stored.codes()
+    error = float(np.abs(codes.reshape(-1, codes.shape[-1] if codes.ndim else 1) * units - bias).max())
+    grid = grid_after(layer.output)
+    return error if error > (1e-3 * np.abs(bias).max() if grid is None else grid.step / 2) else 0.0
+
+
+class CpuGraph(OptimizedGraph):
+    layer_cause, op_cause, faults = staticmethod(layer_cause), staticmethod(op_cause), staticmethod(fusion_faults)
+
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        progress.step("reading ONNX Runtime's optimized graph")
+        super().__init__(model)
+        host = host_target()
+        self.notes = [] if target.name == host else [f"kernels and times are those of this machine, which is {host}"]
+
+    def profile(self, samples: Samples | None) -> None:
+        with self.own_names():
+            profile(self, samples)

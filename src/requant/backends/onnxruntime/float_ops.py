@@ -1,7 +1,5 @@
 """Steer ONNX Runtime's fusions of the float ops between integer kernels."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
@@ -9,15 +7,16 @@ from requant.backends.qoperator.codes import coded
 from requant.graph.constants import array_of
 from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand, rank, readers, sole_reader
 from requant.ops import affine_of
+from requant.ops.patterns import spelled_activation
 from requant.passes.job import Job
 
 
 def shape_float_ops(job: Job) -> None:
-    for node in nodes_of(job.model, "Add", "Sigmoid", f"{CONTRIB}.MatMulIntegerToFloat"):
+    for node in nodes_of(job.model, "Add", "Mul", f"{CONTRIB}.MatMulIntegerToFloat"):
         if op_of(node) == "Add":
             _keep_residual_apart(job, node)
-        elif op_of(node) == "Sigmoid":
-            _fuse_gate(job, node)
+        elif op_of(node) == "Mul":
+            _fuse_silu(job, node)
         else:
             _absorb_factor(job, node)
 
@@ -31,17 +30,18 @@ def _keep_residual_apart(job: Job, add: ir.Node) -> None:
     fuses = rank(result) == 3 and all((rank(operand(add, index)) or 0) > 1 for index in (0, 1))
     if fuses and result.dtype == ir.DataType.FLOAT and job.choices.wants("unfused-norm", add):
         edit = job.editor.exact("unfused-norm", add)
-        edit.rebuild(add, edit.add("Sum", add.inputs, before=add, like=result))
+        edit.rebuild(add, edit.at(add).Sum(*add.inputs, like=result))
 
 
-def _fuse_gate(job: Job, sigmoid: ir.Node) -> None:
+def _fuse_silu(job: Job, product: ir.Node) -> None:
     """After a DQ the runtime misses SiLU: it gives each reader a DQ of its own, and no longer sees one input."""
-    source, gate = operand(sigmoid), sole_reader(sigmoid.outputs[0], "Mul")
-    if gate is None or source not in gate.inputs or coded(source) is None or source.dtype != ir.DataType.FLOAT:
+    found = spelled_activation(product)
+    if found is None or found.op != "Swish" or not found.whole or sole_reader(found.gate.outputs[0]) is not product:
         return
-    if job.choices.wants("fuse-silu", sigmoid) and (edit := job.editor.bounded("fuse-silu", gate)):
-        fused = edit.add("QuickGelu", [source], {"alpha": 1.0}, before=gate, like=gate.outputs[0], domain=CONTRIB)
-        edit.rebuild(gate, fused)
+    source, result = found.source, product.outputs[0]
+    missed = coded(source) is not None and source.dtype == ir.DataType.FLOAT
+    if missed and job.choices.wants("fuse-silu", found.gate) and (edit := job.editor.bounded("fuse-silu", product)):
+        edit.rebuild(product, edit.at(product)[f"{CONTRIB}.QuickGelu"](source, like=result, alpha=1.0))
 
 
 def _absorb_factor(job: Job, product: ir.Node) -> None:

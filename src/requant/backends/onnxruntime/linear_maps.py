@@ -1,15 +1,21 @@
 """Map codes to codes with QLinearAdd, which is vectorized where ONNX Runtime's table lookups are not."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.qoperator.codes import Coded, between_codes, coded, ties_agree, write_kernel
-from requant.graph.editor import Edit
-from requant.graph.lower import parameters
-from requant.graph.nodes import CONTRIB, attribute, name_of, node_grid, nodes_of, operand
-from requant.grid import Grid
+from requant.backends.qoperator.codes import (
+    Coded,
+    between_codes,
+    coded,
+    put_kernel,
+    qoperator,
+    ties_agree,
+    write_kernel,
+)
+from requant.graph.edit import Edit
+from requant.graph.lifted import node_grid
+from requant.graph.nodes import attribute, name_of, nodes_of, operand, sole_reader
+from requant.grid import Grid, Interval, grid_for_range
 from requant.ops import affine_of
 from requant.passes.job import Job
 
@@ -38,20 +44,18 @@ def _fits(source: Grid, factor: float, offset: float, result: Grid) -> bool:
     )
 
 
-def line_operands(edit: Edit, source: Coded, factor: float, offset: float, result: Grid) -> list[ir.Value]:
-    """The inputs of a QLinearAdd that computes factor * x + offset."""
-    hint, storage = name_of(source.codes), result.storage
+def line_operands(edit: Edit, source: Coded, factor: float, offset: float, result: Grid) -> list[Coded]:
+    """The operands of a QLinearAdd that computes factor * x + offset."""
+    addend = edit.constant(np.asarray(int(offset != 0), result.storage.dtype), f"{name_of(source.codes)}_offset")
     scaled = Coded(source.codes, source.grid.but(scale=source.grid.step * factor))
-    addend = edit.constant(np.asarray(int(offset != 0), storage.dtype), f"{hint}_offset")
-    constant = Coded(addend, Grid.of(storage, offset or result.step))
-    return [*scaled.operands(edit), *constant.operands(edit), *parameters(edit, result, hint)]
+    return [scaled, Coded(addend, Grid.of(result.storage, offset or result.step))]
 
 
 def _mapped(edit: Edit, source: Coded, factor: float, result: Grid, before: ir.Node) -> ir.Value:
     if factor == 1 and source.grid == result.full:
         return source.codes
     inputs = line_operands(edit, source, factor, 0.0, result)
-    return edit.add("QLinearAdd", inputs, before=before, like=source.codes, domain=CONTRIB)
+    return qoperator(edit.at(before), "QLinearAdd", inputs, result, like=source.codes)
 
 
 def _scale(job: Job, node: ir.Node, value: ir.Value, factor: float, offset: float) -> None:
@@ -60,7 +64,7 @@ def _scale(job: Job, node: ir.Node, value: ir.Value, factor: float, offset: floa
         return
     if ties_agree(source.grid, factor, node_grid(quantize)) and (edit := job.editor.bounded("integer-kernel", node)):
         inputs = line_operands(edit, source, factor, offset, node_grid(quantize))
-        write_kernel(edit, node, quantize, "QLinearAdd", inputs, domain=CONTRIB)
+        write_kernel(edit, node, quantize, "QLinearAdd", inputs)
 
 
 def _subtract(job: Job, node: ir.Node) -> None:
@@ -73,8 +77,7 @@ def _subtract(job: Job, node: ir.Node) -> None:
         edit := job.editor.bounded("integer-kernel", node)
     ):
         negated = Coded(right.codes, right.grid.but(scale=-right.grid.scale))
-        inputs = [*left.operands(edit), *negated.operands(edit), *parameters(edit, grid, name_of(node.outputs[0]))]
-        write_kernel(edit, node, quantize, "QLinearAdd", inputs, domain=CONTRIB)
+        write_kernel(edit, node, quantize, "QLinearAdd", [left, negated])
 
 
 def _leak(job: Job, node: ir.Node) -> None:
@@ -89,7 +92,8 @@ def _leak(job: Job, node: ir.Node) -> None:
         return
     faithful = all(ties_agree(source.grid, line, grid) for line in (1, slope))
     if faithful and job.choices.wants("leak-as-maximum", node) and (edit := job.editor.bounded("integer-kernel", node)):
-        write_kernel(edit, node, quantize, "Max", [_mapped(edit, source, line, grid, node) for line in (1, slope)])
+        lines = [_mapped(edit, source, line, grid, node) for line in (1, slope)]
+        put_kernel(edit, node, quantize, edit.at(quantize).Max(*lines))
 
 
 def _join(job: Job, node: ir.Node) -> None:
@@ -104,4 +108,37 @@ def _join(job: Job, node: ir.Node) -> None:
         and (edit := job.editor.bounded("integer-kernel", node))
     ):
         parts = [_mapped(edit, source, 1, node_grid(quantize), node) for source in sources]
-        write_kernel(edit, node, quantize, "Concat", parts, node.attributes)
+        put_kernel(edit, node, quantize, edit.at(quantize).Concat(*parts, **node.attributes))
+
+
+def gate_on_integers(job: Job) -> None:
+    """Run HardSwish as a gate that saturates at 0 and 1, and a product."""
+    for node in nodes_of(job.model, "HardSwish", "HardSigmoid"):
+        if node.op_type == "HardSwish":
+            _multiply(job, node, node, operand(node), 1 / 6, 0.5)
+            continue
+        slope, offset = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
+        product = sole_reader(node.outputs[0], "Mul")
+        if product is not None and slope > 0 and product.inputs[0] is not product.inputs[1]:
+            other = next(value for value in product.inputs if value is not node.outputs[0])
+            assert other is not None
+            _multiply(job, node, product, other, slope, offset)
+
+
+def _multiply(job: Job, gate: ir.Node, product: ir.Node, gated: ir.Value, slope: float, offset: float) -> None:
+    source, other, quantize = coded(operand(gate)), coded(gated), between_codes(product, operand(gate), gated)
+    if source is None or other is None or quantize is None or source.grid.step > 100:
+        return
+    result = node_grid(quantize)
+    levels = grid_for_range(Interval(0.0, 1.0), result.storage)
+    # The gate is exact where it is shut or open, which bounds a tensor that gates itself.
+    largest = max(map(abs, other.grid.bounds))
+    if other.codes is source.codes:
+        largest = min(largest, max(abs(offset), abs(1 - offset)) / slope)
+    # A rounded gate flips about a tenth of the codes, so it takes a measured gain to be worth it.
+    if largest * levels.step > result.step or not job.choices.wants("integer-gate", product, usually=False):
+        return
+    if edit := job.editor.bounded("integer-gate", product):
+        inputs = line_operands(edit, source, slope, offset, levels)
+        opening = qoperator(edit.at(product), "QLinearAdd", inputs, levels, like=source.codes)
+        write_kernel(edit, product, quantize, "QLinearMul", [other, Coded(opening, levels)])

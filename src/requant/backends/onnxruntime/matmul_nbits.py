@@ -1,18 +1,16 @@
 """Keep the weights of a MatMul with a float input packed, in ONNX Runtime's MatMulNBits."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.blockers import blocker
 from requant.graph.constants import Stored, computed
-from requant.graph.editor import Edit, Editor
-from requant.graph.nodes import CONTRIB, grid_of, name_of
+from requant.graph.edit import Edit
+from requant.graph.editor import Editor
+from requant.graph.lifted import grid_of
+from requant.graph.nodes import CONTRIB, name_of
 from requant.grid import Array
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
-from requant.record import LayerStatus
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _USUAL_BLOCK = 32
@@ -22,14 +20,14 @@ _FLOAT_PRODUCTS, _INT8_PRODUCTS = 1, 4
 
 def round_inputs_at_run_time(job: Job) -> None:
     """Where calibration left a MatMul without an input grid, the kernel measures one for each block of each row."""
-    if job.target.kernels != "onnxruntime" or job.target.complete != "layers" or job.editor.options.standard_ops:
+    if job.target.complete != "layers" or job.editor.options.standard_ops:
         return
     for layer in layers_of(job.model, "MatMul"):
         stored, grid = _packable(layer), grid_of(layer.input)
         if stored is None or (grid is not None and (grid.storage.bits > 8 or not stored.grid.block_size)):
             continue
-        if blocker(layer, job.target) and (edit := job.editor.lossy("round-inputs", layer.node, allow="calibrate")):
-            job.editor.report.layers.append(LayerStatus(layer.name, layer.op, integer=True))
+        if job.why_float(layer) and (edit := job.editor.lossy("round-inputs", layer.node, allow="calibrate")):
+            job.layers.decide(layer, None)
             _pack(edit, layer, stored, _INT8_PRODUCTS)
 
 
@@ -73,4 +71,4 @@ def _pack(edit: Edit, layer: Layer, stored: Stored, accuracy: int) -> None:
     inputs = [layer.input, *(edit.constant(data, f"{hint}_{role}") for role, data in constants.items())]
     flags = {"K": depth, "N": columns, "bits": bits, "block_size": size, "accuracy_level": accuracy}
     result = layer.node.outputs[0]
-    edit.rebuild(layer.node, edit.add("MatMulNBits", inputs, flags, before=layer.node, like=result, domain=CONTRIB))
+    edit.rebuild(layer.node, edit.at(layer.node)[f"{CONTRIB}.MatMulNBits"](*inputs, like=result, **flags))

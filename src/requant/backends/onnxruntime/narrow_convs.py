@@ -4,20 +4,19 @@ Integer kernels work on many channels at a time, and have a cost per pixel that 
 channels last, moving pixels of a row into the channels is free. The wider weight is padded with zeros.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.blockers import blocker
-from requant.backends.onnxruntime.layout import Layout, sizes_of
+from requant.backends.onnxruntime.layout import to_channels_first, to_channels_last, with_tail
 from requant.graph.constants import Stored, stored_of
-from requant.graph.editor import Edit, producer_of
-from requant.graph.nodes import PAIR, Origin, attribute, dims, name_of, node_grid, origin_of, sole_reader
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
+from requant.graph.nodes import dims, name_of, producer_of, sizes_of, sole_reader
 from requant.grid import INT8, Grid
+from requant.ops.geometry import Window
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 
@@ -42,7 +41,7 @@ class _Fold:
 def widen_narrow_convs(job: Job) -> None:
     for layer in layers_of(job.model, "Conv"):
         folds = _folds(layer)
-        if not folds or blocker(layer, job.target) or sole_reader(layer.output, PAIR) is None:
+        if not folds or job.why_float(layer) or sole_reader(layer.output, PAIR) is None:
             continue
         ways = _ranked(layer, folds, job.target.saturating_pairs)
         chosen = job.choices.choose("widen-conv", layer.node, list(ways)) if len(ways) > 1 else next(iter(ways))
@@ -54,10 +53,9 @@ def _folds(layer: Layer) -> list[_Fold]:
     stored, before, after = layer.stored, dims(layer.input), dims(layer.output)
     if stored is None or stored.grid.storage != INT8 or stored.grid.zero_point.any() or not before or not after:
         return []
-    if not before[-1] or not after[-1] or attribute(layer.node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+    if not before[-1] or not after[-1] or not (window := Window.of(layer.node)).explicit:
         return []
-    stride, gap = (attribute(layer.node, name, [1])[-1] for name in ("strides", "dilations"))
-    front = attribute(layer.node, "pads", [0] * (len(before) - 2))[len(before) - 3]
+    stride, gap, front = window.strides[-1], window.dilations[-1], window.pads[len(before) - 3]
     folds = []
     for count in _FOLDS:
         block, channels = count * stride, stored.shape[1] * layer.groups
@@ -103,25 +101,25 @@ def _nanoseconds(inputs: int, outputs: int, groups: int, taps: int, slow_product
 def _widen(edit: Edit, layer: Layer, fold: _Fold) -> None:
     node, grid, pair = layer.node, layer.input_grid, sole_reader(layer.output, PAIR)
     assert grid is not None and pair is not None
-    layout, before, after = Layout(edit, node), sizes_of(layer.input), sizes_of(layer.output)
+    at, before, after = edit.at(node, hint=layer.name), sizes_of(layer.input), sizes_of(layer.output)
     kept, origin = len(before) - 2, Origin("target", layer.name)
     width, channels = (after[-1] or 0) // fold.outputs, after[1] or 0
     tail = [(before[-1] or 0) // fold.inputs, -1 if before[1] is None else before[1] * fold.inputs]
-    blocks = layout.channels_first(layout.with_tail(layout.channels_last(layer.input), kept, tail))
+    blocks = to_channels_first(at, with_tail(at, to_channels_last(at, layer.input), kept, tail))
     inputs = [edit.pair(blocks, grid.full, origin), edit.stored(_wide_weight(layer, fold), node, name_of(layer.weight))]
     if (bias := stored_of(layer.bias_value)) is not None:
         wide_bias = Stored(ir.Tensor(np.tile(bias.codes(), fold.outputs)), _repeated(bias, fold.outputs))
         inputs.append(edit.stored(wide_bias, node, f"{layer.name}_bias"))
-    strides, gaps = (list(attribute(node, name, [1] * kept)) for name in ("strides", "dilations"))
-    pads = list(attribute(node, "pads", [0] * 2 * kept))
+    window = Window.of(node)
+    strides, gaps, pads = window.strides, window.dilations, window.pads
     strides[-1], gaps[-1], (pads[kept - 1], pads[-1]) = 1, 1, fold.pads
     sizes = [after[0], channels * fold.outputs, *after[2:-1], width]
-    wide = layout.op("Conv", inputs, sizes, strides=strides, dilations=gaps, pads=pads)
+    wide = at.Conv(*inputs, shape=sizes, strides=strides, dilations=gaps, pads=pads)
     producer_of(wide).name = node.name
     rounded = edit.pair(wide, node_grid(pair), Origin("target", layer.name, approximate=origin_of(pair).approximate))
-    pixels = layout.with_tail(layout.channels_last(rounded), kept, [width * fold.outputs, channels])
+    pixels = with_tail(at, to_channels_last(at, rounded), kept, [width * fold.outputs, channels])
     edit.set_grid(pair, node_grid(pair).full)
-    edit.supersede(layer.output, layout.channels_first(pixels))
+    edit.supersede(layer.output, to_channels_first(at, pixels))
 
 
 def _repeated(constant: Stored, count: int) -> Grid:
@@ -130,15 +128,14 @@ def _repeated(constant: Stored, count: int) -> Grid:
 
 
 def _wide_weight(layer: Layer, fold: _Fold) -> Stored:
-    stored, node = layer.stored, layer.node
+    stored, window = layer.stored, Window.of(layer.node)
     assert stored is not None
     codes = stored.codes()
     outputs, inputs, *kernel = codes.shape
     dense = np.zeros((outputs, layer.groups, inputs, *kernel), codes.dtype)
     dense[np.arange(outputs), np.arange(outputs) // (outputs // layer.groups)] = codes
     dense = dense.reshape(outputs, -1, *kernel)
-    stride, gap = (attribute(node, name, [1])[-1] for name in ("strides", "dilations"))
-    front = attribute(node, "pads", [0] * len(kernel))[len(kernel) - 1]
+    stride, gap, front = window.strides[-1], window.dilations[-1], window.pads[len(kernel) - 1]
     wide = np.zeros((fold.outputs, outputs, fold.inputs, dense.shape[1], *kernel[:-1], fold.taps), codes.dtype)
     for pixel in range(fold.outputs):
         for tap in range(kernel[-1]):

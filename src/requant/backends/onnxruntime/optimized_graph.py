@@ -4,70 +4,26 @@ The optimizer renames what it fuses, but builds the new names from the old. So t
 each node and its outputs carry a serial number, and those are looked for in what comes back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
+from requant.backends.kernel_graph import Kernel
 from requant.errors import RunError
 from requant.graph.nodes import name_of, nodes_of
+from requant.ops.qoperators import CONVERSIONS, is_layer, multiplies_codes
 from requant.record import Arithmetic
 from requant.runtimes import ort
 
-QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
-CONVERSIONS = (*QUANTIZERS, "DequantizeLinear")
 _SERIAL = re.compile(r"@(\d+)@")
-_LAYER = re.compile(r"Conv|Gemm|MatMul")
-_ON_CODES = re.compile(r"^QLinear|Integer|^Q[A-Z]|^DynamicQuantize(?!Linear)|^NhwcMaxPool")
 _SEARCH_LIMIT = 24
 
 
-def is_layer(op: str) -> bool:
-    """Whether an op is a Conv or a matrix product, in any spelling."""
-    return _LAYER.search(op) is not None
-
-
-def multiplies_codes(op: str, accuracy_level: int = 0) -> bool:
-    """MatMulNBits holds integer weights, but only at level 4 does it compute on integers."""
-    return _ON_CODES.search(op) is not None or (op == "MatMulNBits" and accuracy_level == 4)
-
-
-@dataclass(eq=False)
-class Kernel:
-    name: str
-    op: str
-    arithmetic: Arithmetic
-    outputs: list[str]
-    sources: list[Kernel | None]
-    """What makes each input; None for constants and graph inputs."""
-    codes: int = 0
-    """For a Q or a DQ, the ONNX type of its zero point."""
-    constant: bool = False
-    """Whether it reads only constants, and so repeats the same work at every inference."""
-    readers: list[Kernel] = field(default_factory=list)
-    seconds: float = 0.0
-
-    def dequantizer(self, index: int) -> Kernel | None:
-        source = self.sources[index] if index < len(self.sources) else None
-        return source if source is not None and source.op == "DequantizeLinear" else None
-
-    @property
-    def quantizer(self) -> Kernel | None:
-        return self.readers[0] if [reader.op for reader in self.readers] == ["QuantizeLinear"] else None
-
-    @property
-    def cost(self) -> float:
-        """Its own time, with that of dequantizing its weights."""
-        return self.seconds + sum(source.seconds for source in self.sources if source and source.constant)
-
-
-class Kernels:
+class OptimizedGraph:
     """The optimized graph of a model, with the way from each of the model's nodes to its kernel."""
 
     def __init__(self, model: ir.Model) -> None:

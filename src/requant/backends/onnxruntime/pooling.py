@@ -1,19 +1,20 @@
-"""Averages and per-channel scale ops between codes, on the fastest kernel that computes them."""
-
-from __future__ import annotations
+"""Averages and per-channel scale ops between codes, on the fastest kernel that computes them rightly."""
 
 import math
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.qoperator.codes import between_codes, coded, ties_agree, write_kernel
-from requant.graph.constants import array_of
-from requant.graph.editor import Edit
-from requant.graph.lower import parameters
-from requant.graph.nodes import attribute, dims, name_of, node_grid, nodes_of, operand, optional_operand, rank
-from requant.grid import INT8, Array, Grid
+from requant.backends.qoperator.averages import write_even_pool
+from requant.backends.qoperator.codes import Coded, between_codes, source_of, ties_agree, write_kernel
+from requant.graph.editor import Editor
+from requant.graph.lifted import node_grid
+from requant.graph.nodes import attribute, dims, name_of, nodes_of, operand, rank
+from requant.grid import INT8, Grid
 from requant.ops import affine_of
+from requant.ops.depthwise import scaling_layer
+from requant.ops.geometry import Window, reduced_axes
+from requant.ops.scaling import SCALE_OPS
 from requant.passes.job import Job
 
 
@@ -21,75 +22,60 @@ def means_to_global_pools(job: Job) -> None:
     """A mean over all spatial axes has an integer kernel only under its other name."""
     for node in nodes_of(job.model, "ReduceMean"):
         source, result, count = operand(node), node.outputs[0], rank(operand(node)) or 0
-        axes = attribute(node, "axes", array_of(optional_operand(node, 1)))
-        if count < 4 or axes is None or sorted(int(axis) % count for axis in axes) != list(range(2, count)):
+        if count < 4 or reduced_axes(node) != list(range(2, count)):
             continue
         if source.producer() is not None and (edit := job.editor.bounded("mean-to-pool", node)):
-            pooled = edit.add("GlobalAveragePool", [source], before=node, dtype=source.dtype)
+            pooled = edit.at(node).GlobalAveragePool(source)
             pooled.shape = ir.Shape([*(dims(source) or [])[:2], *[1] * (count - 2)])
             if not attribute(node, "keepdims", 1):
-                pooled = edit.add("Flatten", [pooled], before=node, like=result)
+                pooled = edit.at(node).Flatten(pooled, like=result)
             edit.rebuild(node, pooled)
 
 
 def use_depthwise_kernels(job: Job) -> None:
-    for node in nodes_of(job.model, "AveragePool", "BatchNormalization", "Mul", "Div", "Add", "Sub"):
+    for node in nodes_of(job.model, "AveragePool", *SCALE_OPS):
         affine = affine_of(node)
-        source = operand(node, 0 if affine is None else affine.source)
-        sizes, quantize = dims(source), between_codes(node, source)
+        value = operand(node, 0 if affine is None else affine.source)
+        sizes, quantize = dims(value), between_codes(node, value)
         if quantize is None or not sizes or len(sizes) < 3 or not (channels := sizes[1]):
             continue
-        if affine is not None and affine.axis == 1 and job.choices.wants("depthwise", node, usually=channels % 16 == 0):
-            _scale_channels(job, node, quantize, source, affine.factor, affine.offset)
-        elif node.op_type == "AveragePool" and _is_plain_average(node):
-            window = attribute(node, "kernel_shape")
+        source, result, usually = source_of(value), node_grid(quantize), channels % 16 == 0
+        if affine is not None and affine.axis == 1 and job.choices.wants("depthwise", node, usually=usually):
+            layer = scaling_layer(affine, len(sizes), source.grid, result, steps=0.5)
+            if layer is not None and (edit := job.editor.bounded("depthwise", node)):
+                codes, scales, counts = layer
+                weight = Coded(edit.constant(codes, f"{name_of(node)}_weight"), Grid.of(INT8, scales, 0, 0))
+                write_kernel(
+                    edit, node, quantize, "QLinearConv", [source, weight], counts.astype(np.int32), group=channels
+                )
+        elif node.op_type == "AveragePool" and (window := Window.of(node)).even and window.dense and window.explicit:
             # Over a whole image the pool has a fast path of its own.
-            usually = channels % 16 == 0 and list(window) != sizes[2:] and _ties_agree(node, quantize, window)
+            usually &= window.kernel != sizes[2:] and ties_agree(source.grid, 1 / math.prod(window.kernel), result)
             if job.choices.wants("depthwise", node, usually=usually) and (
                 edit := job.editor.bounded("depthwise", node)
             ):
-                grid = Grid.of(INT8, 1 / math.prod(window))
-                flags = {name: node.attributes[name] for name in ("strides", "pads") if name in node.attributes}
-                _write(edit, node, quantize, source, np.ones((channels, 1, *window), np.int8), grid, None, flags)
+                write_even_pool(edit, node, quantize, channels)
 
 
-def _ties_agree(node: ir.Node, quantize: ir.Node, window: list[int]) -> bool:
-    before = coded(node.inputs[0])
-    return before is not None and ties_agree(before.grid, 1 / math.prod(window), node_grid(quantize))
+def drop_idle_pool_attributes(editor: Editor) -> None:
+    edit = editor.respell()
+    for node in nodes_of(editor.model, "AveragePool"):
+        if set(attribute(node, "dilations", ())) == {1}:
+            edit.set_attributes(node, dilations=None)
+        if (window := Window.of(node)).ceil_mode and window.explicit and not any(window.pads):
+            edit.set_attributes(node, count_include_pad=None)
 
 
-def _is_plain_average(node: ir.Node) -> bool:
-    """Whether every window is divided by the same count."""
-    unpadded = not any(attribute(node, "pads", ())) or attribute(node, "count_include_pad")
-    dense = set(attribute(node, "dilations", [1])) == {1} and not attribute(node, "ceil_mode")
-    return bool(unpadded) and dense and attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
-
-
-def _scale_channels(job: Job, node: ir.Node, quantize: ir.Node, source: ir.Value, factor: Array, offset: Array) -> None:
-    before, step = coded(source), node_grid(quantize).step
-    assert before is not None
-    scales = np.where(factor == 0, step / before.grid.step, np.abs(factor)) / INT8.highest
-    grid = Grid.of(INT8, scales, 0, 0)
-    bias = np.rint(offset / (before.grid.step * scales))
-    fits = grid.stable and np.abs(bias).max() < 2**30 and before.grid.step * scales.max() <= step / 2
-    if fits and (edit := job.editor.bounded("depthwise", node)):
-        codes = (np.sign(factor) * INT8.highest).astype(np.int8).reshape([-1] + [1] * ((rank(source) or 0) - 1))
-        _write(edit, node, quantize, source, codes, grid, bias.astype(np.int32), {})
-
-
-def _write(
-    edit: Edit,
-    node: ir.Node,
-    quantize: ir.Node,
-    source: ir.Value,
-    weight: Array,
-    grid: Grid,
-    bias: Array | None,
-    attributes: dict[str, ir.Attr],
-) -> None:
-    before, hint = coded(source), name_of(node)
-    assert before is not None
-    inputs = [*before.operands(edit), edit.constant(weight, f"{hint}_weight"), *parameters(edit, grid, hint)]
-    inputs += parameters(edit, node_grid(quantize), name_of(node.outputs[0]))
-    inputs += [] if bias is None else [edit.constant(bias, f"{hint}_bias")]
-    write_kernel(edit, node, quantize, "QLinearConv", inputs, {**attributes, "group": len(weight)})
+def has_integer_pool(node: ir.Node) -> bool:
+    """It refuses `dilations`, and where padding counts, it also counts what `ceil_mode` adds beyond the padding."""
+    window, sizes = Window.of(node), dims(operand(node))
+    if "dilations" in node.attributes or not (window.ceil_mode and window.counts_padding):
+        return "dilations" not in node.attributes
+    return (
+        sizes is not None
+        and window.explicit
+        and all(
+            stride == 1 or (size and not (size + sum(window.padding(axis, size)) - window.kernel[axis]) % stride)
+            for axis, (size, stride) in enumerate(zip(sizes[2:], window.strides, strict=True))
+        )
+    )

@@ -1,7 +1,5 @@
 """Time each kernel with ONNX Runtime's profiler."""
 
-from __future__ import annotations
-
 import json
 import re
 import statistics
@@ -14,7 +12,8 @@ from typing import Any
 
 import onnxruntime
 
-from requant.backends.onnxruntime.optimized_graph import Kernel, Kernels
+from requant.backends.kernel_graph import Kernel
+from requant.backends.onnxruntime.optimized_graph import OptimizedGraph
 from requant.runtimes import ort
 from requant.runtimes.samples import Samples
 from requant.verification.baseline import run_on_some_inputs
@@ -25,7 +24,7 @@ _CONTAINERS = ("If", "Loop", "Scan")
 """Their time is that of the kernels inside them."""
 
 
-def profile(kernels: Kernels, samples: Samples | None) -> None:
+def profile(kernels: OptimizedGraph, samples: Samples | None) -> None:
     """Give each kernel its median time on one thread, and add those that the runtime inserts to change layouts."""
     by_name = {kernel.name: kernel for kernel in kernels.all}
     runs = list(_runs(_record(kernels, samples)))[1:]
@@ -39,7 +38,7 @@ def profile(kernels: Kernels, samples: Samples | None) -> None:
         kernel.seconds += statistics.median(run[name, op] for run in runs) / 1e6
 
 
-def _record(kernels: Kernels, samples: Samples | None) -> list[dict[str, Any]]:
+def _record(kernels: OptimizedGraph, samples: Samples | None) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))

@@ -1,14 +1,11 @@
 """Upsample codes by copying rows: ONNX Runtime's nearest Resize is ten times slower when channels are last."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.onnxruntime.layout import Layout, sizes_of
+from requant.backends.onnxruntime.layout import stretched, to_channels_first, to_channels_last
 from requant.graph.constants import array_of
-from requant.graph.editor import producer_of
-from requant.graph.nodes import attribute, dims, nodes_of, operand, optional_operand
+from requant.graph.nodes import attribute, dims, name_of, nodes_of, operand, optional_operand, producer_of, sizes_of
 from requant.passes.job import Job
 
 _LARGEST_FACTOR = 8
@@ -23,14 +20,16 @@ def upsample_by_copying(job: Job) -> None:
         if factors is None or not job.choices.wants("upsample-by-copying", node):
             continue
         edit = job.editor.exact("upsample-by-copying", node)
-        layout = Layout(edit, node)
-        copies = pixels = layout.channels_last(source)
+        at = edit.at(node, hint=name_of(node))
+        copies = pixels = to_channels_last(at, source)
         # Repeating all that lies under one position of an axis repeats that position.
         for axis, factor in enumerate(factors, 2):
             if factor > 1:
-                grown = [size and size * factor if at == axis else size for at, size in enumerate(sizes_of(copies))]
-                copies = layout.op("Concat", [copies] * factor, grown, axis=axis)
-        result = layout.channels_first(layout.stretched(copies, pixels, factors, sizes[1]))
+                grown = [
+                    size and size * factor if other == axis else size for other, size in enumerate(sizes_of(copies))
+                ]
+                copies = at.Concat(*[copies] * factor, shape=grown, axis=axis)
+        result = to_channels_first(at, stretched(at, copies, pixels, factors, sizes[1]))
         result.meta.update(node.outputs[0].meta)
         producer_of(result).name = node.name
         edit.supersede(node.outputs[0], result)

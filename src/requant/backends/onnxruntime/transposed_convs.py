@@ -1,43 +1,38 @@
 """Write a ConvTranspose, which has no integer kernel, as a Conv with a group of channels for each output phase."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.onnxruntime.layout import Layout, sizes_of
+from requant.backends.onnxruntime.layout import stretched, to_channels_first, to_channels_last, transposed, with_tail
 from requant.graph.constants import Stored
-from requant.graph.editor import Edit, producer_of
-from requant.graph.nodes import attribute, grid_of, name_of, rank
+from requant.graph.edit import Edit
+from requant.graph.lifted import grid_of
+from requant.graph.nodes import name_of, producer_of, rank, sizes_of
+from requant.ops.geometry import Window
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 
 _TO_THE_END = np.iinfo(np.int64).max
 
 
-def expand_transposed_convs(job: Job) -> bool:
-    """Says whether there were any."""
-    expanded = False
+def expand_transposed_convs(job: Job) -> None:
     for layer in layers_of(job.model, "ConvTranspose"):
         stored, grid, node = layer.stored, grid_of(layer.input), layer.node
         if stored is None or stored.grid.storage.bits > 8 or layer.weight_scales is None or layer.bias() is None:
             continue
         reachable = "calibrate" in job.editor.options.allow if grid is None else job.target.takes_activation(grid)
-        explicit = attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not attribute(node, "output_shape")
-        dense = layer.groups == 1 and set(attribute(node, "dilations", [1])) == {1}
-        if reachable and explicit and dense and rank(layer.input) and (edit := job.editor.bounded("expand-conv", node)):
-            _expand(edit, layer, stored)
-            expanded = True
-    return expanded
+        window = Window.of(node)
+        plain = window.explicit and window.dense and layer.groups == 1
+        if reachable and plain and rank(layer.input) and (edit := job.editor.bounded("expand-conv", node)):
+            _expand(edit, layer, stored, window)
 
 
-def _expand(edit: Edit, layer: Layer, stored: Stored) -> None:
+def _expand(edit: Edit, layer: Layer, stored: Stored, window: Window) -> None:
     node, (_, channels, *kernel) = layer.node, stored.shape
-    count, layout = len(kernel), Layout(edit, node)
-    strides, extra = attribute(node, "strides", [1] * count), attribute(node, "output_padding", [0] * count)
-    pads, phases = np.array(attribute(node, "pads", [0] * 2 * count)), math.prod(strides)
+    count, at = len(kernel), edit.at(node, hint=layer.name)
+    strides, extra, pads, phases = window.strides, window.output_padding, window.pads, math.prod(window.strides)
     taps = -(-np.array(kernel) // strides)
     # What the full convolution has beyond the output at each end: whole strides are never computed.
     excess = pads + np.concatenate([np.zeros(count, int), taps * strides - kernel - extra])
@@ -50,18 +45,18 @@ def _expand(edit: Edit, layer: Layer, stored: Stored) -> None:
     batch, _, *spatial = sizes_of(layer.input)
     grown = (conv_pads[:count] + conv_pads[count:] - taps + 1).tolist()
     spatial = [size and size + more for size, more in zip(spatial, grown, strict=True)]
-    product = layout.op("Conv", inputs, [batch, phases * channels, *spatial], pads=conv_pads.tolist())
+    product = at.Conv(*inputs, shape=[batch, phases * channels, *spatial], pads=conv_pads.tolist())
     producer_of(product).name = node.name
-    blocks = layout.channels_last(product)
-    split = layout.with_tail(blocks, count + 1, [*strides[:-1], strides[-1] * channels])
-    interleaved = [0, *(axis for at in range(1, count + 1) for axis in (at, at + count))]
-    pixels = layout.stretched(layout.transposed(split, interleaved), blocks, strides, channels)
+    blocks = to_channels_last(at, product)
+    split = with_tail(at, blocks, count + 1, [*strides[:-1], strides[-1] * channels])
+    interleaved = [0, *(axis for own in range(1, count + 1) for axis in (own, own + count))]
+    pixels = stretched(at, transposed(at, split, interleaved), blocks, strides, channels)
     if crops.any():
         ends = [-int(crop) or _TO_THE_END for crop in crops[count:]]
-        limits = map(layout.integers, (crops[:count].tolist(), ends, range(1, count + 1)))
+        limits = crops[:count].tolist(), ends, range(1, count + 1)
         left = [n and n - int(a + b) for n, a, b in zip(sizes_of(pixels)[1:-1], crops, crops[count:], strict=False)]
-        pixels = layout.op("Slice", [pixels, *limits], [batch, *left, channels])
-    edit.supersede(layer.output, layout.channels_first(pixels))
+        pixels = at.Slice(pixels, *limits, shape=[batch, *left, channels])
+    edit.supersede(layer.output, to_channels_first(at, pixels))
 
 
 def _phase_weight(layer: Layer, stored: Stored, strides: list[int], taps: np.ndarray) -> Stored:

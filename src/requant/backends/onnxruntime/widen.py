@@ -1,13 +1,12 @@
 """Compute a float16 model in float32, for targets whose integer kernels take only float32 scales."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import computed, read, shape_of, tensor_of
-from requant.graph.editor import Edit
-from requant.graph.nodes import LIFTED, PAIR, attribute, bodies, name_of, node_grid, nodes_of, op_of
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import LIFTED, attribute, bodies, name_of, nodes_of, op_of
 from requant.grid import Grid
 from requant.ops.layers import layers_of
 from requant.passes.job import Job
@@ -45,7 +44,7 @@ def _follows_its_inputs(node: ir.Node) -> bool:
 def _widened(edit: Edit, value: ir.Value) -> ir.Value:
     tensor, hint = tensor_of(value), f"{name_of(value)}_float32"
     if tensor is None:
-        return edit.add("Cast", [value], {"to": _FULL}, like=value, dtype=_FULL, hint=hint)
+        return edit.at().Cast(value, name=hint, like=value, to=_FULL)
     return edit.constant(computed(lambda: read(tensor), np.float32, shape_of(tensor)), hint)
 
 
@@ -61,4 +60,4 @@ def _retype(edit: Edit, node: ir.Node) -> None:
         if value.dtype == _HALF:
             value.type = ir.TensorType(_FULL)
             if value.is_graph_output():
-                edit.replace_outputs(value, edit.add("Cast", [value], {"to": _HALF}, like=value, dtype=_HALF))
+                edit.replace_outputs(value, edit.at().Cast(value, like=value, to=_HALF))

@@ -3,19 +3,15 @@
 The kernel takes one zero point. Less their own, the weights need nine bits, and so are the sum of two int8 halves.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.blockers import blocker
-from requant.backends.onnxruntime.layout import Layout, sizes_of
 from requant.graph.constants import Stored
-from requant.graph.nodes import Origin, grid_after, rank
+from requant.graph.lifted import Origin, grid_after
+from requant.graph.nodes import rank, sizes_of
 from requant.grid import INT8
 from requant.ops.layers import layers_of
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_weight
 
 
 def halve_wide_weights(job: Job) -> None:
@@ -23,7 +19,7 @@ def halve_wide_weights(job: Job) -> None:
         stored, grid = layer.stored, layer.input_grid
         if stored is None or grid is None or np.unique(stored.grid.zero_point).size == 1 or layer.groups > 1:
             continue
-        finding = blocker(layer, job.target)
+        finding = job.why_float(layer)
         if finding is None or finding.code != "weight-zero-points" or grid_after(layer.output) is None:
             continue
         if not rank(layer.input) or (edit := job.editor.bounded("halve-weights", layer.node)) is None:
@@ -35,6 +31,6 @@ def halve_wide_weights(job: Job) -> None:
         halves = np.concatenate([centered // 2, centered - centered // 2], axis=1).astype(np.int8)
         weight_grid = stored.grid.but(storage=INT8, scale=stored.grid.scale * signs, zero_point=0)
         batch, _, *spatial = sizes_of(layer.input)
-        twice = Layout(edit, layer.node).op("Concat", [layer.input] * 2, [batch, halves.shape[1], *spatial], axis=1)
+        twice = edit.at(layer.node).Concat(layer.input, layer.input, shape=[batch, halves.shape[1], *spatial], axis=1)
         edit.set_input(layer.node, 0, edit.pair(twice, grid.full, Origin("target", layer.name)))
-        set_weight(edit, layer, Stored(ir.Tensor(halves), weight_grid))
+        edit.set_constant(layer.node, 1, Stored(ir.Tensor(halves), weight_grid))

@@ -4,58 +4,27 @@ The kernels add the products of each two neighbouring input channels. Where that
 the second channel once more, beside a weight of zero. One product always fits, and no value changes.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.blockers import blocker
 from requant.analysis.ranges import Ranges
+from requant.analysis.saturation import PairSums, largest_code
 from requant.graph.constants import Stored, computed
-from requant.graph.editor import Edit
-from requant.graph.nodes import Origin, attribute, dims, name_of
-from requant.grid import INT8, INT16, Array, Grid
-from requant.ops.layers import Layer, layers_of
+from requant.graph.edit import Edit
+from requant.graph.lifted import Origin
+from requant.graph.nodes import attribute, dims, name_of
+from requant.grid import INT8, Array, Grid
+from requant.ops.geometry import Window
+from requant.ops.layers import Layer
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_weight
+from requant.passes.legalize.saturation import exposed_layers
 from requant.record import Finding
 from requant.runtimes.observe import observe
 
 _CHANNEL_BLOCK = 4
 """Kernels take this many channels at a time."""
-_CHUNK = 1 << 22
-
-
-class _Risks:
-    """The weights of a layer that could saturate, and which pairs of channels have been seen to."""
-
-    def __init__(self, layer: Layer, largest_code: int) -> None:
-        assert layer.stored is not None
-        codes = np.moveaxis(layer.stored.codes(), _inner_axis(layer), 0)
-        codes = codes.reshape(len(codes), -1)
-        first, second = codes[0:-1:2], codes[1::2]
-        risky = _saturates((first.astype(np.int32) + second) * largest_code)
-        self.pairs = np.nonzero(risky)[0]
-        self.weights = np.stack([first[risky], second[risky]]).astype(np.int32)
-        self.seen = np.zeros(len(first), bool)
-
-    def watch(self, codes: Array) -> None:
-        """`codes` has one row for each channel. Any position may meet any tap, which errs on the safe side."""
-        peaks = codes.max(1, initial=0).astype(np.int32)
-        bound = peaks[2 * self.pairs] * self.weights[0] + peaks[2 * self.pairs + 1] * self.weights[1]
-        live = _saturates(bound) & ~self.seen[self.pairs]
-        for pair in np.unique(self.pairs[live]):
-            inputs = codes[2 * pair : 2 * pair + 2].astype(np.int32)
-            inputs = inputs[:, inputs.sum(0) > 255]  # under this, not even two weights of -128 do
-            weights, stride = self.weights[:, live & (self.pairs == pair)].T, _CHUNK // (inputs.size + 1) + 1
-            parts = (weights[start : start + stride] @ inputs for start in range(0, len(weights), stride))
-            self.seen[pair] = any(_saturates(sums).any() for sums in parts)
-
-
-def _saturates(sums: Array) -> Array:
-    return np.asarray((sums > INT16.highest) | (sums < INT16.lowest))
 
 
 def _inner_axis(layer: Layer) -> int:
@@ -70,20 +39,19 @@ def separate_products(job: Job) -> None:
     if not job.target.saturating_pairs or "uint8" in job.target.weight_types:
         return
     ranges, layers, watched, unsafe = Ranges(job.model), [], {}, {}
-    for layer in layers_of(job.model):
-        stored, grid = layer.stored, layer.input_grid
-        if stored is None or grid is None or stored.grid.storage != INT8 or blocker(layer, job.target):
-            continue
+    for layer in exposed_layers(job):
+        stored = layer.stored
+        assert stored is not None
         if layer.groups > 1 or layer.weight_axis is None or stored.grid.zero_point.any():
             continue
-        risks = _Risks(layer, max(int(grid.quantize(ranges[layer.input].high)), int(grid.zero_point)))
+        risks = PairSums(layer, largest_code(layer, ranges), stored.shape[_inner_axis(layer)])
         if not job.editor.options.exact:
-            layer.node.meta["pair_sums_safe"] = True
+            job.layers.guarded.add(layer.name)
         image = layer.op == "Conv" and stored.shape[1] < _CHANNEL_BLOCK  # its bright parts always saturate
-        if risks.pairs.size and image and _separate_strided(job, layer):
+        if risks.at_risk and image and _separate_strided(job, layer):
             continue
         layers.append(layer)
-        if not risks.pairs.size:
+        if not risks.at_risk:
             continue
         if job.samples is not None and layer.node.graph is job.model.graph and not image:
             watched[layer] = risks
@@ -102,16 +70,17 @@ def separate_products(job: Job) -> None:
             _separate(job, group, np.unique(np.concatenate(pairs)))
 
 
-def _measured(job: Job, watched: dict[Layer, _Risks]) -> dict[Layer, Array]:
+def _measured(job: Job, watched: dict[Layer, PairSums]) -> dict[Layer, Array]:
     if job.samples is None or not watched:
         return {}
+    seen: dict[Layer, set[int]] = defaultdict(set)
     for tensors in observe(job.model, [layer.input for layer in watched], job.samples):
         for layer, risks in watched.items():
             assert layer.input_grid is not None
             codes = np.moveaxis(layer.input_grid.quantize(tensors[name_of(layer.input)]), _channel_axis(layer), 0)
             padding = np.full((len(codes), 1), layer.input_grid.zero_point, codes.dtype)
-            risks.watch(np.hstack([codes.reshape(len(codes), -1), padding]))
-    return {layer: np.nonzero(risks.seen)[0] for layer, risks in watched.items() if risks.seen.any()}
+            seen[layer] |= {*risks.saturating(np.hstack([codes.reshape(len(codes), -1), padding]), seen[layer])}
+    return {layer: np.array(list(pairs)) for layer, pairs in seen.items() if pairs}
 
 
 def _separate(job: Job, layers: list[Layer], pairs: Array) -> None:
@@ -130,7 +99,7 @@ def _separate(job: Job, layers: list[Layer], pairs: Array) -> None:
         if edit := job.editor.bounded("avoid-saturation", layer.node, f"reads {repeated.size} channels twice"):
             longer = longer or _with_repeats(edit, layer, None if whole else repeated, count)
             edit.set_input(layer.node, 0, longer)
-            set_weight(edit, layer, _with_moved_rows(layer, moved, places, count + repeated.size))
+            edit.set_constant(layer.node, 1, _with_moved_rows(layer, moved, places, count + repeated.size))
 
 
 def _with_repeats(edit: Edit, layer: Layer, repeated: Array | None, count: int) -> ir.Value:
@@ -139,7 +108,7 @@ def _with_repeats(edit: Edit, layer: Layer, repeated: Array | None, count: int) 
     assert grid is not None and layer.stored is not None
 
     def rounded(op: str, inputs: list[ir.Value], channels: int) -> ir.Value:
-        value = edit.add(op, inputs, {} if op == "Conv" else {"axis": axis}, before=node, like=source)
+        value = edit.at(node)[op](*inputs, like=source, **({} if op == "Conv" else {"axis": axis}))
         if value.shape is not None:
             value.shape[axis] = channels
         return edit.pair(value, grid.full, Origin("target", layer.name))
@@ -176,16 +145,9 @@ def _separate_strided(job: Job, layer: Layer) -> bool:
     stored, grid, node, source = layer.stored, layer.input_grid, layer.node, layer.input
     assert stored is not None and grid is not None
     outputs, count, *kernel = stored.shape
-    strides, gaps = (list(attribute(node, name, [1] * len(kernel))) for name in ("strides", "dilations"))
-    pads, stride = list(attribute(node, "pads", [0] * 2 * len(kernel))), strides[-1]
-    before, after = dims(source) or [None], dims(layer.output) or [None]
-    if (
-        stride != 2
-        or gaps[-1] != 1
-        or attribute(node, "auto_pad", "NOTSET") != "NOTSET"
-        or not before[-1]
-        or not after[-1]
-    ):
+    window, before, after = Window.of(node), dims(source) or [None], dims(layer.output) or [None]
+    strides, pads, stride = window.strides, window.pads, window.strides[-1]
+    if stride != 2 or window.dilations[-1] != 1 or not window.explicit or not before[-1] or not after[-1]:
         return False
     front, blocks = pads[len(kernel) - 1], -(-before[-1] // stride)
     first, last = -front // stride, (kernel[-1] - 1 - front) // stride
@@ -203,13 +165,13 @@ def _separate_strided(job: Job, layer: Layer) -> bool:
         weights[:, place, :, 0, ..., block - first] = stored.codes()[..., tap]
     ones = _selection(edit, layer, picks.reshape(-1, count, *flat, stride))
     spread = {"strides": [*flat, stride], "pads": [0] * (2 * len(kernel) - 1) + [blocks * stride - before[-1]]}
-    folded = edit.add("Conv", [source, ones], spread, before=node, like=source)
+    folded = edit.at(node).Conv(source, ones, like=source, **spread)
     assert folded.shape is not None
     folded.shape[1], folded.shape[-1] = 2 * stride * count, blocks
     pads[len(kernel) - 1], pads[-1] = -first, after[-1] - blocks + last
-    edit.set_attributes(node, strides=[*strides[:-1], 1], pads=pads, kernel_shape=None)
+    edit.set_attributes(node, strides=[*strides[:-1], 1], pads=pads, auto_pad=None, kernel_shape=None)
     edit.set_input(node, 0, edit.pair(folded, grid.full, Origin("target", layer.name)))
-    set_weight(edit, layer, Stored(ir.Tensor(weights.reshape(outputs, -1, *weights.shape[4:])), stored.grid))
+    edit.set_constant(layer.node, 1, Stored(ir.Tensor(weights.reshape(outputs, -1, *weights.shape[4:])), stored.grid))
     return True
 
 

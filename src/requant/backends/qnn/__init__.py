@@ -1,1 +1,20 @@
 """Qualcomm's Hexagon NPUs: their rounding, and the faults of their compiler."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from requant.backends.backend import Backend
+from requant.backends.qnn.faults import avoid_faulty_extrema, tell_biases_apart
+from requant.backends.qnn.rescaling import aim_biases
+from requant.backends.qnn.ties import round_ties_to_even
+from requant.passes.manager import Hook, Step
+from requant.runtimes import qnn
+from requant.verification.runtime import Runtime, Tolerance
+
+# The NPU evaluates curves from tables, holds its multipliers in few bits, and computes floats in half precision.
+RUNTIME = Runtime("qnn", qnn.load, Tolerance(steps=4, share=2**-9, float_db=40, half_db=30), remarks=qnn.remarks)
+KEYED: Step = (round_ties_to_even, aim_biases)
+
+
+class Qnn(Backend):
+    hooks: ClassVar[Mapping[Hook, Step]] = {Hook.ENCODED: (avoid_faulty_extrema, tell_biases_apart)}

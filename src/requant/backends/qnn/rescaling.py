@@ -1,13 +1,12 @@
 """How a kernel turns its accumulator into codes, and the bias that makes it step where ONNX does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from requant.graph.nodes import attribute, grid_after, sole_reader
+from requant.graph.lifted import grid_after
+from requant.graph.nodes import attribute, sole_reader
 from requant.grid import Array, Grid
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job

@@ -12,8 +12,6 @@ A factor such as a leaky slope of 13/128 makes a step a fraction of counts, whic
 follow. Its numerator then goes into the weights, spread over copies of the input so that they fit their type.
 """
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math
@@ -24,8 +22,9 @@ import onnx_ir as ir
 
 from requant.backends.qnn.rescaling import Rescaling, rescalings, snapped
 from requant.graph.constants import Stored
-from requant.graph.editor import Edit, producer_of
-from requant.graph.nodes import Origin, dims, name_of
+from requant.graph.edit import Edit
+from requant.graph.lifted import Origin
+from requant.graph.nodes import dims, name_of, producer_of
 from requant.grid import INT16, Array, Grid
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
@@ -118,10 +117,10 @@ def _rewrite(edit: Edit, plan: _Plan) -> None:
     offset, terms = (rescaling.period - _ties(rescaling)) / 2, []
     for side, counts in (("upper", rescaling.bias + offset), ("lower", rescaling.bias - offset)):
         hint = f"{layer.name}_{side}"
-        term = edit.add(layer.op, [source, weight], layer.node.attributes, before=layer.node, like=result, hint=hint)
+        term = edit.at(layer.node)[layer.op](source, weight, name=hint, like=result, **layer.node.attributes)
         set_bias(edit, Layer(producer_of(term)), counts * rescaling.units / 2)
         terms.append(edit.pair(term, rescaling.grid, Origin("target", layer.name)))
-    edit.rebuild(layer.node, edit.add("Add", terms, before=layer.node, like=result, hint=name_of(result)))
+    edit.rebuild(layer.node, edit.at(layer.node).Add(*terms, like=result))
 
 
 def _multiplied(edit: Edit, layer: Layer, factor: int) -> tuple[ir.Value, Stored]:
@@ -134,7 +133,7 @@ def _multiplied(edit: Edit, layer: Layer, factor: int) -> tuple[ir.Value, Stored
     copies = max(1, math.ceil(np.abs(codes).max() / stored.grid.qmax))
     shares = np.concatenate([(codes + index) // copies for index in range(copies)], axis=1)
     if copies > 1:
-        joined = edit.add("Concat", [source] * copies, {"axis": 1}, before=layer.node, like=source)
+        joined = edit.at(layer.node).Concat(*[source] * copies, like=source, axis=1)
         if joined.shape is not None:
             joined.shape[1] = shares.shape[1]
         source = edit.pair(joined, grid.full, Origin("target", layer.name))

@@ -1,17 +1,17 @@
 """Sums, products and averages of codes: ONNX Runtime's quantized ops where permitted, else fixed-point arithmetic."""
 
-from __future__ import annotations
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.backends.qoperator.averages import write_pool, write_reduction
-from requant.backends.qoperator.codes import Coded, coded, has_kernels, quantizer_of, write_kernel
-from requant.backends.qoperator.fixed_point import IntegerOps, Scaling, code_span, has_arithmetic, source_of
+from requant.backends.qoperator.codes import Coded, coded, has_kernels, quantizer_of, source_of, write_kernel
+from requant.backends.qoperator.fixed_point import FixedPoint, code_span, has_arithmetic, widened
 from requant.graph.constants import is_constant, values_of
 from requant.graph.editor import Editor
-from requant.graph.lower import parameters
-from requant.graph.nodes import CONTRIB, attribute, name_of, node_grid, nodes_of, op_of, operand, rank
+from requant.graph.lifted import node_grid
+from requant.graph.nodes import attribute, nodes_of, op_of, operand, rank
 from requant.grid import Array
 from requant.ops import affine_of
 
@@ -46,7 +46,7 @@ def _write_contrib(editor: Editor, node: ir.Node, quantize: ir.Node) -> bool:
         return False
     if any(source.grid.storage != grid.storage for source in sources):
         return False
-    attributes = {name: attr for name, attr in node.attributes.items() if name != "dilations"}
+    attributes: dict[str, Any] = {**node.attributes, "dilations": None}
     if set(attribute(node, "dilations", ())) - {1} or (
         attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
     ):
@@ -54,9 +54,7 @@ def _write_contrib(editor: Editor, node: ir.Node, quantize: ir.Node) -> bool:
     if op.endswith("Pool") and not 1e-3 < sources[0].grid.step / grid.step < 256:  # the kernel refuses the rest
         return False
     if edit := editor.bounded("integer-kernel", node, f"QLinear{op}"):
-        inputs = [value for source in sources for value in source.operands(edit)]
-        inputs += parameters(edit, grid, name_of(node.outputs[0]))
-        write_kernel(edit, node, quantize, f"QLinear{op}", inputs, attributes, CONTRIB)
+        write_kernel(edit, node, quantize, f"QLinear{op}", sources, **attributes)
     return True
 
 
@@ -67,10 +65,9 @@ def _write_sum(editor: Editor, node: ir.Node, quantize: ir.Node) -> None:
     terms, offset = linear
     units = [factor * source.grid.step for source, factor in terms]
     offset = offset - sum(unit * int(source.grid.zero_point) for unit, (source, _) in zip(units, terms, strict=True))
-    scaling = Scaling.onto(node_grid(quantize), units, [code_span(source.grid) for source, _ in terms], offset)
+    scaling = FixedPoint.onto(node_grid(quantize), units, [code_span(source.grid) for source, _ in terms], offset)
     if scaling is not None and (edit := editor.bounded("fixed-point", node)):
-        ops = IntegerOps(edit, node, quantize, scaling.dtype)
-        ops.finish_scaled([ops.widened(source.codes) for source, _ in terms], scaling)
+        scaling.write(edit, node, quantize, [source.codes for source, _ in terms])
 
 
 def _as_linear(node: ir.Node) -> tuple[list[tuple[Coded, Array]], Array] | None:
@@ -102,7 +99,8 @@ def _as_linear(node: ir.Node) -> tuple[list[tuple[Coded, Array]], Array] | None:
 def _write_product(editor: Editor, node: ir.Node, quantize: ir.Node) -> None:
     left, right = map(source_of, node.inputs)
     largest = code_span(left.grid) * code_span(right.grid)
-    scaling = Scaling.onto(node_grid(quantize), [left.grid.step * right.grid.step], [largest])
+    scaling = FixedPoint.onto(node_grid(quantize), [left.grid.step * right.grid.step], [largest])
     if scaling is not None and (edit := editor.bounded("fixed-point", node)):
-        ops = IntegerOps(edit, node, quantize, scaling.dtype)
-        ops.finish_scaled([ops("Mul", ops.centered(left), ops.centered(right))], scaling)
+        at = edit.at(quantize)
+        sides = [(widened(at, codes, scaling.dtype), int(grid.zero_point)) for codes, grid in (left, right)]
+        scaling.write(edit, node, quantize, [at.Mul(*(at.Sub(wide, zero) if zero else wide for wide, zero in sides))])

@@ -1,27 +1,28 @@
 """Find the codes on either side of an op, and put a new op between them."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.editor import Edit, producer_of
+from requant.graph.builder import Builder, Input
+from requant.graph.edit import Edit
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
 from requant.graph.lower import clamp_codes, parameters
-from requant.graph.nodes import DEQUANTIZE, QUANTIZE, name_of, node_grid, operand, produced_by, sole_reader
-from requant.grid import Grid
+from requant.graph.nodes import name_of, operand, produced_by, producer_of, rank, sole_reader
+from requant.grid import Array, Grid
+from requant.ops.qoperators import SIGNATURES
 
 
 class Coded(NamedTuple):
     codes: ir.Value
     grid: Grid
 
-    def operands(self, edit: Edit) -> list[ir.Value]:
-        """Codes, scale and zero point: how integer ops take a tensor."""
-        return [self.codes, *parameters(edit, self.grid, name_of(self.codes))]
+    @property
+    def zero_point(self) -> Array:
+        return self.grid.zero_point.astype(self.grid.storage.dtype)
 
 
 def coded(value: ir.Value | None) -> Coded | None:
@@ -69,20 +70,53 @@ def replace_quantizer(edit: Edit, quantize: ir.Node, codes: ir.Value) -> None:
     edit.replace(old, result)
 
 
+def qoperator(
+    at: Builder, op: str, sources: Sequence[Coded], result: Grid | None, bias: Input = None, **attributes: Any
+) -> ir.Value:
+    """An op of the table of signatures. It writes codes on the `result` grid, or with none, floats."""
+    signature, inputs = SIGNATURES[op], dict[int, Input]()
+    for places, (codes, grid) in zip(signature.operands, sources, strict=True):
+        inputs.update(zip(places, [codes, *parameters(at.edit, grid, name_of(codes))], strict=True))
+    if result is not None and signature.output is not None:
+        inputs.update(
+            enumerate(parameters(at.edit, result, f"{at.hint or name_of(sources[0].codes)}_output"), signature.output)
+        )
+    if bias is not None and signature.bias is not None:
+        inputs[signature.bias] = bias
+    dtype = ir.DataType.FLOAT if result is None else ir.DataType.from_numpy(result.storage.dtype)
+    return at[f"{signature.domain}.{op}"](*map(inputs.get, range(max(inputs) + 1)), dtype=dtype, **attributes)
+
+
 def write_kernel(
     edit: Edit,
     node: ir.Node,
     quantize: ir.Node,
     op: str,
-    inputs: Sequence[ir.Value | None],
-    attributes: Mapping[str, Any] | None = None,
-    domain: str = "",
+    sources: Sequence[Coded],
+    bias: Input = None,
+    **attributes: Any,
 ) -> None:
-    """Replace `node` and the Quantize after it with one op that writes codes."""
+    """Replace `node` and the Quantize after it with one op of the table."""
+    codes = qoperator(edit.at(quantize, hint=name_of(node)), op, sources, node_grid(quantize), bias, **attributes)
+    put_kernel(edit, node, quantize, codes)
+
+
+def put_kernel(edit: Edit, node: ir.Node, quantize: ir.Node, codes: ir.Value) -> None:
+    """Replace `node` and the Quantize after it with what makes `codes`, which span their whole storage."""
     old = quantize.outputs[0]
-    codes = edit.add(op, inputs, attributes, before=quantize, like=old, hint=f"{name_of(old)}_kernel", domain=domain)
-    producer_of(codes).name = node.name
-    name = name_of(old)
+    name, codes.shape, producer_of(codes).name = name_of(old), old.shape, node.name
     replace_quantizer(edit, quantize, codes)
-    if not node_grid(quantize).narrowed:
-        codes.name = name
+    codes.name = edit.names.value(f"{name}_kernel") if node_grid(quantize).narrowed else name
+
+
+def source_of(value: ir.Value | None) -> Coded:
+    source = coded(value)
+    assert source is not None
+    return source
+
+
+def fence(edit: Edit, node: ir.Node, index: int = 0) -> None:
+    """Hide from the optimizer where an input comes from. It sees through neither of these ops, and Flatten is free."""
+    source = operand(node, index)
+    op = "Flatten" if rank(source) == 2 else "Sum"
+    edit.set_input(node, index, edit.at(node)[op](source, like=source))

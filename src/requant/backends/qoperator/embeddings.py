@@ -1,14 +1,13 @@
 """Gather rows of an integer table first, and dequantize only those."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.backends.qoperator.codes import coded
 from requant.graph.constants import computed, stored_of
 from requant.graph.editor import Editor
-from requant.graph.nodes import DEQUANTIZE, attribute, name_of, nodes_of, operand, rank
+from requant.graph.lifted import DEQUANTIZE
+from requant.graph.nodes import attribute, name_of, nodes_of, operand, rank
 from requant.grid import INT8, Array
 
 
@@ -31,7 +30,7 @@ def _gather_codes(editor: Editor, node: ir.Node) -> None:
     axis, indices, hint = attribute(node, "axis", 0) % len(table.shape), operand(node, 1), name_of(result)
 
     def gather(data: ir.Value) -> ir.Value:
-        return edit.add("Gather", [data, indices], {"axis": axis}, before=node, dtype=data.dtype, hint=f"{hint}_rows")
+        return edit.at(node, hint=f"{hint}_rows").Gather(data, indices, axis=axis)
 
     def per_element(entries: Array) -> ir.Value:
         """Scales or zero points for the gathered rows."""
@@ -40,12 +39,12 @@ def _gather_codes(editor: Editor, node: ir.Node) -> None:
         value = edit.constant(full.astype(np.float32), f"{hint}_grid")
         if blocked and grid.axis == axis:
             block = edit.constant(np.arange(table.shape[axis]) // blocked, f"{hint}_blocks")
-            rows = edit.add("Gather", [block, indices], before=node, dtype=ir.DataType.INT64)
-            return edit.add("Gather", [value, rows], {"axis": axis}, before=node, dtype=value.dtype)
+            rows = edit.at(node).Gather(block, indices)
+            return edit.at(node).Gather(value, rows, axis=axis)
         if blocked:
             columns = edit.constant(np.arange(table.shape[grid.axis or 0]) // blocked, f"{hint}_blocks")
-            from_end = {"axis": (grid.axis or 0) - len(table.shape) if (grid.axis or 0) > axis else grid.axis}
-            return edit.add("Gather", [gather(value), columns], from_end, before=node, dtype=value.dtype)
+            from_end = (grid.axis or 0) - len(table.shape) if (grid.axis or 0) > axis else grid.axis
+            return edit.at(node).Gather(gather(value), columns, axis=from_end)
         if grid.axis == axis:
             return gather(value)
         # Entries along another axis broadcast against the result as they are.
@@ -64,7 +63,7 @@ def _gather_codes(editor: Editor, node: ir.Node) -> None:
             node, edit.lifted(DEQUANTIZE, rows, grid.but(storage=INT8) if grid.storage.bits < 8 else grid, node)
         )
         return
-    real = edit.add("Cast", [rows], {"to": ir.DataType.FLOAT}, before=node, like=result)
+    real = edit.at(node).Cast(rows, like=result, to=ir.DataType.FLOAT)
     if grid.zero_point.any():
-        real = edit.add("Sub", [real, per_element(grid.zero_point)], before=node, like=result)
-    edit.rebuild(node, edit.add("Mul", [real, per_element(grid.scale)], before=node, like=result))
+        real = edit.at(node).Sub(real, per_element(grid.zero_point), like=result)
+    edit.rebuild(node, edit.at(node).Mul(real, per_element(grid.scale), like=result))

@@ -1,16 +1,17 @@
 """Run data movement and selection on the codes themselves."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.qoperator.codes import coded, replace_quantizer
+from requant.backends.qoperator.codes import coded, has_kernels, quantizer_of, replace_quantizer
 from requant.graph.constants import LAZY_FROM, is_constant, stored_of, values_of
-from requant.graph.editor import Edit, Editor, producer_of
-from requant.graph.nodes import DEQUANTIZE, QUANTIZE, is_float, name_of, node_grid, nodes_of, op_of, operand, readers
+from requant.graph.edit import Edit
+from requant.graph.editor import Editor
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE, grid_of, node_grid
+from requant.graph.nodes import SIZE_OPS, is_float, name_of, nodes_of, op_of, operand, producer_of, readers
 from requant.grid import Grid
-from requant.ops import Rule, clamp_limits, rule_of
+from requant.ops import TABLE, Rule, clamp_limits, rule_of
+from requant.ops.geometry import reduced_axes
 
 _ANY_WIDTH = frozenset(
     "Compress Concat Expand Flatten Gather GatherElements GatherND Identity Reshape ScatterElements ScatterND "
@@ -21,6 +22,7 @@ _EIGHT_BITS = _ANY_WIDTH | frozenset(
 )
 _OPS_BY_BITS = {8: _EIGHT_BITS, 16: _ANY_WIDTH}
 """What ONNX Runtime implements for integers."""
+_JOINS = [op for op, (rule, *_) in TABLE.items() if rule.commutes and (rule.data is None or len(rule.data) > 1)]
 
 
 def move_codes(editor: Editor) -> None:
@@ -29,11 +31,13 @@ def move_codes(editor: Editor) -> None:
             _cancel(editor, node)
         elif is_float(node.outputs[0]) and (rule := rule_of(node)).commutes and (grid := _common_grid(node, rule)):
             _move(editor.exact("move-codes", node), node, rule, grid)
-    for node in nodes_of(editor.model, "Shape", "Size"):
+    for node in nodes_of(editor.model, *SIZE_OPS):
         if (source := coded(node.inputs[0])) is not None:
             editor.respell().set_input(node, 0, source.codes)
     _share_quantizers(editor)
-    _merge_twins(editor)
+    # The model may already do on codes what was just moved onto them.
+    moved = nodes_of(editor.model, QUANTIZE, *_EIGHT_BITS)
+    editor.respell().merge_twins(node for node in moved if len(node.outputs) == 1 and not is_float(node.outputs[0]))
 
 
 def _share_quantizers(editor: Editor) -> None:
@@ -48,19 +52,6 @@ def _share_quantizers(editor: Editor) -> None:
         if full is not None and source.graph is node.graph:
             edit.move_after_input(full)
             replace_quantizer(edit, node, full.outputs[0])
-
-
-def _merge_twins(editor: Editor) -> None:
-    """The model may already do on codes what was just moved onto them."""
-    first: dict[object, ir.Node] = {}
-    for node in nodes_of(editor.model, QUANTIZE, *_EIGHT_BITS):
-        if len(node.outputs) == 1 and not is_float(node.outputs[0]):
-            attributes = tuple(sorted((name, str(attr.value)) for name, attr in node.attributes.items()))
-            twin = first.setdefault(
-                (node.graph, node.op_type, tuple(node.inputs), attributes, node.meta.get("grid")), node
-            )
-            if twin is not node:
-                editor.respell().replace(node.outputs[0], twin.outputs[0])
 
 
 def _cancel(editor: Editor, quantize: ir.Node) -> None:
@@ -121,7 +112,7 @@ def _move(edit: Edit, node: ir.Node, rule: Rule, grid: Grid) -> None:
         inputs[2:3] = [as_codes((rule.literal_values(node) or [0.0])[0])]
     dtype, old = ir.DataType.from_numpy(grid.storage.dtype), tuple(node.outputs)
     hint = f"{name_of(old[0])}_codes"
-    moved = producer_of(edit.add(op, inputs, node.attributes, before=node, like=old[0], dtype=dtype, hint=hint))
+    moved = producer_of(edit.at(node)[op](*inputs, name=hint, like=old[0], dtype=dtype, **node.attributes))
     moved.name = node.name
     moved.resize_outputs(len(old))
     for codes, real in zip(moved.outputs[1:], old[1:], strict=True):
@@ -131,3 +122,32 @@ def _move(edit: Edit, node: ir.Node, rule: Rule, grid: Grid) -> None:
         edit.supersede(real, result)
     for result in results:
         edit.prune(result)
+
+
+def read_codes(editor: Editor) -> None:
+    """Codes have the shape of their values, and the same order."""
+    for node in nodes_of(editor.model, *SIZE_OPS, "ArgMax", "ArgMin"):
+        source = coded(node.inputs[0])
+        if source is not None and has_kernels(source.grid):
+            editor.exact("read-codes", node).set_input(node, 0, source.codes)
+
+
+def spell_global_max_pools(editor: Editor) -> None:
+    """ReduceMax takes integers, as GlobalMaxPool does not."""
+    edit = editor.respell()
+    for node in nodes_of(editor.model, "GlobalMaxPool"):
+        if axes := reduced_axes(node):
+            edit.rebuild(node, edit.at(node, like=node.outputs[0]).reduce_max(operand(node), axes))
+
+
+def align_joins(editor: Editor) -> None:
+    """Rounding commutes with these ops, so it may as well come first."""
+    for node in nodes_of(editor.model, *_JOINS):
+        rule, quantize = rule_of(node), quantizer_of(node.outputs[0])
+        if not rule.commutes or quantize is None or not has_kernels(grid := node_grid(quantize).full):
+            continue
+        for index, value in rule.data_inputs(node):
+            if not is_constant(value) and grid_of(value) != grid:
+                edit = editor.exact("align-grids", node, name_of(value))
+                codes = edit.lifted(QUANTIZE, value, grid, before=node)
+                edit.set_input(node, index, edit.lifted(DEQUANTIZE, codes, grid, before=node))

@@ -1,18 +1,18 @@
 """Make pointwise ops between codes cheap: fold scale ops into the nodes around them, and requantize by table."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.qoperator.codes import coded, has_kernels, quantizer_of, write_kernel
-from requant.backends.qoperator.floats import fence
-from requant.graph.constants import stored_of
+from requant.backends.qoperator.codes import coded, fence, has_kernels, quantizer_of, write_kernel
+from requant.graph.constants import is_constant, stored_of
 from requant.graph.editor import Editor
-from requant.graph.lower import parameters
-from requant.graph.nodes import CONTRIB, DEQUANTIZE, QUANTIZE, name_of, node_grid, nodes_of, operand, sole_reader
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
+from requant.graph.nodes import is_float, nodes_of, op_of, operand, readers, sole_reader
 from requant.grid import Grid
 from requant.ops import affine_of, rule_of
+from requant.ops.layers import LAYER_OPS
+
+_TAKE_CONSTANTS = ("Add", "Mul", "Concat", "Where")
 
 
 def drop_idle_ops(editor: Editor) -> None:
@@ -51,36 +51,32 @@ def collapse_scale_ops(editor: Editor) -> None:
 
 def _is_layer(value: ir.Value) -> bool:
     node = value.producer()
-    return node is not None and node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+    return node is not None and op_of(node) in LAYER_OPS
 
 
 def _nearly_equal(a: Grid, b: Grid) -> bool:
     return a.per_tensor and b.per_tensor and a.but(scale=b.scale) == b and abs(a.step - b.step) <= 3e-7 * b.step
 
 
+def reads_coded_constants(node: ir.Node) -> bool:
+    """Whether it is an Add, Mul, Concat or Where that fuses into an integer op, constants and all."""
+    quantize = quantizer_of(node.outputs[0]) if op_of(node) in _TAKE_CONSTANTS else None
+    if quantize is None or not has_kernels(grid := node_grid(quantize)):
+        return False
+    sources = {value: coded(value) for value in node.inputs if is_float(value)}
+    return all(
+        s and has_kernels(s.grid) and (is_constant(v) or s.grid.storage == grid.storage) for v, s in sources.items()
+    )
+
+
 def match_constant_types(editor: Editor) -> None:
-    """Integer Add, Mul, Concat and Where want one type throughout, their constants included."""
-    for node in nodes_of(editor.model, "Add", "Mul", "Concat", "Where"):
-        quantize = quantizer_of(node.outputs[0])
-        if quantize is None or not has_kernels(grid := node_grid(quantize)):
-            continue
-        data = [(at, value) for at, value in enumerate(node.inputs) if node.op_type != "Where" or at]
-        sources = [coded(value) for _, value in data]
-        if any(source is None or not has_kernels(source.grid) for source in sources):
-            continue
-        constants = {at: stored for at, value in data if (stored := stored_of(value))}
-        if any(
-            s is not None and s.grid.storage != grid.storage
-            for (at, _), s in zip(data, sources, strict=True)
-            if at not in constants
-        ):
-            continue
-        node.meta["integer"] = True
-        for index, stored in constants.items():
-            if stored.grid.storage != grid.storage:
-                edit = editor.exact("weight-type", node, f"{stored.grid.storage} to {grid.storage}")
-                shifted = stored.grid.shifted(grid.storage, grid.storage.lowest - stored.grid.storage.lowest)
-                edit.set_input(node, index, edit.stored(stored.recoded(shifted), node, name_of(operand(node, index))))
+    """Such ops want one type throughout."""
+    for node in filter(reads_coded_constants, nodes_of(editor.model, *_TAKE_CONSTANTS)):
+        storage = node_grid(readers(node.outputs[0])[0]).storage
+        for index, stored in enumerate(map(stored_of, node.inputs)):
+            if stored is not None and stored.grid.storage != storage:
+                edit = editor.exact("weight-type", node, f"{stored.grid.storage} to {storage}")
+                edit.set_constant(node, index, stored.retyped(storage))
 
 
 def requantize_by_table(editor: Editor) -> None:
@@ -91,7 +87,6 @@ def requantize_by_table(editor: Editor) -> None:
             continue
         edit = editor.exact("keep-requantization", node)
         if has_kernels(source.grid) and has_kernels(grid):
-            inputs = [*source.operands(edit), *parameters(edit, grid, name_of(node.outputs[0]))]
-            write_kernel(edit, node, node, "QLinearLeakyRelu", inputs, {"alpha": 1.0}, CONTRIB)
+            write_kernel(edit, node, node, "QLinearLeakyRelu", [source], alpha=1.0)
         else:
             fence(edit, node)

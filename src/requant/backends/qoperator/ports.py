@@ -1,14 +1,13 @@
 """Make a model take and give codes in place of floats."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from requant.backends.qoperator.codes import coded, replace_quantizer
 from requant.errors import InputError
 from requant.graph.editor import Editor
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import QUANTIZE, is_float, name_of, node_grid, op_of, readers
+from requant.graph.lifted import QUANTIZE, node_grid
+from requant.graph.nodes import is_float, name_of, op_of, readers
 from requant.grid import Grid
 from requant.record import Finding
 
@@ -27,7 +26,7 @@ def open_ports(editor: Editor, output_names: list[str]) -> tuple[dict[str, Grid]
             raise InputError(f"the output `{name}` cannot hold codes: it has no grid of 8 or 16 bits", _REMEDY)
         edit, codes = editor.exact("integer-port", value), source.codes
         if codes.producer() is None or codes.is_graph_output():
-            codes = edit.add("Identity", [codes], before=value.producer(), like=codes)
+            codes = edit.at(value.producer()).Identity(codes, like=codes)
         graph.outputs[position], outputs[name] = codes, source.grid
         edit.prune(value)
     for value in fed_inputs(editor.model):

@@ -1,90 +1,77 @@
 """ONNX with integer ops in place of pairs: QLinearConv and its kin, lookup tables, and data movement on codes."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.artifact import Artifact, OnnxArtifact
+from requant.backends.backend import Artifact, OnnxArtifact
+from requant.backends.onnxruntime.floats import prepare_float_ops
 from requant.backends.qoperator.arithmetic import write_arithmetic
 from requant.backends.qoperator.codes import coded, quantizer_of
 from requant.backends.qoperator.embeddings import gather_before_dequantizing
-from requant.backends.qoperator.floats import prepare_float_ops
-from requant.backends.qoperator.joins import align_joins
-from requant.backends.qoperator.movement import move_codes
+from requant.backends.qoperator.movement import align_joins, move_codes, read_codes, spell_global_max_pools
 from requant.backends.qoperator.pointwise import collapse_scale_ops, match_constant_types, requantize_by_table
 from requant.backends.qoperator.ports import open_ports
 from requant.backends.qoperator.qlinear import write_layers
-from requant.backends.qoperator.readers import read_codes, spell_global_max_pools
-from requant.backends.qoperator.softmax import write_softmaxes
-from requant.backends.qoperator.tables import write_tables
+from requant.backends.qoperator.tables import write_softmaxes, write_tables
 from requant.backends.qoperator.transposed import convolve_transposed
-from requant.errors import InputError, RunError
+from requant.errors import InputError
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant
-from requant.graph.editor import Edit, Editor
+from requant.graph.edit import Edit
+from requant.graph.editor import Editor
 from requant.graph.interface import Interface
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE
 from requant.graph.lower import lower, split_pairs
-from requant.graph.nodes import DEQUANTIZE, QUANTIZE, bodies, is_float, name_of, nodes_of, op_of
-from requant.graph.save import save
+from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, op_of
 from requant.grid import Grid
 from requant.ops.layers import LAYER_OPS
 from requant.passes.job import Job
-from requant.record import Finding, Report, Verification
-from requant.runtimes.session import loader_for
-from requant.verification.baseline import Baseline, fail, verify_onnx
+from requant.record import Finding, Verification
+from requant.runtimes.session import Feed
+from requant.verification.baseline import Baseline, check_onnx, fail
+from requant.verification.replay import Column
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
 
 @dataclass(frozen=True)
-class _CodedArtifact:
+class _CodedArtifact(OnnxArtifact):
     """A model that takes and gives codes. It is verified through its twin, which converts at both ends."""
 
-    model: ir.Model
     twin: ir.Model
-    runtime: str
     inputs: dict[str, Grid]
     outputs: dict[str, Grid]
 
     def verify(self, baseline: Baseline) -> Verification:
-        record = verify_onnx(baseline, self.twin, self.runtime)
-        if record.status != "passed":
-            return record
-        _, feeds, _ = replace(baseline, before_loss=None).start(self.runtime)
-        try:
-            ours, twin = map(loader_for(self.runtime), (self.model, self.twin))
+        def check(record: Verification, feeds: list[Feed], wants: list[Column]) -> None:
+            check_onnx(baseline, self.twin, record, feeds, wants)
+            ours, twin = map(baseline.runtime.load, (self.model, self.twin))
             for feed in feeds:
                 codes = ours({**feed, **{name: grid.quantize(feed[name]) for name, grid in self.inputs.items()}})
                 for value, got, want in zip(self.model.graph.outputs, codes, twin(feed), strict=True):
                     grid = self.outputs.get(name_of(value))
                     if not np.array_equal(got if grid is None else grid.dequantize(got), want):
                         fail(record, f"the codes of the output `{value.name}` are not those of its floats")
-        except RunError as error:
-            fail(record, f"the result does not run on codes. {error.message}")
-        return record
 
-    def save(self, path: Path) -> None:
-        save(self.model, path)
+        return baseline.verify(check)
 
 
 def emit(job: Job, interface: Interface) -> Artifact:
     editor = job.editor
-    _write_integer_ops(job)
-    _list_float_ops(editor)
+    _list_float_ops(editor, _write_integer_ops(job))
     requantize_by_table(editor)  # only what has no table is left, and gets a fence
     prepare_float_ops(job)
     if not editor.options.integer_io:
-        return OnnxArtifact(_finished(editor.respell(), editor, interface), job.target.runtime)
+        return OnnxArtifact(_finished(editor.respell(), editor, interface))
     twin = _finished(Edit(job.model.clone()), editor, interface)
     grids = open_ports(editor, interface.output_names)
-    return _CodedArtifact(_finished(editor.respell(), editor, interface), twin, job.target.runtime, *grids)
+    return _CodedArtifact(_finished(editor.respell(), editor, interface), twin, *grids)
 
 
-def _write_integer_ops(job: Job) -> None:
+def _write_integer_ops(job: Job) -> dict[ir.Node, bool]:
+    """Gives the float nodes that belong to integer layers, as `write_layers` does."""
     editor = job.editor
     spell_global_max_pools(editor)
     split_pairs(editor.respell())
@@ -93,7 +80,7 @@ def _write_integer_ops(job: Job) -> None:
     move_codes(editor)
     read_codes(editor)
     convolve_transposed(editor)
-    _restate_layers(editor.report, write_layers(job))
+    scaling = write_layers(job)
     write_tables(editor)
     if not editor.options.standard_ops:
         match_constant_types(editor)
@@ -101,6 +88,7 @@ def _write_integer_ops(job: Job) -> None:
     write_softmaxes(editor)
     collapse_scale_ops(editor)
     move_codes(editor)
+    return scaling
 
 
 def _finished(edit: Edit, editor: Editor, interface: Interface) -> ir.Model:
@@ -114,23 +102,10 @@ def _finished(edit: Edit, editor: Editor, interface: Interface) -> ir.Model:
     return edit.model
 
 
-def _restate_layers(report: Report, integer: set[str]) -> None:
-    """The stock was taken for QDQ. Integer ops by name cover more layers on some targets, and fewer on others."""
-    for position, status in enumerate(report.layers):
-        if status.node in integer and not status.integer:
-            report.layers[position] = replace(status, integer=True, cause="")
-            report.findings[:] = [f for f in report.findings if (f.node, f.code) != (status.node, status.cause)]
-        elif status.integer and status.node not in integer:
-            report.layers[position] = replace(status, integer=False, cause="no-kernel")
-            note = "`--exact` refuses integer kernels, or ONNX has none for its grids"
-            message = f"{status.op} `{status.node}` stays in float"
-            report.findings.append(Finding("no-kernel", "warning", message, status.node, (note,)))
-
-
-def _list_float_ops(editor: Editor) -> None:
+def _list_float_ops(editor: Editor, scaling: dict[ir.Node, bool]) -> None:
     """Layers have findings of their own."""
     for node in nodes_of(editor.model):
-        if op_of(node) in (QUANTIZE, DEQUANTIZE, "Identity", "Shape", "Size", *RAW_OPS, *LAYER_OPS) or bodies(node):
+        if op_of(node) in (QUANTIZE, DEQUANTIZE, "Identity", *SIZE_OPS, *RAW_OPS, *LAYER_OPS) or bodies(node):
             continue
         inputs = [value for value in node.inputs if value is not None and is_float(value) and not is_constant(value)]
         outputs = [value for value in node.outputs if is_float(value)]
@@ -138,8 +113,8 @@ def _list_float_ops(editor: Editor) -> None:
             continue
         loose = [value for value in inputs if coded(value) is None]
         loose += [value for value in outputs if quantizer_of(value) is None]
-        if node.meta.get("part_of_layer"):
-            if not node.meta.get("scales_sums"):
+        if node in scaling:
+            if not scaling[node]:
                 continue
             message = f"layer `{node.name}` sums integers, and scales the sums to floats"
         else:

@@ -1,26 +1,26 @@
 """The file, and how it is verified."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from requant.analysis.support import Cause
 from requant.backends.tflite.dialect import Dialect
+from requant.backends.tflite.kernels import LAYERS, PLUMBING
 from requant.backends.tflite.model import Model
-from requant.backends.tflite.regions import Run, check_regions
+from requant.backends.tflite.regions import Run, check_operators
 from requant.backends.tflite.serialize import read, serialize
-from requant.backends.tflite.stock import take_stock
 from requant.backends.tflite.translate import Translated, translate
 from requant.backends.tflite.verifier import violations
 from requant.errors import RunError
 from requant.graph.interface import Interface
 from requant.graph.lower import lowered_copy
+from requant.graph.nodes import name_of, op_of
 from requant.graph.save import write_atomically
 from requant.passes.job import Job
-from requant.record import Verification
-from requant.runtimes.session import REFERENCE
-from requant.verification.baseline import Baseline, add_outputs, add_regions, describe, fail
+from requant.record import Finding, Verification
+from requant.verification.baseline import Baseline, add_checks, add_outputs, add_regions, fail
+from requant.verification.runtime import REFERENCE
 
 _READ_BACK = "read-back"
 _NOT_RUN = "the file was read back and checked against the format's rules, but not run; the `tflite` extra runs it"
@@ -44,7 +44,7 @@ class FlatArtifact:
         dialect.require()
         self._job, self._dialect, self._runners = job, dialect, runners
         self._translated = translate(job, interface, dialect)
-        take_stock(job.editor, self._translated)
+        _report_floats(job, self._translated)
         self.model = serialize(self._translated.model, dialect)
 
     def save(self, path: Path) -> None:
@@ -67,7 +67,7 @@ class FlatArtifact:
         for runner in self._runners(translated.model, record.notes):
             try:
                 rows = runner.run(translated.model, inputs)
-                checks = check_regions(translated, fitted, feeds, runner.run)
+                checks = check_operators(translated, fitted, feeds, runner.run)
             except RunError as error:
                 if runner.optional:
                     record.notes.append(error.message)
@@ -81,9 +81,7 @@ class FlatArtifact:
             record.notes.append(_NOT_RUN)
             rows, checks = [], []
         add_regions(record, baseline.intended, fitted, feeds, REFERENCE)
-        record.regions += checks
-        if wrong := next((check for check in checks if not check.passed), None):
-            fail(record, describe(wrong))
+        add_checks(record, checks)
         if rows:
             add_outputs(
                 record, baseline.original, wants, [[p.real(row[at]) for row in rows] for at, p in enumerate(ports)]
@@ -102,3 +100,23 @@ class FlatArtifact:
         )
         cuts = [replace(cut, view=cut.view.holding(twin[cut.view.tensor])) for cut in written.cuts]
         return Translated(model, inputs, outputs, cuts)
+
+
+def _report_floats(job: Job, translated: Translated) -> None:
+    floats = [op for op in translated.model.operators if op.kind not in PLUMBING and op.outputs[0].is_float]
+    products = {op.node for op in floats if op.kind in LAYERS or op.kind == "BATCH_MATMUL"}
+    cause = Cause(
+        "no-kernel", "its output has no grid, or no kernel takes its types", "`--samples FILE` measures grids"
+    )
+    job.layers.revise(job.layers.decided.keys() - products, cause)
+    left, note = (
+        {op.node for op in floats} - job.layers.decided.keys(),
+        "a tensor beside it has no grid, or the format has no integer kernel for it",
+    )
+    for node in (node for node in job.model.graph if node.name in left):
+        job.editor.find(
+            Finding("stays-float", "note", f"{op_of(node)} `{node.name}` stays in float", name_of(node), (note,))
+        )
+    for role, ports in (("input", translated.inputs), ("output", translated.outputs)):
+        for tensor in (port.view.tensor for port in ports if port.holds_codes):
+            job.editor.find(Finding("integer-port", "note", f"the {role} `{tensor.name}` holds codes: {tensor.grid}"))

@@ -1,7 +1,5 @@
 """Append operators to a model. Operators on constants are done at once, and none is made twice for one tensor."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence

@@ -1,10 +1,8 @@
 """A Circle file. It is verified in onert where that can run it, and else by reading it back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from requant.backends.artifact import Artifact
+from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact, Runner
 from requant.backends.tflite.dialect import CIRCLE, TFLITE
 from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor

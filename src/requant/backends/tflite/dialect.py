@@ -1,14 +1,12 @@
 """Where TFLite and Circle differ."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from requant.backends.tflite.kernels import KERNELS
 from requant.grid import Storage
-from requant.runtimes.extras import require
+from requant.runtimes.session import require
 
 
 @dataclass(frozen=True)

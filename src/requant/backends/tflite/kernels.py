@@ -1,7 +1,5 @@
 """The built-in operators that the writer uses, and what each asks of its tensors."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -17,6 +15,8 @@ LARGEST_GAIN = 2.0**14
 """Kernels multiply by a ratio of scales with a shift in 32 bits. Beyond this it wraps round, or they abort."""
 LARGEST_LAYER_GAIN = 256.0
 """XNNPACK refuses the whole model if one count of an accumulator is this many steps of the output."""
+PLUMBING = ("QUANTIZE", "DEQUANTIZE", "CAST", "RESHAPE", "TRANSPOSE", "SHAPE")
+"""The kinds that do no arithmetic of the model's own."""
 LAYERS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
 """The kinds with a weight and a bias, and the weight's axis of output channels."""
 

@@ -1,7 +1,5 @@
 """An integer model in memory, in the terms that TFLite and Circle have in common."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any

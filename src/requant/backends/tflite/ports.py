@@ -1,7 +1,5 @@
 """Inputs and outputs. They keep their names, types and layouts, unless an option says otherwise."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -16,11 +14,8 @@ from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of, op_of, rank, readers
 from requant.grid import Array
+from requant.ops import Trait, has_trait
 
-_IMAGE_OPS = frozenset(
-    "AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool "
-    "InstanceNormalization LRN MaxPool SpaceToDepth".split()
-)
 _REORDERING_OPS = frozenset("Flatten Gather Gemm MatMul Reshape Squeeze Transpose Unsqueeze".split())
 
 
@@ -112,7 +107,7 @@ def _order(t: Translation, port: ir.Value, neighbours: _Neighbours) -> tuple[int
     values = [port] if t.job.editor.options.channels_last_io and count in (3, 4) else []
     for value in values:
         for node, others in neighbours(value):
-            if op_of(node) in _IMAGE_OPS:
+            if has_trait(node, Trait.IMAGE):
                 return channels_last(count)
             if op_of(node) not in _REORDERING_OPS:
                 values += [

@@ -1,7 +1,5 @@
 """Write a model as a flatbuffer, and read one back."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """What an integer model means, as one that needs no integer kernels: each operator in float between its grids."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from requant.backends.tflite.builder import Builder

@@ -1,25 +1,29 @@
 """From a lifted graph that is fitted to its target, to an integer model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from requant.backends.tflite import ports
 from requant.backends.tflite.dialect import Dialect
-from requant.backends.tflite.fuse import fuse_activations
+from requant.backends.tflite.kernels import FUSED_ACTIVATIONS, KERNELS
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import Model, Tensor
 from requant.backends.tflite.ops import TRANSLATORS
+from requant.backends.tflite.ops.patterns import translate_pattern
+from requant.backends.tflite.ops.pointwise import look_up
 from requant.backends.tflite.translation import Translation
 from requant.errors import InputError
 from requant.graph.constants import stored_of
 from requant.graph.interface import Interface
-from requant.graph.nodes import PAIR, grid_after, is_float, name_of, node_grid, op_of
+from requant.graph.lifted import PAIR, grid_after, node_grid
+from requant.graph.nodes import is_float, name_of, op_of
 from requant.grid import Grid
+from requant.ops import Trait, has_trait
 from requant.ops.layers import Layer
 from requant.passes.job import Job
+
+_OPTION = "fusedActivationFunction"
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,26 @@ def _translate_node(t: Translation, node: ir.Node) -> None:
     t.wanted = None if wanted is None else wanted.full
     t.node, t.op, t.hint = name_of(node), op, name_of(results[0])
     try:
-        if op not in TRANSLATORS:
+        if translate_pattern(t, node):
+            return
+        if op in TRANSLATORS:
+            TRANSLATORS[op](t, node)
+        elif not (has_trait(node, Trait.ELEMENTWISE) and look_up(t, node)):
             raise t.unsupported("the writer has no translation of this op")
-        TRANSLATORS[op](t, node)
     except InputError as error:
         t.views.update(dict.fromkeys(results, error))
+
+
+def fuse_activations(model: Model) -> None:
+    """Let the operator before a clamp apply it."""
+    producers, readers, kept = model.producers(), model.readers(), []
+    for operator in model.operators:
+        source, result = operator.sources[0], operator.outputs[0]
+        before = producers.get(source) if operator.kind in FUSED_ACTIVATIONS else None
+        alone = len(readers[source]) == 1 and source not in model.outputs and source.grid == result.grid
+        if before is not None and alone and KERNELS[before.kind].fuses and _OPTION not in before.options:
+            before.options[_OPTION] = FUSED_ACTIVATIONS[operator.kind]
+            before.outputs = [result]
+        else:
+            kept.append(operator)
+    model.operators = kept

@@ -4,8 +4,6 @@ Every choice here keeps the function. An op runs on codes where its operands and
 exists; codes change type without changing their step; and all else runs in float between DEQUANTIZE and QUANTIZE.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -20,6 +18,7 @@ from requant.errors import InputError
 from requant.graph.constants import is_constant, stored_of, values_of
 from requant.graph.nodes import name_of, optional_operand
 from requant.grid import INT16, STORAGES, Array, Grid, Storage
+from requant.ops.patterns import spelled_norms
 from requant.passes.job import Job
 from requant.targets.target import Target, middle_code
 
@@ -29,6 +28,7 @@ class Translation(Builder):
         super().__init__(dialect)
         self.job = job
         self.storages = [STORAGES[name] for name in dialect.weight_types if name in job.target.activation_types]
+        self.norms = {norm.final: norm for norm in spelled_norms(job.model) if norm.whole}
         self.views: dict[ir.Value, View | InputError] = {}
         """An error counts only when an output depends on it: the arithmetic of shapes often ends unread."""
         self.wanted: Grid | None = None

@@ -1,7 +1,5 @@
 """Check an integer model against the rules of its format and the limits of its target, without running it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A layer's weight and bias, in the types that go with its activations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,7 +12,7 @@ from requant.backends.tflite.serialize import type_code
 from requant.backends.tflite.translation import Translation
 from requant.graph.constants import Stored, stored_of, values_of
 from requant.graph.nodes import attribute
-from requant.grid import INT8, INT16, INT32, STORAGES, UINT8, Array, Grid, Storage
+from requant.grid import INT8, INT16, INT32, STORAGES, UINT8, Array, Grid, Storage, quantize_bias
 from requant.ops.layers import Layer
 
 Arrange = Callable[[Array], Array]
@@ -112,7 +110,7 @@ def _bias_counts(t: Translation, layer: Layer, bias: Array, activations: Storage
     if bias_joins_accumulator(layer):
         stored = stored_of(layer.bias_value)
         return np.broadcast_to(0 if stored is None else stored.codes().ravel(), units.shape).astype(np.int64)
-    counts = np.rint(bias / units)
+    counts = quantize_bias(bias, units)[0]
     # LiteRT's wide accumulator has 48 bits.
     if activations == INT16 and np.abs(counts).max() < 2**46 and t.job.editor.bounded("bias-to-int64", layer.node):
         return counts.astype(np.int64)

@@ -1,7 +1,5 @@
 """What convolution and pooling share: images with channels last, and a window that slides over them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +9,7 @@ from requant.backends.tflite.kernels import Padding
 from requant.backends.tflite.layout import View, channels_last
 from requant.backends.tflite.model import Shape, Size, Tensor
 from requant.backends.tflite.translation import Translation
-from requant.graph.nodes import attribute
+from requant.ops.geometry import Window, same_padding
 
 
 def image_shape(t: Translation, shape: Shape) -> Shape:
@@ -58,24 +56,19 @@ class Slide:
             return True
         if isinstance(self.size, str):
             return self.stride == 1 and self.pads == _halves(self.reach - 1)
-        return self.count == -(-self.size // self.stride) and self.needed == _same(self.size, self.reach, self.stride)
+        same = _halves(same_padding(self.size, self.reach, self.stride))
+        return self.count == -(-self.size // self.stride) and self.needed == same
 
 
-def slides(t: Translation, node: ir.Node, kernel: Sequence[int]) -> list[Slide]:
+def slides(t: Translation, node: ir.Node) -> list[Slide]:
     """For height and width."""
-    sizes, counts, rank = t.view(node.inputs[0]).shape[2:], t.shape_of(node.outputs[0])[2:], len(kernel)
-    strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    given, auto = attribute(node, "pads", [0] * 2 * rank), attribute(node, "auto_pad", "NOTSET")
+    sizes, counts, window = t.view(node.inputs[0]).shape[2:], t.shape_of(node.outputs[0])[2:], Window.of(node)
     found = [Slide(1, 1, 1, 1, 1, (0, 0))]
     for axis, size in enumerate(sizes):
-        pads: tuple[int, int] | None = (given[axis], given[axis + rank]) if auto == "NOTSET" else (0, 0)
-        if isinstance(size, str) and (attribute(node, "ceil_mode") or auto == "SAME_LOWER"):
+        if isinstance(size, str) and (window.ceil_mode or window.same == "lower"):
             raise t.needs_sizes()
-        if auto.startswith("SAME"):
-            reach = (kernel[axis] - 1) * dilations[axis] + 1
-            pads = None if isinstance(size, str) else _same(size, reach, strides[axis])
-            pads = (pads[1], pads[0]) if pads and auto == "SAME_LOWER" else pads
-        found.append(Slide(size, counts[axis], kernel[axis], strides[axis], dilations[axis], pads))
+        pads = window.padding(axis, size) if isinstance(size, int) else None if window.same else window.padding(axis, 0)
+        found.append(Slide(size, counts[axis], window.kernel[axis], window.strides[axis], window.dilations[axis], pads))
     return found[-2:]
 
 
@@ -92,10 +85,6 @@ def own_padding(window: Sequence[Slide]) -> Padding | None:
     if all(slide.needed == (0, 0) for slide in window):
         return Padding.VALID
     return Padding.SAME if all(slide.is_same for slide in window) else None
-
-
-def _same(size: int, reach: int, stride: int) -> tuple[int, int]:
-    return _halves(max((-(-size // stride) - 1) * stride + reach - size, 0))
 
 
 def _halves(total: int) -> tuple[int, int]:

@@ -1,8 +1,6 @@
 """A TFLite file, verified in LiteRT."""
 
-from __future__ import annotations
-
-from requant.backends.artifact import Artifact
+from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact, Runner
 from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.model import Model

@@ -1,14 +1,13 @@
 """Store activations in a type that the target has kernels for. Real values do not change."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from requant.analysis.ranges import Ranges, steps_reached
-from requant.graph.nodes import PAIR, node_grid, nodes_of, op_of, operand, produced_by
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import connected, nodes_of, op_of, operand, produced_by, readers
 from requant.grid import Grid, Interval, Storage
 from requant.ops import rule_of
 from requant.passes.job import Job
@@ -47,22 +46,17 @@ def _families(model: ir.Model) -> Iterator[list[ir.Node]]:
         source, grid = operand(pair), node_grid(pair)
         node = source.producer()
         moved = node is not None and op_of(node) not in (PAIR, "Abs") and rule_of(node).commutes
-        for value in [v for _, v in rule_of(node).data_inputs(node)] if node is not None and moved else [source]:
+        values = [v for _, v in rule_of(node).data_inputs(node)] if node is not None and moved else [source]
+        # A narrow range of codes is a Clip of the full one, while both keep one zero point.
+        values += [
+            n.outputs[0] for n in readers(source) if grid.narrowed and op_of(n) == PAIR and node_grid(n) == grid.full
+        ]
+        for value in values:
             other = produced_by(value, PAIR)
             if other is not None and _same_step(grid, node_grid(other)):
                 neighbours[pair].append(other)
                 neighbours[other].append(pair)
-    seen: set[ir.Node] = set()
-    for pair in pairs:
-        if pair in seen:
-            continue
-        family = [pair]
-        seen.add(pair)
-        for member in family:
-            fresh = [other for other in dict.fromkeys(neighbours[member]) if other not in seen]
-            seen.update(fresh)
-            family += fresh
-        yield family
+    return connected(pairs, neighbours.__getitem__)
 
 
 def _same_step(a: Grid, b: Grid) -> bool:

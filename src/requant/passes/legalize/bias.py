@@ -1,20 +1,16 @@
 """Quantize biases to int32 in the unit of the accumulator, and make room for them there."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.accumulator import accumulator_load, bias_joins_accumulator, fits_any_weight, largest_input
-from requant.analysis.blockers import blocker, keeps_float_bias
 from requant.analysis.downstream_tolerance import downstream_tolerance, finest_step_after
-from requant.analysis.generic import is_unlimited
-from requant.graph.constants import Stored, stored_of
+from requant.graph.constants import Stored
 from requant.graph.nodes import attribute
-from requant.grid import INT8, INT32, Array, Grid
+from requant.grid import INT8, INT32, Array, Grid, quantize_bias
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_bias, set_weight
+from requant.passes.layer_edits import set_bias
 
 _HEADROOM = 1.05
 """Rounding the weights again can add to the sum of their magnitudes."""
@@ -24,12 +20,12 @@ _SAFE_CODE = 64
 
 def quantize_biases(job: Job) -> None:
     for layer in layers_of(job.model):
-        if layer.product_scales is None or layer.bias() is None or not _will_use_integers(job, layer):
+        if layer.product_scales is None or layer.bias() is None or not job.support.wants_fitting(layer):
             continue
         if layer.stored is None:
             _join_computed_weight(job, layer)
             continue
-        with_bias = not keeps_float_bias(layer, job.target)
+        with_bias = not job.support.keeps_float_bias(layer)
         if with_bias and not bias_joins_accumulator(layer):
             _rescale_dead_channels(job, layer)
             _refine_coarse_channels(job, layer)
@@ -41,16 +37,11 @@ def _join_computed_weight(job: Job, layer: Layer) -> None:
     if job.target.bias == "float":
         return
     if not fits_any_weight(layer, job.target.accumulator_bits):
-        _leave_float(layer, "its bias might overflow the accumulator, and its weights are computed at run time")
+        job.layers.pin(
+            layer, "float-bias", "its bias might overflow the accumulator, and its weights are computed at run time"
+        )
     elif not bias_joins_accumulator(layer):
         _quantize_bias(job, layer)
-
-
-def _will_use_integers(job: Job, layer: Layer) -> bool:
-    if job.target.kernels == "qdq":
-        return True
-    finding = blocker(layer, job.target)
-    return finding is None or finding.code == "accumulator-overflow"
 
 
 def _by_slot(job: Job, layer: Layer, by_channel: Array) -> Array:
@@ -79,19 +70,17 @@ def _rescale_dead_channels(job: Job, layer: Layer) -> None:
     alive = _by_slot(job, layer, np.count_nonzero(layer.by_channel(stored.centered()), axis=1) > 0)
     factor = np.where(~alive & _by_slot(job, layer, misfits), _by_slot(job, layer, counts) / 2**20, 1.0)
     if (factor != 1).any() and np.abs((weight := _rescaled(layer, stored, factor)).grid.scale).min() > 0:
-        set_weight(job.editor.exact("rescale-dead-channels", layer.node), layer, weight)
+        job.editor.exact("rescale-dead-channels", layer.node).set_constant(layer.node, 1, weight)
 
 
 def _refine_coarse_channels(job: Job, layer: Layer) -> None:
     """Where one count of the accumulator is too coarse for the bias, weights with codes to spare take a finer scale."""
     stored, units, bias = layer.stored, layer.product_scales, layer.bias()
     assert stored is not None and units is not None and bias is not None
-    if job.target.kernels != "onnxruntime" and not is_unlimited(job.target):  # its codes are chosen already
+    if not job.support.refines_weights:
         return
     slack, largest = finest_step_after(layer.output), _SAFE_CODE if job.target.saturating_pairs else INT8.highest
-    with np.errstate(all="ignore"):
-        errors = np.abs(np.rint(bias / units) * units - bias).reshape(-1, units.size).max(0)
-    coarse = errors > slack / 4
+    coarse = quantize_bias(bias, units)[1].reshape(-1, units.size).max(0) > slack / 4
     if not slack or not coarse.any() or stored.grid.storage != INT8 or stored.grid.zero_point.any():
         return
     wanted = _by_slot(job, layer, np.where(coarse, np.ceil(np.log2(2 * np.abs(units) / slack)), 0))
@@ -99,7 +88,7 @@ def _refine_coarse_channels(job: Job, layer: Layer) -> None:
     doublings = np.minimum(wanted, np.floor(np.log2(largest / peaks.clip(1)))).clip(0)
     if doublings.any():
         weight = _rescaled(layer, stored, 0.5**doublings)
-        set_weight(job.editor.exact("refine-weight-scale", layer.node), layer, weight)
+        job.editor.exact("refine-weight-scale", layer.node).set_constant(layer.node, 1, weight)
 
 
 def _make_room(job: Job, layer: Layer, with_bias: bool) -> bool:
@@ -119,7 +108,7 @@ def _make_room(job: Job, layer: Layer, with_bias: bool) -> bool:
         if (errors <= np.maximum(downstream_tolerance(layer.output).slack, unseen)).all() and (
             edit := job.editor.bounded("widen-weight-scale", layer.node, detail)
         ):
-            set_weight(edit, layer, weight)
+            edit.set_constant(layer.node, 1, weight)
             load = accumulator_load(layer, job.target.accumulator_bits, with_bias=with_bias)
     return load is not None and bool(load.max() <= 1)
 
@@ -131,21 +120,12 @@ def _quantize_bias(job: Job, layer: Layer) -> None:
     scales = bias_grid.scale.astype(np.float64)
     # In half precision the product of two scales is too rough, or vanishes.
     if not np.allclose(scales, units, rtol=3e-7, atol=0):
-        return _leave_float(layer, "the unit of its accumulator cannot be written as a scale")
-    codes = np.rint(bias / scales)
+        return job.layers.pin(layer, "float-bias", "the unit of its accumulator cannot be written as a scale")
+    codes, errors = quantize_bias(bias, scales)
     slack = finest_step_after(layer.output)
-    if slack and np.abs(codes * scales - bias).max() > slack:
-        return _leave_float(layer, "rounding its bias to the accumulator's unit would move its output too far")
+    if slack and errors.max() > slack:
+        return job.layers.pin(
+            layer, "float-bias", "rounding its bias to the accumulator's unit would move its output too far"
+        )
     if edit := job.editor.bounded("bias-to-int32", layer.node):
         set_bias(edit, layer, Stored(ir.Tensor(codes.astype(np.int32)), bias_grid))
-        layer.node.meta["bias_unit"] = float(np.abs(scales).max())
-    elif job.target.kernels == "onnxruntime" and stored_of(layer.bias_value) is not None:
-        # The runtime would take these codes at face value. A float bias it rounds rightly.
-        if attribute(layer.node, "beta", 1.0) == 1:
-            set_bias(job.editor.exact("dequantize-ahead", layer.node, "bias"), layer, bias)
-        else:
-            _leave_float(layer, "its bias is on another scale, and `--exact` keeps it there")
-
-
-def _leave_float(layer: Layer, reason: str) -> None:
-    layer.node.meta["blocked"] = ("float-bias", reason, "")

@@ -1,13 +1,12 @@
 """Write a narrow range of codes as a clamp of real values, for targets that cannot clip codes."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import Stored
-from requant.graph.editor import Edit, producer_of
-from requant.graph.nodes import PAIR, Origin, grid_of, name_of, node_grid, nodes_of, operand
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR, Origin, grid_of, node_grid
+from requant.graph.nodes import name_of, nodes_of, operand
 from requant.grid import Grid
 from requant.passes.job import Job
 
@@ -22,9 +21,8 @@ def spell_out_clamps(job: Job) -> None:
         edit.set_grid(pair, grid.full)
         for op, limits in _clamps(edit, pair, grid, has_clip="Clip" not in job.target.missing_ops):
             if job.target.integer_only and ((known := grid_of(value)) is None or known.full != grid.full):
-                value = edit.lifted(PAIR, value, grid.full, before=pair)
-                producer_of(value).meta["origin"] = Origin("target", name_of(pair))
-            value = edit.add(op, [value, *limits], before=pair, like=value)
+                value = edit.pair(value, grid.full, Origin("target", name_of(pair)), pair)
+            value = edit.at(pair)[op](value, *limits, like=value)
         edit.set_input(pair, 0, value)
 
 

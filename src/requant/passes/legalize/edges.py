@@ -1,17 +1,17 @@
 """Choose grids for the edges of a node, and put them there."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from requant.graph.constants import Stored, is_constant, stored_of, tensor_of
-from requant.graph.editor import Edit
-from requant.graph.nodes import PAIR, Origin, grid_of, is_float, name_of, node_grid, op_of, operand, readers
+from requant.graph.constants import Stored, as_tensor, is_constant
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR, Origin, grid_of, node_grid
+from requant.graph.nodes import is_float, name_of, op_of, operand, readers
 from requant.grid import Grid, Interval, Storage, grid_for_range
 from requant.ops import Kind, rule_of
 from requant.ops.layers import LAYER_OPS
+from requant.passes.job import Job
 from requant.targets import Target
 from requant.targets.target import middle_code
 
@@ -38,9 +38,8 @@ def round_edge(edit: Edit, node: ir.Node, index: int, grid: Grid, origin: Origin
     value = operand(node, index)
     if (known := grid_of(value)) is not None and known.full == grid:
         return
-    stored = stored_of(value)
-    if (tensor := tensor_of(value) if stored is None else stored.as_floats()) is not None:
-        edit.set_input(node, index, edit.stored(Stored.rounding(tensor, grid), node, name_of(value)))
+    if (tensor := as_tensor(value)) is not None:
+        edit.set_constant(node, index, Stored.rounding(tensor, grid))
         return
     twin = next(
         (n for n in readers(value) if op_of(n) == PAIR and node_grid(n) == grid and n.graph is value.graph), None
@@ -96,3 +95,8 @@ def overhang(span: Interval, grid: Grid) -> float:
     """How far values within `span` may lie beyond the ends of a grid."""
     low, high = grid.bounds
     return max(low - span.low, span.high - high, 0.0)
+
+
+def target_origin(job: Job, node: ir.Node, error: float = 0.0) -> Origin:
+    """A lossy pair is part of the function that verification holds the result to, and so moves nothing."""
+    return Origin("target", name_of(node), approximate=error > 0 and not job.editor.in_lossy_pass)

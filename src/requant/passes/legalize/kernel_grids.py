@@ -1,7 +1,5 @@
 """Give each op the grids that its kernel demands. A stated grid stays, behind a requantization."""
 
-from __future__ import annotations
-
 import math
 from functools import reduce
 
@@ -11,23 +9,13 @@ from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import moved_fact
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant
-from requant.graph.editor import Edit
-from requant.graph.nodes import (
-    LIFTED,
-    PAIR,
-    grid_after,
-    grid_of,
-    is_float,
-    node_grid,
-    nodes_of,
-    op_of,
-    origin_of,
-    readers,
-    sole_reader,
-)
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid, origin_of
+from requant.graph.nodes import LIFTED, is_float, nodes_of, op_of, readers, sole_reader
 from requant.grid import UINT8, Grid, Interval, grid_for_range
 from requant.ops import rule_of
 from requant.ops.layers import LAYER_OPS, Layer
+from requant.passes.job import Job
 from requant.passes.legalize.edges import (
     activation_grids,
     covering,
@@ -37,54 +25,54 @@ from requant.passes.legalize.edges import (
     reader_grids,
     round_edge,
     round_output,
+    target_origin,
     widened,
     widest,
 )
-from requant.passes.legalize.stage import Stage
 
 
-def meet_kernel_grids(stage: Stage) -> None:
+def meet_kernel_grids(job: Job) -> None:
     """One sweep in running order. A rewrite changes the edges of its own node alone, so none undoes another."""
-    target = stage.job.target
+    target = job.target
     if not (target.fixed_grids or target.same_grid_ops or target.integer_only or not target.mixed_types):
         return
-    ranges = Ranges(stage.job.model)
-    for node in nodes_of(stage.job.model):
+    ranges = Ranges(job.model)
+    for node in nodes_of(job.model):
         if node.domain == LIFTED or not any(map(grid_of, node.inputs)):
             continue
         if is_float(node.outputs[0]):
             if op_of(node) in target.fixed_grids:
-                _fix_output(stage, node, ranges)
+                _fix_output(job, node, ranges)
             elif op_of(node) in target.same_grid_ops:
-                _share_grid(stage, node, ranges)
+                _share_grid(job, node, ranges)
             elif target.integer_only:
-                _join_forks(stage, node, ranges)
+                _join_forks(job, node, ranges)
         if op_of(node) in LAYER_OPS and is_narrow_factor(node, 1, target):
-            _narrow_factor(stage, node)
+            _narrow_factor(job, node)
         if not target.mixed_types:
-            _match_widths(stage, node)
+            _match_widths(job, node)
 
 
 def _seen_range(value: ir.Value, ranges: Ranges) -> Interval:
     return ranges[value].clamped(downstream_tolerance(value, ranges).window)
 
 
-def _fix_output(stage: Stage, node: ir.Node, ranges: Ranges) -> None:
+def _fix_output(job: Job, node: ir.Node, ranges: Ranges) -> None:
     output, inputs = node.outputs[0], activation_grids(node)
-    fixed = stage.job.target.fixed_grid(op_of(node), widest([*reader_grids(output), *inputs])) if inputs else None
+    fixed = job.target.fixed_grid(op_of(node), widest([*reader_grids(output), *inputs])) if inputs else None
     if fixed is None or ((after := grid_after(output)) is not None and after.full == fixed):
         return
     pair = sole_reader(output, PAIR)
     if pair is not None and origin_of(pair).how == "calibrated":
-        if edit := stage.begin("fixed-grid", node, str(fixed), error=math.inf):
+        if edit := job.editor.cheapest("fixed-grid", node, str(fixed), error=math.inf):
             _replace_with_copies(edit, pair, fixed)
-            pair.meta["origin"] = stage.origin(node)
+            pair.meta["origin"] = target_origin(job, node)
         return
     error = max(fixed.step / 2, overhang(_seen_range(output, ranges), fixed))
-    # With no grid after it, the new one should reach further tensors, and only the lossy stage propagates.
+    # With no grid after it, the new one should reach further tensors, and only the lossy run propagates.
     slack = downstream_tolerance(output).slack if all(op_of(reader) == PAIR for reader in readers(output)) else 0.0
-    if edit := stage.begin("fixed-grid", node, str(fixed), error=error, slack=slack):
-        round_output(edit, output, fixed, stage.origin(node, error))
+    if edit := job.editor.cheapest("fixed-grid", node, str(fixed), error=error, slack=slack):
+        round_output(edit, output, fixed, target_origin(job, node, error))
 
 
 def _replace_with_copies(edit: Edit, pair: ir.Node, grid: Grid) -> None:
@@ -96,32 +84,32 @@ def _replace_with_copies(edit: Edit, pair: ir.Node, grid: Grid) -> None:
             pairs += [p for p in after if p and origin_of(p).how == "forward" and node_grid(p) == old]
 
 
-def _share_grid(stage: Stage, node: ir.Node, ranges: Ranges) -> None:
+def _share_grid(job: Job, node: ir.Node, ranges: Ranges) -> None:
     rule, inputs = rule_of(node), float_inputs(node)
     outputs = [value for value in rule.data_outputs(node) if readers(value) or value.is_graph_output()]
     grids = [*(grid_of(value) for _, value in inputs), *map(grid_after, outputs)]
     if not outputs or len({grid and grid.full for grid in grids}) == 1:
         return
-    grid = _exact_shared_grid(stage, node) if rule.commutes else None
+    grid = _exact_shared_grid(job, node) if rule.commutes else None
     error = slack = 0.0
     if grid is None:
         if any(grid_of(value) is None and not is_constant(value) for _, value in inputs):
             return
-        grid, error = _merged_grid(stage, node, ranges)
+        grid, error = _merged_grid(job, node, ranges)
         slack = min(downstream_tolerance(value, output_slack=error).slack for value in outputs)
     if grid is None:
         return
-    if edit := stage.begin("same-grid", node, str(grid), error=error, slack=slack, allow="merge-grids"):
+    if edit := job.editor.cheapest("same-grid", node, str(grid), error=error, slack=slack, allow="merge-grids"):
         for index, _ in inputs:
-            round_edge(edit, node, index, grid, stage.origin(node, error))
+            round_edge(edit, node, index, grid, target_origin(job, node, error))
         for value in outputs:
             if (after := grid_after(value)) is None or after.full != grid:
-                round_output(edit, value, grid, stage.origin(node, error))
+                round_output(edit, value, grid, target_origin(job, node, error))
 
 
-def _exact_shared_grid(stage: Stage, node: ir.Node) -> Grid | None:
+def _exact_shared_grid(job: Job, node: ir.Node) -> Grid | None:
     """The inputs' grid if the output lies on it; else the output's, since rounding early is then the same."""
-    rule, target = rule_of(node), stage.job.target
+    rule, target = rule_of(node), job.target
     fact = moved_fact(node, rule, 0)
     known = {grid.full for _, value in float_inputs(node) if (grid := grid_of(value))}
     if fact is not None and fact.exact and known == {fact.grid} and target.takes_activation(fact.grid):
@@ -132,7 +120,7 @@ def _exact_shared_grid(stage: Stage, node: ir.Node) -> Grid | None:
     return grid if grid is not None and usable and rule.backward(grid) == grid else None
 
 
-def _merged_grid(stage: Stage, node: ir.Node, ranges: Ranges) -> tuple[Grid | None, float]:
+def _merged_grid(job: Job, node: ir.Node, ranges: Ranges) -> tuple[Grid | None, float]:
     """A grid over the union of the ranges, and how far it may move the output."""
     rule, own = rule_of(node), [grid for _, value in float_inputs(node) if (grid := grid_of(value))]
     outputs = rule.data_outputs(node)
@@ -141,7 +129,7 @@ def _merged_grid(stage: Stage, node: ir.Node, ranges: Ranges) -> tuple[Grid | No
     spans += [span for value in outputs if (span := _seen_range(value, ranges)).finite and op_of(node) != "Resize"]
     candidates = [*own, *(grid for value in outputs for grid in reader_grids(value))]
     span, like = reduce(Interval.hull, spans), widest(candidates)
-    grid = covering(span, own, like, stage.job.target) if own else None
+    grid = covering(span, own, like, job.target) if own else None
     if grid is None:
         return None, 0.0
     moved = sum(not _nested(grid_of(value), grid) for _, value in float_inputs(node))
@@ -153,7 +141,7 @@ def _nested(inner: Grid | None, outer: Grid) -> bool:
     return inner is not None and inner.per_tensor and outer.holds(inner.dequantize([inner.qmin, inner.qmin + 1]))
 
 
-def _join_forks(stage: Stage, node: ir.Node, ranges: Ranges) -> None:
+def _join_forks(job: Job, node: ir.Node, ranges: Ranges) -> None:
     """A kernel writes one grid, so readers that state different ones must requantize from it."""
     rule = rule_of(node)
     for position, value in enumerate(rule.data_outputs(node)):
@@ -161,29 +149,33 @@ def _join_forks(stage: Stage, node: ir.Node, ranges: Ranges) -> None:
         if len(grids) < 2 or len(grids) < len(readers(value)) or value.is_graph_output():
             continue
         fact = moved_fact(node, rule, position) if rule.commutes else None
-        if fact is not None and fact.exact and stage.job.target.takes_activation(fact.grid):
+        if fact is not None and fact.exact and job.target.takes_activation(fact.grid):
             grid, error = fact.grid, 0.0
-        elif found := covering(_seen_range(value, ranges), grids, widest(grids), stage.job.target):
+        elif found := covering(_seen_range(value, ranges), grids, widest(grids), job.target):
             grid, error = found, found.step / 2
         else:
             continue
         slack = downstream_tolerance(value).slack
-        if edit := stage.begin("one-output-grid", node, str(grid), error=error, slack=slack, allow="merge-grids"):
-            round_output(edit, value, grid, stage.origin(node, error))
+        if edit := job.editor.cheapest(
+            "one-output-grid", node, str(grid), error=error, slack=slack, allow="merge-grids"
+        ):
+            round_output(edit, value, grid, target_origin(job, node, error))
 
 
-def _narrow_factor(stage: Stage, node: ir.Node) -> None:
-    grid, target = grid_of(node.inputs[1]), stage.job.target
+def _narrow_factor(job: Job, node: ir.Node) -> None:
+    grid, target = grid_of(node.inputs[1]), job.target
     if grid is None or grid.storage.bits != 16 or is_constant(node.inputs[1]):
         return
     narrow = grid_for_range(Interval(*grid.bounds), UINT8, symmetric=target.symmetric(UINT8), real=grid.scale.dtype)
-    if narrow.stable and (edit := stage.begin("regrid", node, f"input to {narrow}", error=math.inf, allow="regrid")):
-        round_edge(edit, node, 1, narrow, stage.origin(node))
+    if narrow.stable and (
+        edit := job.editor.cheapest("regrid", node, f"input to {narrow}", error=math.inf, allow="regrid")
+    ):
+        round_edge(edit, node, 1, narrow, target_origin(job, node))
 
 
-def _match_widths(stage: Stage, node: ir.Node) -> None:
+def _match_widths(job: Job, node: ir.Node) -> None:
     """Where 8 and 16 bits meet, the op runs on 16: a wider input is exact, and a wider output all but."""
-    target, is_layer = stage.job.target, op_of(node) in LAYER_OPS
+    target, is_layer = job.target, op_of(node) in LAYER_OPS
     inputs = [(at, grid) for at, value in float_inputs(node) if not is_constant(value) and (grid := grid_of(value))]
     results = [Layer(node).output] if is_layer and is_float(node.outputs[0]) else rule_of(node).data_outputs(node)
     outputs = [(value, grid) for value in results if is_float(value) and (grid := grid_after(value))]
@@ -195,11 +187,15 @@ def _match_widths(stage: Stage, node: ir.Node) -> None:
         if is_narrow_factor(node, index, target):
             continue
         wide = widened(grid, storage, target) if grid.storage.bits < storage.bits else None
-        if wide is not None and wide.stable and (edit := stage.begin("convert-width", node, f"input to {storage}")):
-            round_edge(edit, node, index, wide, stage.origin(node))
+        if (
+            wide is not None
+            and wide.stable
+            and (edit := job.editor.cheapest("convert-width", node, f"input to {storage}"))
+        ):
+            round_edge(edit, node, index, wide, target_origin(job, node))
     for value, grid in outputs:
         wide = widened(grid, storage, target) if grid.storage.bits < storage.bits else None
         if wide is not None and wide.stable:
             detail, error = f"output from {storage}", wide.step / 2
-            if edit := stage.begin("convert-width", node, detail, error=error, slack=grid.step):
-                round_output(edit, value, wide, stage.origin(node, error))
+            if edit := job.editor.cheapest("convert-width", node, detail, error=error, slack=grid.step):
+                round_output(edit, value, wide, target_origin(job, node, error))

@@ -1,7 +1,5 @@
 """Store the constants that are not a layer's weight or bias as the target wants its activations."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -9,14 +7,14 @@ import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.graph.constants import Stored, is_constant, stored_of, values_of
-from requant.graph.nodes import LIFTED, grid_of, is_float, name_of, nodes_of, op_of, operand
+from requant.graph.lifted import grid_of
+from requant.graph.nodes import LIFTED, is_float, name_of, nodes_of, op_of, operand
 from requant.grid import INT32, UINT8, Array, Grid, Interval, grid_for_range
 from requant.ops import Kind, rule_of
 from requant.ops.layers import LAYER_OPS, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.activations import shifted
 from requant.passes.legalize.edges import activation_grids, is_narrow_factor, reader_grids, widened, widest
-from requant.passes.legalize.stage import Stage
 from requant.targets import Target
 from requant.targets.target import middle_code
 
@@ -36,7 +34,7 @@ def _constant_operands(model: ir.Model, *ops: str) -> list[tuple[ir.Node, int]]:
 def encode_operands(job: Job) -> None:
     """Shift integer constants to a type that the target has. One that fits none becomes floats, if those will do."""
     target = job.target
-    for node, index in _constant_operands(job.model) if target.kernels == "qdq" else ():
+    for node, index in _constant_operands(job.model):
         value = operand(node, index)
         if (stored := stored_of(value)) is None or (target.integer_only and stored.grid.storage == INT32):
             continue
@@ -46,10 +44,10 @@ def encode_operands(job: Job) -> None:
             if storage != stored.grid.storage:
                 edit = job.editor.exact("weight-type", node, f"{stored.grid.storage} to {storage}")
                 recoded = stored.recoded(shifted(stored.grid, storage, target).full)
-                edit.set_input(node, index, edit.stored(recoded, node, name_of(value)))
+                edit.set_constant(node, index, recoded)
         elif not target.integer_only and op_of(node) not in target.constant_grid_ops:
             edit = job.editor.exact("dequantize-ahead", node, f"`{name_of(value)}`")
-            edit.set_input(node, index, edit.constant(stored.as_floats(), name_of(value)))
+            edit.set_constant(node, index, stored.as_floats())
 
 
 def _worst_zero(stored: Stored) -> int:
@@ -57,11 +55,9 @@ def _worst_zero(stored: Stored) -> int:
     return int(zero_points[np.abs(zero_points - middle_code(stored.grid.storage)).argmax()])
 
 
-def grid_operands(stage: Stage) -> None:
-    target = stage.job.target
-    for node, index in (
-        _constant_operands(stage.job.model, *target.constant_grid_ops) if target.constant_grid_ops else ()
-    ):
+def grid_operands(job: Job) -> None:
+    target = job.target
+    for node, index in _constant_operands(job.model, *target.constant_grid_ops) if target.constant_grid_ops else ():
         value, own = operand(node, index), grid_of(node.inputs[index])
         around = [*activation_grids(node), *reader_grids(node.outputs[0])]
         floats = [
@@ -92,10 +88,10 @@ def grid_operands(stage: Stage) -> None:
         slack = downstream_tolerance(node.outputs[0]).slack / 2 if is_float(node.outputs[0]) else 0.0
         allow = "weights" if own is None else "regrid"
         if (grid.stable or grid.storage == INT32) and (
-            edit := stage.begin("grid-constant", node, str(grid), error=error, slack=slack, allow=allow)
+            edit := job.editor.cheapest("grid-constant", node, str(grid), error=error, slack=slack, allow=allow)
         ):
             stored = Stored.rounding(ir.Tensor(values), grid)
-            edit.set_input(node, index, edit.stored(stored, node, name_of(value)))
+            edit.set_constant(node, index, stored)
 
 
 def _is_norm_bias(node: ir.Node, index: int) -> bool:

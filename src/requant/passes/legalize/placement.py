@@ -1,32 +1,17 @@
 """Place pairs for runtimes that quantize what layers read, and fuse what follows a layer into it."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import moved_fact
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant
-from requant.graph.nodes import (
-    PAIR,
-    Origin,
-    grid_of,
-    is_float,
-    name_of,
-    node_grid,
-    nodes_of,
-    op_of,
-    operand,
-    produced_by,
-    readers,
-    sole_reader,
-)
+from requant.graph.lifted import PAIR, Origin, grid_of, node_grid
+from requant.graph.nodes import is_float, name_of, nodes_of, op_of, operand, produced_by, readers, sole_reader
 from requant.ops import rule_of
 from requant.ops.layers import LAYER_OPS, Layer, layers_of
 from requant.passes.job import Job
-from requant.passes.legalize.edges import overhang, round_edge
-from requant.passes.legalize.stage import Stage
+from requant.passes.legalize.edges import overhang, round_edge, target_origin
 
 
 def reach_layer_inputs(job: Job) -> None:
@@ -69,15 +54,15 @@ def _layer_before(value: ir.Value) -> Layer | None:
     return Layer(node) if node is not None and all(map(grid_of, node.inputs[:2])) else None
 
 
-def grid_skips(stage: Stage) -> None:
+def grid_skips(job: Job) -> None:
     """A float skip keeps the fused kernel's output in float. It takes the grid that the block's first layer reads."""
-    if not stage.job.target.fused_skips:
+    if not job.target.fused_skips:
         return
-    ranges = Ranges(stage.job.model)
-    for node, index in skips_of(stage.job.model):
+    ranges = Ranges(job.model)
+    for node, index in skips_of(job.model):
         value = operand(node, index)
         pairs = [reader for reader in readers(value) if op_of(reader) == PAIR and _feeds_layer(reader)]
-        grids = [grid for grid in map(node_grid, pairs) if grid.per_tensor and stage.job.target.takes_activation(grid)]
+        grids = [grid for grid in map(node_grid, pairs) if grid.per_tensor and job.target.takes_activation(grid)]
         if grid_of(value) is not None or not grids:
             continue
         grid = max(grids, key=lambda grid: grid.bounds[1] - grid.bounds[0])
@@ -86,8 +71,10 @@ def grid_skips(stage: Stage) -> None:
         if ranges[value].low < 0 and grid.bounds[0] == 0:
             continue
         error = max(grid.step / 2, overhang(ranges[value], grid))
-        if edit := stage.begin("grid-skip", node, str(grid), error=error, slack=view.slack, allow="merge-grids"):
-            round_edge(edit, node, index, grid, stage.origin(node, error))
+        if edit := job.editor.cheapest(
+            "grid-skip", node, str(grid), error=error, slack=view.slack, allow="merge-grids"
+        ):
+            round_edge(edit, node, index, grid, target_origin(job, node, error))
 
 
 def _feeds_layer(pair: ir.Node) -> bool:

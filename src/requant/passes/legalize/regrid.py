@@ -1,10 +1,9 @@
 """Replace the activation grids that a target cannot take."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
-from requant.graph.nodes import PAIR, Origin, name_of, node_grid, nodes_of, operand, origin_of
+from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
+from requant.graph.nodes import name_of, nodes_of, operand
 from requant.grid import STORAGES, Grid, Interval, grid_for_range
 from requant.passes.job import Job
 from requant.runtimes.observe import observe
@@ -12,30 +11,29 @@ from requant.targets import Target
 from requant.targets.target import middle_code
 
 
-def regrid_activations(job: Job) -> bool:
-    """Says whether it replaced any."""
-    target, changed = job.target, False
-    if target.kernels != "qdq":
-        return False
-    pairs = [pair for pair in nodes_of(job.model, PAIR) if not target.takes_activation(node_grid(pair))]
-    pairs = [
-        pair for pair in pairs if node_grid(pair).stable and node_grid(pair).storage.name not in target.emulated_types
-    ]
+def recenter_activations(job: Job) -> None:
+    for pair in _misfits(job):
+        if (new := _recentered(old := node_grid(pair), job.target)) is not None:
+            job.editor.exact("activation-type", pair, f"{old.storage} to {new.storage}").set_grid(pair, new)
+
+
+def regrid_activations(job: Job) -> None:
+    pairs = _misfits(job)
     idle = _idle_clamps(job, pairs) if "regrid" in job.editor.options.allow else set()
     for pair in pairs:
-        old = node_grid(pair)
-        if (new := _recentered(old, target)) is not None:
-            job.editor.exact("activation-type", pair, f"{old.storage} to {new.storage}").set_grid(pair, new)
-            changed = True
-            continue
-        new = _refitted(old, target, keep_clamp=pair not in idle)
+        new = _refitted(old := node_grid(pair), job.target, keep_clamp=pair not in idle)
         allow = "" if origin_of(pair).how in ("calibrated", "table") else "regrid"
         if new.stable and (edit := job.editor.lossy("regrid", pair, f"{old} to {new}", allow=allow)):
             edit.set_grid(pair, new)
             if origin_of(pair).how == "stated":
                 pair.meta["origin"] = Origin("target")
-            changed = True
-    return changed
+
+
+def _misfits(job: Job) -> list[ir.Node]:
+    grids = {
+        pair: node_grid(pair) for pair in nodes_of(job.model, PAIR) if not job.target.takes_activation(node_grid(pair))
+    }
+    return [pair for pair, grid in grids.items() if grid.stable and grid.storage.name not in job.target.emulated_types]
 
 
 def _recentered(grid: Grid, target: Target) -> Grid | None:

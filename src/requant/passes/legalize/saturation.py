@@ -1,18 +1,16 @@
 """Keep uint8 x int8 kernels from saturating, layer by layer: uint8 weights are always right, but slower."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
 import numpy as np
 
-from requant.analysis.blockers import blocker
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.ranges import Ranges
-from requant.analysis.saturation import PairSums
+from requant.analysis.saturation import PairSums, largest_code
 from requant.graph.nodes import name_of
 from requant.grid import INT8, UINT8
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_weight
 from requant.record import Finding
 from requant.runtimes.observe import observe
 
@@ -21,16 +19,10 @@ def prevent_saturation(job: Job) -> None:
     if not job.target.saturating_pairs:
         return
     ranges, at_risk = Ranges(job.model), {}
-    for layer in layers_of(job.model):
-        stored, grid = layer.stored, layer.input_grid
-        if stored is None or grid is None or stored.grid.storage != INT8 or blocker(layer, job.target):
-            continue
-        if "pair_sums_safe" in layer.node.meta:  # an earlier pass has seen to it
-            continue
-        largest = max(int(grid.quantize(ranges[layer.input].high)), int(grid.zero_point))
+    for layer in exposed_layers(job):
         if layer.weight_axis is None:
             _unsign(job, layer, "not proved safe")
-        elif (sums := PairSums(layer, largest)).at_risk:
+        elif (sums := PairSums(layer, largest_code(layer, ranges))).at_risk:
             if job.samples is not None and layer.node.graph is job.model.graph and layer.op != "ConvTranspose":
                 at_risk[layer] = sums
             else:
@@ -40,6 +32,14 @@ def prevent_saturation(job: Job) -> None:
                 job.editor.find(Finding("saturation-guard", "note", message, layer.name, help=remedy))
     for layer in _saturating(job, at_risk):
         _unsign(job, layer, "saturates on the samples")
+
+
+def exposed_layers(job: Job) -> Iterator[Layer]:
+    """The integer layers with int8 weights that no pass has guarded yet."""
+    for layer in layers_of(job.model):
+        signed = layer.stored is not None and layer.stored.grid.storage == INT8 and layer.input_grid is not None
+        if signed and layer.name not in job.layers.guarded and job.why_float(layer) is None:
+            yield layer
 
 
 def _saturating(job: Job, at_risk: dict[Layer, PairSums]) -> list[Layer]:
@@ -62,4 +62,4 @@ def _unsign(job: Job, layer: Layer, reason: str) -> None:
     stored = layer.stored
     assert stored is not None
     edit = job.editor.exact("avoid-saturation", layer.node, reason)
-    set_weight(edit, layer, stored.recoded(stored.grid.shifted(UINT8, 128)))
+    edit.set_constant(layer.node, 1, stored.retyped(UINT8))

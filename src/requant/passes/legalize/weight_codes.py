@@ -1,35 +1,35 @@
 """Store integer weights in the type, and with the zero points, that the target has kernels for."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from requant.graph.constants import Stored
 from requant.grid import STORAGES, Storage
-from requant.ops.layers import layers_of
+from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_weight
 from requant.targets import Target
 
 
 def encode_weights(job: Job) -> None:
     for layer in layers_of(job.model):
-        stored, grid = layer.stored, layer.input_grid
-        if stored is None or (layer.weight_scales is None and not stored.grid.per_tensor):
-            continue
-        if job.target.kernels == "onnxruntime" and (grid is None or not job.target.takes_activation(grid)):
-            continue
-        encoded = recoded_for(stored, job.target)
-        if encoded is not None and encoded.grid != stored.grid:
-            detail = f"{stored.grid.storage} to {encoded.grid.storage}"
-            set_weight(job.editor.exact("weight-type", layer.node, detail), layer, encoded)
+        encode_weight(job, layer)
 
 
-def recoded_for(stored: Stored, target: Target) -> Stored | None:
-    """The same values, preferably with zero points of 0. A target lists its fastest type first."""
+def encode_weight(job: Job, layer: Layer, *, fastest: bool = False) -> None:
+    stored = layer.stored
+    if stored is None or (layer.weight_scales is None and not stored.grid.per_tensor):
+        return
+    encoded = recoded_for(stored, job.target, fastest=fastest)
+    if encoded is not None and encoded.grid != stored.grid:
+        detail = f"{stored.grid.storage} to {encoded.grid.storage}"
+        job.editor.exact("weight-type", layer.node, detail).set_constant(layer.node, 1, encoded)
+
+
+def recoded_for(stored: Stored, target: Target, *, fastest: bool = False) -> Stored | None:
+    """The same values, preferably with zero points of 0. A type that the target has is kept, unless the
+    `fastest` is wanted, which it lists first."""
     grid = stored.grid
     wants_zeros = not target.takes_zero_points(grid) and target.weight_zero_points != "shared"
-    keeps_type = grid.storage.name in target.weight_types and target.kernels == "qdq" and not wants_zeros
+    keeps_type = grid.storage.name in target.weight_types and not fastest and not wants_zeros
     storage = grid.storage if keeps_type else holder(grid.storage, target, signed=wants_zeros)
     shift = storage.lowest - grid.storage.lowest if storage.bits == grid.storage.bits else 0
     shifted = grid.shifted(storage, shift).full

@@ -1,7 +1,5 @@
 """Round again the weights that no exact recoding suits to the target, and give float biases where it wants them."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from requant.graph.constants import Stored, stored_of
@@ -9,14 +7,13 @@ from requant.graph.nodes import name_of
 from requant.grid import Grid, Interval, grid_for_range
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_weight
 from requant.passes.legalize.weight_codes import holder, recoded_for
 from requant.targets import Target
 
 
 def regrid_weights(job: Job) -> None:
     target = job.target
-    for layer in layers_of(job.model) if target.kernels == "qdq" else ():
+    for layer in layers_of(job.model):
         stored = layer.stored
         if stored is None or not stored.tensor.size or not stored.grid.stable:
             continue
@@ -26,9 +23,9 @@ def regrid_weights(job: Job) -> None:
         if factors_out and (clipped := _without_top_code(stored, target)) is not None:
             # Folding a negative factor did this, so it is the target's price and not the user's choice.
             if edit := job.editor.lossy("clip-weights", layer.node, f"to {clipped.grid.storage}", allow=""):
-                set_weight(edit, layer, clipped)
+                edit.set_constant(layer.node, 1, clipped)
         elif edit := job.editor.lossy("regrid", layer.node, f"weights on {stored.grid}", allow="regrid"):
-            set_weight(edit, layer, Stored.rounding(stored.as_floats(), _refitted(layer, stored, target)))
+            edit.set_constant(layer.node, 1, Stored.rounding(stored.as_floats(), _refitted(layer, stored, target)))
 
 
 def _takes(stored: Stored | None, target: Target) -> bool:

@@ -1,7 +1,5 @@
 """A tensor as the rest of the model sees it: through the pointwise ops after it, and the grid after those."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +7,11 @@ import onnx_ir as ir
 
 from requant.graph.constants import is_constant, values_of
 from requant.graph.evaluate import Evaluator
-from requant.graph.nodes import grid_after, grid_of, op_of, readers, sole_reader, static_shape
+from requant.graph.lifted import grid_after, grid_of
+from requant.graph.nodes import readers, sole_reader, static_shape
 from requant.grid import Array, Grid, Interval
-from requant.ops import clamp_limits
+from requant.ops import Trait, clamp_limits, has_trait
 
-_POINTWISE = frozenset(
-    "Abs Add Celu Clip Div Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Max Min Mish Mul Neg Relu Selu Sigmoid "
-    "Softplus Softsign Sub Swish Tanh".split()
-)
 _LONGEST_CHAIN = 12
 _POINTS = 4097
 
@@ -90,7 +85,7 @@ def _pointwise_chain(start: ir.Value) -> list[ir.Node]:
 def _is_pointwise(node: ir.Node, known: list[ir.Value]) -> bool:
     others = [value for value in node.inputs if value is not None and value not in known]
     scalars = all(is_constant(value) and set(static_shape(value) or ()) <= {1} for value in others)
-    return op_of(node) in _POINTWISE and scalars
+    return has_trait(node, Trait.GENTLE) and scalars
 
 
 def _step_after_sum(value: ir.Value) -> float:

@@ -1,7 +1,5 @@
 """Find the measured grids that cost the outputs too much, so that their tensors can stay in float."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

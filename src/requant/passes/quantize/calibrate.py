@@ -1,22 +1,21 @@
 """Measure the grids that neither the model nor mathematics gives. Stated grids stay, and are in effect."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.holes import leaders_of, wanted_holes
 from requant.analysis.ranges import Ranges
+from requant.graph.lifted import PAIR, node_grid
 from requant.graph.names import values_by_name
-from requant.graph.nodes import PAIR, Origin, attribute, name_of, node_grid, op_of, rank, readers, sole_reader
+from requant.graph.nodes import attribute, name_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
 from requant.grid import Array, Grid
 from requant.ops.layers import layers_of
-from requant.passes.job import Job
+from requant.passes.job import Job, Offer
 from requant.passes.quantize.activation_curve import activation_curve
 from requant.passes.quantize.backoff import FAITHFUL_DB, USABLE_DB, Verdict, judge
-from requant.passes.quantize.fill import fill_holes, usual_storage
+from requant.passes.quantize.fill import usual_storage
 from requant.passes.quantize.grid_choice import GridChoice
 from requant.passes.quantize.histogram import Histogram
 from requant.passes.simplify.leaky import leak_after
@@ -30,7 +29,7 @@ _SOFTMAX_DEPTH = 16.0
 """A score this far under the best of its row has no weight that a grid could show."""
 
 
-def calibrate(job: Job, *, weights_rounded: bool) -> None:
+def offer_measured_grids(job: Job) -> None:
     holes = _wanted(job)
     spare = {layer.output for layer in layers_of(job.model, "Conv") if leak_after(job, layer)}
     if "calibrate" not in job.editor.options.allow:
@@ -44,13 +43,13 @@ def calibrate(job: Job, *, weights_rounded: bool) -> None:
         leaders = leaders_of(list(grids))
         on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
         forced = {leader for value, leader in leaders.items() if _is_forced(job, value)}
-        verdict = judge(job, on_trial, USABLE_DB if weights_rounded else FAITHFUL_DB, spare, forced)
+        verdict = judge(job, on_trial, USABLE_DB if job.has_done("round-weights") else FAITHFUL_DB, spare, forced)
         _report(job, verdict, spare)
         if verdict.refused:
             still_wanted = _wanted(job, {value for value, leader in leaders.items() if leader in verdict.refused})
             useful = {leaders[value] for value in still_wanted if value in leaders}
             grids = {value: grid for value, grid in grids.items() if leaders[value] in useful}
-        fill_holes(job, grids, Origin("calibrated"), "calibrate", allow="calibrate")
+        job.offers.update({value: Offer(grid, "calibrated") for value, grid in grids.items()})
 
 
 def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:

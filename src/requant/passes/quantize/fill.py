@@ -1,31 +1,32 @@
 """Put grids that come from outside the model on its holes."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from requant.analysis.holes import is_hole, leaders_of
-from requant.graph.nodes import PAIR, Origin, node_grid, nodes_of
-from requant.grid import STORAGES, Grid, Storage
+from requant.graph.lifted import PAIR, Origin, node_grid
+from requant.graph.nodes import nodes_of
+from requant.grid import STORAGES, Storage
 from requant.passes.job import Job
-from requant.passes.simplify.pairs import simplify_pairs
-from requant.passes.simplify.propagate import propagate
 
 
-def fill_holes(job: Job, grids: Mapping[ir.Value, Grid], origin: Origin, rewrite: str, *, allow: str) -> None:
-    """`grids` is in running order. Holes that can inherit a grid first get the chance to: that rounds once."""
-    leaders = [value for value, leader in leaders_of(list(grids)).items() if leader is value]
-    for values in (leaders, list(grids)):
-        holes = [value for value in values if value.graph is not None and is_hole(value)]
-        for value in holes:
-            if edit := job.editor.lossy(rewrite, value, str(grids[value]), allow=allow):
-                edit.pair_for_all(value, grids[value], origin)
-        if holes:
-            simplify_pairs(job)
-            propagate(job)
+def place_leading_grids(job: Job) -> None:
+    """Holes that can inherit a grid first get the chance to: that rounds once."""
+    _place(job, [value for value, leader in leaders_of(list(job.offers)).items() if leader is value])
+
+
+def place_other_grids(job: Job) -> None:
+    _place(job, list(job.offers))
+    job.offers.clear()
+
+
+def _place(job: Job, values: list[ir.Value]) -> None:
+    for value in [value for value in values if value.graph is not None and is_hole(value)]:
+        grid, how = job.offers[value]
+        name, allow = ("scale-table", "") if how == "table" else ("calibrate", "calibrate")
+        if edit := job.editor.lossy(name, value, str(grid), allow=allow):
+            edit.pair_for_all(value, grid, Origin(how))
 
 
 def usual_storage(job: Job) -> Storage:

@@ -1,7 +1,5 @@
 """Choose a tensor's grid from its histogram."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The values that a tensor takes over any number of samples, in constant memory."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

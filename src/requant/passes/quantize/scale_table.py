@@ -1,11 +1,9 @@
 """Fill holes from a scale table. A grid that the model states is never replaced."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -13,118 +11,109 @@ from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.holes import holes_of, is_hole, leaders_of, wanted_holes
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import Stored, is_constant, tensor_of
+from requant.graph.lifted import Origin
 from requant.graph.names import values_by_name
-from requant.graph.nodes import Origin, dims, is_float, name_of
+from requant.graph.nodes import dims, is_float, name_of
 from requant.grid import Grid, Interval, grid_for_range
 from requant.ops.layers import layers_of
-from requant.passes.job import Job
-from requant.passes.layer_edits import set_weight
-from requant.passes.quantize.fill import fill_holes, usual_storage
-from requant.passes.simplify.fold import fold_into_layers
-from requant.passes.simplify.pairs import simplify_pairs
-from requant.passes.simplify.propagate import propagate
+from requant.passes.job import Job, Offer
+from requant.passes.quantize.fill import usual_storage
 from requant.record import Finding
-from requant.tables import Encoding, Entry, Unusable
+from requant.tables import Encoding, Unusable, read_table
 
-_ORIGIN = Origin("table")
 _MOST_NAMED = 10
 
 
-class ScaleTable:
-    """Applies a table in two steps, and keeps track of the entries that came to nothing."""
+def apply_encodings(job: Job) -> None:
+    """Encodings are part of the model's function, as training saw it, so the target's wishes do not count."""
+    values = values_by_name(job.model)
+    encodings = {values[n]: e for n, e in job.scales.items() if isinstance(e, Encoding) and n in values}
+    for layer in layers_of(job.model):
+        weight, tensor = layer.weight, tensor_of(layer.weight)
+        if tensor is None or weight not in encodings:
+            continue
+        grid = _fitted(job, weight, encodings[weight], layer.weight_axis)
+        if grid is not None and (edit := job.editor.lossy("scale-table", weight, str(grid), allow="")):
+            edit.set_constant(layer.node, 1, Stored.rounding(tensor, grid))
+            job.unused_scales.pop(name_of(weight), None)
+    for value, encoding in encodings.items():
+        grid = _fitted(job, value, encoding, None) if is_hole(value) else None
+        if grid is not None and (edit := job.editor.lossy("scale-table", value, str(grid), allow="")):
+            edit.pair_for_all(value, grid, Origin("table"))
 
-    def __init__(self, job: Job, entries: Mapping[str, Entry]) -> None:
-        self._job, self._entries = job, entries
-        self._unused: dict[str, str] = {}
-        self._check_names()
 
-    def apply_encodings(self) -> None:
-        """Encodings are part of the model's function, as training saw it, so the target's wishes do not count."""
-        job, values = self._job, values_by_name(self._job.model)
-        encodings = {values[n]: e for n, e in self._entries.items() if isinstance(e, Encoding) and n in values}
-        for layer in layers_of(job.model):
-            weight, tensor = layer.weight, tensor_of(layer.weight)
-            if tensor is None or weight not in encodings:
-                continue
-            grid = self._fitted(weight, encodings[weight], layer.weight_axis)
-            if grid is not None and (edit := job.editor.lossy("scale-table", weight, str(grid), allow="")):
-                set_weight(edit, layer, Stored.rounding(tensor, grid))
-                self._unused.pop(name_of(weight), None)
-        for value, encoding in encodings.items():
-            grid = self._fitted(value, encoding, None) if is_hole(value) else None
-            if grid is not None and (edit := job.editor.lossy("scale-table", value, str(grid), allow="")):
-                edit.pair_for_all(value, grid, _ORIGIN)
-        if encodings:
-            simplify_pairs(job)
-            fold_into_layers(job)
-            propagate(job)
+def offer_table_ranges(job: Job) -> None:
+    """A range becomes a grid where the target gains from one, there or through data movement."""
+    leaders = leaders_of(holes_of(job.model))
+    wanted = {leaders[hole] for hole in wanted_holes(job.model, job.target, ports=job.editor.options.integer_io)}
+    ranges, storage = Ranges(job.model), usual_storage(job)
+    for value, leader in leaders.items():
+        span = job.scales.get(name_of(value))
+        if not isinstance(span, Interval) or value.dtype is None:
+            continue
+        span = span.clamped(ranges[value]).clamped(downstream_tolerance(value, ranges).window)
+        grid = grid_for_range(span, storage, symmetric=job.target.symmetric(storage), real=value.dtype.numpy())
+        if leader not in wanted:
+            job.unused_scales[name_of(value)] = (
+                f"a grid there would put no layer on {job.target.name}'s integer kernels"
+            )
+        elif not grid.stable:
+            job.unused_scales[name_of(value)] = f"its type cannot hold a grid of {grid}"
+        else:
+            job.offers[value] = Offer(grid, "table")
+    _report_unused(job)
 
-    def apply_ranges(self) -> None:
-        """A range becomes a grid where the target gains from one, there or through data movement."""
-        job, leaders = self._job, leaders_of(holes_of(self._job.model))
-        wanted = {leaders[hole] for hole in wanted_holes(job.model, job.target, ports=job.editor.options.integer_io)}
-        ranges, storage, grids = Ranges(job.model), usual_storage(job), {}
-        for value, leader in leaders.items():
-            span = self._entries.get(name_of(value))
-            if not isinstance(span, Interval) or value.dtype is None:
-                continue
-            span = span.clamped(ranges[value]).clamped(downstream_tolerance(value, ranges).window)
-            grid = grid_for_range(span, storage, symmetric=job.target.symmetric(storage), real=value.dtype.numpy())
-            if leader not in wanted:
-                self._unused[name_of(value)] = f"a grid there would put no layer on {job.target.name}'s integer kernels"
-            elif not grid.stable:
-                self._unused[name_of(value)] = f"its type cannot hold a grid of {grid}"
-            else:
-                grids[value] = grid
-        fill_holes(job, grids, _ORIGIN, "scale-table", allow="")
-        self._report_unused()
 
-    def _fitted(self, value: ir.Value, encoding: Encoding, channel_axis: int | None) -> Grid | None:
-        """The encoding's grid in the tensor's type, if it suits the tensor's shape."""
-        assert value.dtype is not None
-        grid, sizes = encoding.grid, dims(value) or []
-        axis = grid.axis if encoding.has_axis else channel_axis
-        fits = grid.per_tensor
-        if not fits and axis is not None and -len(sizes) <= axis < len(sizes):
-            axis %= len(sizes)
-            blocks = [*sizes[:axis], math.ceil((sizes[axis] or 0) / (grid.block_size or 1)), *sizes[axis + 1 :]]
-            fits = list(grid.scale.shape) == (blocks if grid.block_size else [sizes[axis]])
-        scale, codes = grid.scale.astype(value.dtype.numpy()), (grid.qmin, grid.qmax)
-        grid = Grid.of(grid.storage, scale, grid.zero_point, axis, grid.block_size, codes) if fits else grid
-        if not fits or not grid.stable:
-            self._unused[name_of(value)] = "its encoding does not fit its shape or type"
-            return None
-        return grid
+def _fitted(job: Job, value: ir.Value, encoding: Encoding, channel_axis: int | None) -> Grid | None:
+    """The encoding's grid in the tensor's type, if it suits the tensor's shape."""
+    assert value.dtype is not None
+    grid, sizes = encoding.grid, dims(value) or []
+    axis = grid.axis if encoding.has_axis else channel_axis
+    fits = grid.per_tensor
+    if not fits and axis is not None and -len(sizes) <= axis < len(sizes):
+        axis %= len(sizes)
+        blocks = [*sizes[:axis], math.ceil((sizes[axis] or 0) / (grid.block_size or 1)), *sizes[axis + 1 :]]
+        fits = list(grid.scale.shape) == (blocks if grid.block_size else [sizes[axis]])
+    scale, codes = grid.scale.astype(value.dtype.numpy()), (grid.qmin, grid.qmax)
+    grid = Grid.of(grid.storage, scale, grid.zero_point, axis, grid.block_size, codes) if fits else grid
+    if not fits or not grid.stable:
+        job.unused_scales[name_of(value)] = "its encoding does not fit its shape or type"
+        return None
+    return grid
 
-    def _check_names(self) -> None:
-        """Names that earlier rewrites did away with are still the model's."""
-        values, ever = values_by_name(self._job.model), self._job.editor.respell().names.value.taken
-        for name, entry in self._entries.items():
-            value = values.get(name)
-            if isinstance(entry, Unusable) and name in ever:
-                self._unused[name] = entry.reason
-            elif value is not None and not is_float(value):
-                self._unused[name] = "it is not a float tensor"
-            elif value is not None and is_constant(value):
-                self._unused[name] = "of constants, only a layer's float weights take an entry, and only an encoding"
-            elif name in ever and (value is None or not is_hole(value)):
-                self._unused[name] = "the model gives it a grid, or it needs none"
-        if unknown := [name for name in self._entries if name not in ever]:
-            floats = [name for name, value in values.items() if is_float(value)]
-            notes = [_with_near_matches(name, floats) for name in unknown[:_MOST_NAMED]]
-            notes += [f"and {len(unknown) - _MOST_NAMED} more"] * (len(unknown) > _MOST_NAMED)
-            message = f"{len(unknown)} of the scale table's {len(self._entries)} names are not tensors of the model"
-            remedy = "correct the names, or measure the table on this very export"
-            self._job.editor.find(Finding("unknown-tensor", "warning", message, notes=tuple(notes), help=remedy))
 
-    def _report_unused(self) -> None:
-        by_reason: dict[str, list[str]] = defaultdict(list)
-        for name, reason in self._unused.items():
-            by_reason[reason].append(name)
-        if by_reason:
-            notes = tuple(f"{_listed(names)}: {reason}" for reason, names in by_reason.items())
-            message = f"{len(self._unused)} of the scale table's {len(self._entries)} entries were not used"
-            self._job.editor.find(Finding("unused-range", "note", message, notes=notes))
+def read_scale_table(job: Job) -> None:
+    """Names that earlier rewrites did away with are still the model's."""
+    assert job.editor.options.scales is not None
+    job.scales.update(read_table(job.editor.options.scales))
+    values, ever = values_by_name(job.model), job.editor.used_names
+    for name, entry in job.scales.items():
+        value = values.get(name)
+        if isinstance(entry, Unusable) and name in ever:
+            job.unused_scales[name] = entry.reason
+        elif value is not None and not is_float(value):
+            job.unused_scales[name] = "it is not a float tensor"
+        elif value is not None and is_constant(value):
+            job.unused_scales[name] = "of constants, only a layer's float weights take an entry, and only an encoding"
+        elif name in ever and (value is None or not is_hole(value)):
+            job.unused_scales[name] = "the model gives it a grid, or it needs none"
+    if unknown := [name for name in job.scales if name not in ever]:
+        floats = [name for name, value in values.items() if is_float(value)]
+        notes = [_with_near_matches(name, floats) for name in unknown[:_MOST_NAMED]]
+        notes += [f"and {len(unknown) - _MOST_NAMED} more"] * (len(unknown) > _MOST_NAMED)
+        message = f"{len(unknown)} of the scale table's {len(job.scales)} names are not tensors of the model"
+        remedy = "correct the names, or measure the table on this very export"
+        job.editor.find(Finding("unknown-tensor", "warning", message, notes=tuple(notes), help=remedy))
+
+
+def _report_unused(job: Job) -> None:
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for name, reason in job.unused_scales.items():
+        by_reason[reason].append(name)
+    if by_reason:
+        notes = tuple(f"{_listed(names)}: {reason}" for reason, names in by_reason.items())
+        message = f"{len(job.unused_scales)} of the scale table's {len(job.scales)} entries were not used"
+        job.editor.find(Finding("unused-range", "note", message, notes=notes))
 
 
 def _with_near_matches(name: str, known: Iterable[str]) -> str:

@@ -1,23 +1,21 @@
 """Try out grids before they are put in the model, and see what they cost its outputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.editor import Edit, producer_of
+from requant.graph.edit import Edit
+from requant.graph.lifted import Origin
 from requant.graph.lower import lower
 from requant.graph.names import values_by_name
-from requant.graph.nodes import Origin, is_float, name_of, op_of
+from requant.graph.nodes import is_float, name_of, needs, producer_of
 from requant.grid import Array, Grid
+from requant.ops import Trait, has_trait
 from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.segments import needs
-from requant.runtimes.session import REFERENCE, Feed, loader_for
-
-_DECISIONS = frozenset({"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK"})
+from requant.runtimes.ort import load_reference
+from requant.runtimes.session import Feed
 
 
 class Trial:
@@ -25,15 +23,12 @@ class Trial:
 
     def __init__(self, model: ir.Model, grids: Mapping[ir.Value, Grid], feeds: Sequence[Feed]) -> None:
         copy = model.clone()
-        edit, known, old_outputs = Edit(copy), values_by_name(copy), list(copy.graph.outputs)
-        watched = [edit.add("Identity", [value], like=value) for value in _watched(copy)]
-        copy.graph.outputs.clear()
-        copy.graph.outputs.extend(watched)
-        self._switches = {value: _add_switch(edit, known[name_of(value)], grid) for value, grid in grids.items()}
-        for value in old_outputs:
-            edit.prune(value)
+        edit, known = Edit(copy), values_by_name(copy)
+        edit.expose(watched := _watched(copy))
+        alive = {value: twin for value in grids if (twin := known[name_of(value)]).uses()}
+        self._switches = {value: _add_switch(edit, twin, grids[value]) for value, twin in alive.items()}
         lower(edit, contrib=True)
-        self._session, self._feeds = loader_for(REFERENCE)(copy) if watched else None, feeds
+        self._session, self._feeds = load_reference(copy) if watched else None, feeds
         self._reference = self._run((), len(feeds))
 
     def decibels(self, rounded: Collection[ir.Value], count: int | None = None) -> float:
@@ -53,7 +48,7 @@ def _add_switch(edit: Edit, value: ir.Value, grid: Grid) -> str:
     edit.model.graph.inputs.append(switch)
     rounded = edit.pair_for_all(value, grid, Origin("calibrated"))
     # The Where must stand after the pair, but may read it only once it has taken over its readers.
-    where = producer_of(chosen := edit.add("Where", [rounded, value, value], like=value))
+    where = producer_of(chosen := edit.at().Where(rounded, value, value, like=value))
     where.replace_input_with(0, switch)
     ir.convenience.replace_all_uses_with(rounded, chosen, replace_graph_outputs=True)
     where.replace_input_with(1, rounded)
@@ -69,7 +64,7 @@ def _watched(model: ir.Model) -> list[ir.Value]:
         ends_in_integers = any(value.is_graph_output() and not is_float(value) for value in node.outputs)
         if not decided.isdisjoint(inputs):
             decided.update(node.outputs)
-        elif op_of(node) in _DECISIONS or ends_in_integers:
+        elif has_trait(node, Trait.DECISION) or ends_in_integers:
             decided.update(node.outputs)
             watched += inputs
     watched += [value for value in model.graph.outputs if value not in decided]

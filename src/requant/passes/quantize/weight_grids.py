@@ -1,7 +1,5 @@
 """Choose a grid for float weights, or find the one that they already lie on."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from requant.grid import INT8, STORAGES, Array, Grid, Interval, Storage, grid_for_range

@@ -1,23 +1,18 @@
 """Store float weights as integers: exactly where they lie on a grid already, else by rounding them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.generic import is_unlimited
-from requant.graph.constants import Stored, computed, read, shape_of, tensor_of
-from requant.graph.editor import Edit
-from requant.graph.nodes import is_float, name_of, nodes_of, operand, rank, sole_reader
+from requant.graph.constants import Stored, read, shape_of, tensor_of
+from requant.graph.edit import Edit
+from requant.graph.nodes import is_float, name_of, nodes_of, operand, rank
 from requant.grid import Array, Grid
-from requant.ops import affine_of
+from requant.ops import Trait, ops_with
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_bias, set_weight
 from requant.passes.quantize.weight_grids import channel_peaks, fitted_grid, hidden_grid, symmetric_grid, weight_storage
-from requant.passes.simplify.fold import fold_into_layers
 
 _Shared = dict[tuple[int, Grid], tuple[ir.TensorProtocol, Stored]]
 """Codes by float tensor and grid, so that layers which shared a weight still do."""
@@ -30,7 +25,7 @@ def recover_weight_grids(job: Job) -> None:
         weights = read(tensor)
         grid = hidden_grid(weights, layer.weight_axis if job.target.per_channel_weights else None)
         if grid is not None and (edit := job.editor.exact_if(grid.holds(weights), "recover-weights", layer.node)):
-            set_weight(edit, layer, _rounded(tensor, grid, shared))
+            edit.set_constant(layer.node, 1, _rounded(tensor, grid, shared))
     for node, tensors in _float_recurrences(job):
         for index, tensor in tensors.items():
             rows = _gate_rows(tensor)
@@ -39,32 +34,24 @@ def recover_weight_grids(job: Job) -> None:
                 _set_gate_rows(edit, node, index, rows, grid)
 
 
-def round_weights(job: Job) -> bool:
-    """Says whether it rounded any."""
+def round_weights(job: Job) -> None:
     shared: _Shared = {}
-    rounded = False
     for layer, tensor in _float_layers(job):
         if "weights" not in job.editor.options.allow:
             job.editor.lossy("round-weights", layer.node, allow="weights")
             continue
-        while not job.target.per_channel_weights and (scaled := _fold_scale_op(job, layer, tensor)) is not None:
-            tensor = scaled
         weights = read(tensor)
         grid = fitted_grid(weights, _scale_axis(job, layer), job.target) if np.isfinite(weights).all() else None
         if grid and grid.stable and (edit := job.editor.lossy("round-weights", layer.node, str(grid), allow="weights")):
-            set_weight(edit, layer, _rounded(tensor, grid, shared))
-            rounded = True
+            edit.set_constant(layer.node, 1, _rounded(tensor, grid, shared))
     for node, tensors in _float_recurrences(job):
-        rounded |= _round_recurrence(job, node, {index: _gate_rows(tensor) for index, tensor in tensors.items()})
-    if rounded:
-        fold_into_layers(job)
-    return rounded
+        _round_recurrence(job, node, {index: _gate_rows(tensor) for index, tensor in tensors.items()})
 
 
 def _scale_axis(job: Job, layer: Layer) -> int | None:
     """A stack of matrices has columns too, though kernels take only one scale for it."""
     count = rank(layer.weight) or 0
-    return count - 1 if layer.op == "MatMul" and count > 2 and is_unlimited(job.target) else layer.weight_axis
+    return count - 1 if layer.op == "MatMul" and count > 2 and job.support.takes_any_grid else layer.weight_axis
 
 
 def _float_layers(job: Job) -> Iterator[tuple[Layer, ir.TensorProtocol]]:
@@ -79,26 +66,9 @@ def _rounded(tensor: ir.TensorProtocol, grid: Grid, shared: _Shared) -> Stored:
     return shared[id(tensor), grid][1]
 
 
-def _fold_scale_op(job: Job, layer: Layer, tensor: ir.TensorProtocol) -> ir.TensorProtocol | None:
-    """With one scale for all channels, a BatchNorm can only join the weights while they are floats."""
-    node, shape, axis = sole_reader(layer.output), shape_of(tensor), layer.weight_axis
-    affine, bias = None if node is None else affine_of(node), layer.bias()
-    if node is None or affine is None or bias is None or axis is None or affine.axis not in (None, layer.output_axis):
-        return None
-    if affine.factor.size not in (1, shape[axis]) or (edit := job.editor.bounded("fold-scale", node)) is None:
-        return None
-    factor = affine.factor.reshape([-1] + [1] * (len(shape) - axis - 1))
-    scaled = computed(lambda: read(tensor) * factor, tensor.dtype.numpy(), shape)
-    edit.set_input(layer.node, 1, edit.constant(scaled, name_of(layer.weight)))
-    layer.node.outputs[0].name = edit.names.value(f"{name_of(layer.node.outputs[0])}_scaled")
-    set_bias(edit, layer, bias * affine.factor + affine.offset)
-    edit.supersede(node.outputs[0], operand(node, affine.source))
-    return scaled
-
-
 def _float_recurrences(job: Job) -> Iterator[tuple[ir.Node, dict[int, ir.TensorProtocol]]]:
     """Each recurrent node with those of W and R, by input index, that are float constants."""
-    for node in nodes_of(job.model, "GRU", "LSTM", "RNN"):
+    for node in nodes_of(job.model, *ops_with(Trait.RECURRENT)):
         tensors = {at: t for at in (1, 2) if is_float(node.inputs[at]) and (t := tensor_of(node.inputs[at])) and t.size}
         if tensors:
             yield node, tensors
@@ -108,9 +78,9 @@ def _gate_rows(tensor: ir.TensorProtocol) -> Array:
     return read(tensor).reshape(-1, shape_of(tensor)[-1])
 
 
-def _round_recurrence(job: Job, node: ir.Node, matrices: dict[int, Array]) -> bool:
+def _round_recurrence(job: Job, node: ir.Node, matrices: dict[int, Array]) -> None:
     if not all(np.isfinite(rows).all() for rows in matrices.values()):
-        return False
+        return
     axis = 0 if job.target.per_channel_weights else None
     peaks = {index: channel_peaks(rows, axis) for index, rows in matrices.items()}
     if job.target.joint_recurrent_scales:
@@ -118,11 +88,10 @@ def _round_recurrence(job: Job, node: ir.Node, matrices: dict[int, Array]) -> bo
     storage = weight_storage(job.target)
     grids = {index: symmetric_grid(peaks[index], storage, axis, rows.dtype) for index, rows in matrices.items()}
     if not all(grid.stable for grid in grids.values()):
-        return False
+        return
     if edit := job.editor.lossy("round-weights", node, allow="weights"):
         for index, rows in matrices.items():
             _set_gate_rows(edit, node, index, rows, grids[index])
-    return edit is not None
 
 
 def _set_gate_rows(edit: Edit, node: ir.Node, index: int, rows: Array, grid: Grid) -> None:
@@ -134,5 +103,5 @@ def _set_gate_rows(edit: Edit, node: ir.Node, index: int, rows: Array, grid: Gri
         new = edit.stored(Stored(ir.Tensor(codes.reshape(shape)), grid.but(axis=1)), node, hint)
     else:
         matrix = edit.stored(Stored(ir.Tensor(codes), grid), node, hint)
-        new = edit.add("Reshape", [matrix, edit.constant(np.array(shape), f"{hint}_shape")], before=node, like=old)
+        new = edit.at(node).Reshape(matrix, np.array(shape), like=old)
     edit.set_input(node, index, new)

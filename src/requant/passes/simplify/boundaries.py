@@ -1,26 +1,13 @@
 """Bring integer inputs, outputs and data movement into the world of pairs."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from requant.frontend.lift import join_pairs
 from requant.graph.constants import tensor_of
-from requant.graph.nodes import (
-    DEQUANTIZE,
-    PAIR,
-    QUANTIZE,
-    STATED,
-    grid_of,
-    name_of,
-    node_grid,
-    nodes_of,
-    op_of,
-    operand,
-    produced_by,
-)
+from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, STATED, grid_of, node_grid
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by
 from requant.grid import Grid
-from requant.ops import Kind, rule_of
+from requant.ops import Kind, Trait, has_trait, rule_of
 from requant.passes.job import Job
 
 
@@ -56,8 +43,8 @@ def _raise_movement(job: Job) -> None:
             codes = move.outputs[0]
             if codes not in raised:
                 inputs, hint = [value, *move.inputs[1:]], f"{name_of(codes)}_real"
-                raised[codes] = edit.add(
-                    move.op_type, inputs, move.attributes, before=move, like=codes, dtype=value.dtype, hint=hint
+                raised[codes] = edit.at(move)[move.op_type](
+                    *inputs, name=hint, like=codes, dtype=value.dtype, **move.attributes
                 )
             value = raised[codes]
         edit.rebuild(node, edit.pair(value, grid, STATED))
@@ -68,7 +55,7 @@ def _moves_since_quantize(codes: ir.Value, grid: Grid) -> list[ir.Node]:
     moves: list[ir.Node] = []
     while (node := codes.producer()) is not None and op_of(node) != QUANTIZE:
         rule = rule_of(node)
-        plain = rule.kind == Kind.MOVE and rule.data == (0,) and op_of(node) not in ("Pad", "Trilu")
+        plain = rule.kind == Kind.MOVE and rule.data == (0,) and not has_trait(node, Trait.FILLS)
         if len(node.outputs) > 1 or not (plain or op_of(node) == "MaxPool"):
             return []
         moves.insert(0, node)

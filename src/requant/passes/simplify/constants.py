@@ -1,7 +1,5 @@
 """Do ahead of time what the model does to its quantized constants."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -9,9 +7,10 @@ import onnx_ir as ir
 
 from requant.graph.constants import LAZY_FROM, Stored, computed, is_constant, read, stored_of, tensor_of, values_of
 from requant.graph.evaluate import Evaluator
-from requant.graph.nodes import PAIR, name_of, node_grid, nodes_of, op_of, operand, static_shape
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, static_shape
 from requant.graph.opset import opset_of
-from requant.ops import Kind, rule_of
+from requant.ops import Kind, Trait, has_trait, rule_of
 from requant.ops.carry import carry
 from requant.passes.job import Job
 
@@ -26,7 +25,11 @@ def fold_constants(job: Job) -> None:
             _scale_ahead(job, node)
         elif op_of(node) == "Neg":
             _negate_ahead(job, node)
-        elif rule_of(node).kind in (Kind.MOVE, Kind.JOIN) and op_of(node) not in ("Pad", "Trilu", "Dropout"):
+        elif (
+            rule_of(node).kind in (Kind.MOVE, Kind.JOIN)
+            and not has_trait(node, Trait.FILLS)
+            and op_of(node) != "Dropout"
+        ):
             _move_ahead(job, node)
 
 

@@ -5,36 +5,28 @@ Conv runs twice on the same codes, with two scales. One 8-bit grid before the ac
 times that of the grid after it.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.blockers import takes_weight
 from requant.analysis.demands import demand_on
+from requant.analysis.support import takes_weight
 from requant.graph.constants import values_of
-from requant.graph.editor import producer_of
-from requant.graph.nodes import attribute, name_of, op_of, rank, sole_reader
+from requant.graph.nodes import attribute, op_of, producer_of, rank, sole_reader
 from requant.grid import Array
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
-from requant.passes.layer_edits import set_bias, set_weight
-from requant.passes.simplify.propagate import propagate
+from requant.passes.layer_edits import set_bias
 
 
 def split_leaky_relus(job: Job) -> None:
-    before = len(job.editor.report.rewrites)
     for layer in layers_of(job.model, "Conv"):
         if leak := leak_after(job, layer):
             _split(job, layer, *leak)
-    if len(job.editor.report.rewrites) > before:
-        propagate(job)
 
 
 def leak_after(job: Job, layer: Layer) -> tuple[ir.Node, Array] | None:
     """The activation and its slopes, if the Conv can be split."""
-    gains = job.target.kernels == "onnxruntime" or job.target.integer_only
-    node = sole_reader(layer.output, "LeakyRelu", "PRelu") if gains else None
+    node = sole_reader(layer.output, "LeakyRelu", "PRelu") if job.support.splits_leaky_relus else None
     if node is None or layer.stored is None or layer.product_scales is None:
         return None
     if layer.bias() is None or not takes_weight(layer, job.target):
@@ -53,13 +45,13 @@ def _split(job: Job, layer: Layer, node: ir.Node, slopes: Array) -> None:
     if not weight.grid.stable or (edit := job.editor.bounded("split-leaky-relu", node)) is None:
         return
     inputs, attributes, hint = [layer.input, layer.weight], layer.node.attributes, f"{layer.name}_negative"
-    leaked = edit.add("Conv", inputs, attributes, before=node, like=layer.output, hint=hint)
+    leaked = edit.at(node).Conv(*inputs, name=hint, like=layer.output, **attributes)
     twin = Layer(producer_of(leaked))
-    set_weight(edit, twin, weight)
+    edit.set_constant(twin.node, 1, weight)
     if bias.any():
         set_bias(edit, twin, bias * slopes)
     result = node.outputs[0]
-    edit.rebuild(node, edit.add("Max", [layer.output, leaked], before=node, like=result, hint=name_of(result)))
+    edit.rebuild(node, edit.at(node).Max(layer.output, leaked, like=result))
 
 
 def _slopes(node: ir.Node, layer: Layer) -> Array | None:

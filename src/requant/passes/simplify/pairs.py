@@ -1,24 +1,11 @@
 """Remove pairs that do nothing, and clamps that a pair already does."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.graph.nodes import (
-    PAIR,
-    Origin,
-    name_of,
-    node_grid,
-    nodes_of,
-    op_of,
-    operand,
-    origin_of,
-    produced_by,
-    readers,
-    sole_reader,
-)
+from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
+from requant.graph.nodes import SIZE_OPS, name_of, nodes_of, op_of, operand, produced_by, readers, sole_reader
 from requant.grid import Grid
 from requant.ops import clamp_limits
 from requant.passes.job import Job
@@ -100,7 +87,7 @@ def _merge_twins(job: Job, pair: ir.Node) -> None:
         pair.meta["origin"] = _merged_origin(pair, twin)
         job.editor.exact("merge-pairs", twin, f"a twin of `{name_of(pair)}`").replace(twin.outputs[0], result)
     # A Shape of the unrounded value would keep its producer from fusing.
-    measures = [node for node in siblings if op_of(node) in ("Shape", "Size")]
+    measures = [node for node in siblings if op_of(node) in SIZE_OPS]
     if measures and sole_reader(source) is pair and source.producer() is not None:
         edit = job.editor.respell()
         edit.move_after_input(pair)

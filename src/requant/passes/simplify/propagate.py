@@ -4,33 +4,19 @@ One sweep in running order turns facts into pairs, and one against it does so fo
 the hop that it came by. A tensor that has a grid keeps it.
 """
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from requant.analysis.control_flow import passed_demand, passed_fact
 from requant.analysis.demands import Demand, demand_on, moved_demand, scaled_demand, wider_demand
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import Fact, constant_on, joined_fact, moved_fact, scaled_fact
-from requant.analysis.generic import is_unlimited
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import Stored, tensor_of
-from requant.graph.editor import Edit, producer_of
-from requant.graph.nodes import (
-    PAIR,
-    Origin,
-    bodies,
-    grid_of,
-    is_float,
-    name_of,
-    op_of,
-    operand,
-    origin_of,
-    produced_by,
-    readers,
-)
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR, Origin, grid_of, origin_of
+from requant.graph.nodes import bodies, is_float, name_of, op_of, operand, produced_by, producer_of, readers
 from requant.grid import Grid
-from requant.ops import Kind, Rule, affine_of, rule_of
+from requant.ops import Kind, Rule, affine_of, picks_by_element, rule_of
 from requant.ops.control import body_edges
 from requant.ops.layers import LAYER_OPS, Layer
 from requant.passes.job import Job
@@ -137,9 +123,9 @@ class _Sweep:
         origin = Origin("forward", name_of(node), name_of(fact.source), approximate)
         edit.pair_for_all(output, fact.grid, origin)
         rule = rule_of(node)
-        for index, value in rule.data_inputs(node) if rule.commutes else ():
+        for index, _ in rule.data_inputs(node) if rule.commutes else ():
             if (constant := constant_on(fact.grid, node, index)) is not None:
-                edit.set_input(node, index, edit.stored(constant, node, name_of(value)))
+                edit.set_constant(node, index, constant)
 
     def _backward(self, node: ir.Node) -> None:
         if not any(map(demand_on, node.outputs)):
@@ -160,11 +146,11 @@ class _Sweep:
         demand = moved_demand(node, rule, index)
         if demand is not None or after is None or target.complete != "all":
             self._meet(node, index, demand)
-        elif op_of(node) in ("Where", "Max", "Min") and target.takes_activation(after.grid):
+        elif picks_by_element(node) and target.takes_activation(after.grid):
             if (constant := constant_on(after.grid, node, index)) is not None:
                 edit = self.job.editor.exact("grid-backward", node)
-                edit.set_input(node, index, edit.stored(constant, node, name_of(operand(node, index))))
-        elif is_unlimited(target):
+                edit.set_constant(node, index, constant)
+        elif self.job.support.takes_any_grid:
             self._meet(node, index, wider_demand(node))
 
     def _meet(self, node: ir.Node, index: int, demand: Demand | None) -> None:
@@ -203,21 +189,16 @@ def _round_input(edit: Edit, node: ir.Node, index: int, grid: Grid, origin: Orig
     """Only this edge is rounded: other readers of the value keep what they had."""
     value = operand(node, index)
     if (tensor := tensor_of(value)) is not None:
-        edit.set_input(node, index, edit.stored(Stored.rounding(tensor, grid), node, name_of(value)))
+        edit.set_constant(node, index, Stored.rounding(tensor, grid))
     else:
         edit.set_input(node, index, edit.pair(value, grid, origin))
-
-
-def _carries_grids(node: ir.Node) -> bool:
-    rule = rule_of(node)
-    return rule.commutes or rule.kind == Kind.SCALE
 
 
 def _feeds_layer(value: ir.Value, depth: int = _SEARCH_DEPTH) -> bool:
     return any(
         all(other is value or grid_of(other) for other in node.inputs[:2])
         if op_of(node) in LAYER_OPS
-        else depth > 0 and _carries_grids(node) and _feeds_layer(node.outputs[0], depth - 1)
+        else depth > 0 and rule_of(node).carries_grids and _feeds_layer(node.outputs[0], depth - 1)
         for node in readers(value)
     )
 
@@ -232,5 +213,5 @@ def _follows_conv(value: ir.Value, depth: int = _SEARCH_DEPTH) -> bool:
     node = value.producer()
     if node is None or op_of(node) == "Conv":
         return node is not None and grid_of(node.inputs[1]) is not None
-    inputs = rule_of(node).data_inputs(node) if depth > 0 and _carries_grids(node) else []
+    inputs = rule_of(node).data_inputs(node) if depth > 0 and rule_of(node).carries_grids else []
     return any(_follows_conv(source, depth - 1) for _, source in inputs)

@@ -1,12 +1,11 @@
 """Replace zero and negative scales, which kernels and optimizers silently mishandle."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import Stored, stored_of
-from requant.graph.nodes import DEQUANTIZE, PAIR, name_of, node_grid, nodes_of, op_of, operand, rank
+from requant.graph.lifted import DEQUANTIZE, PAIR, node_grid
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, rank
 from requant.grid import INT32, Grid
 from requant.passes.job import Job
 from requant.record import Finding
@@ -47,6 +46,6 @@ def _repair_pair(job: Job, node: ir.Node, grid: Grid) -> None:
     edit, source = job.editor.exact("positive-scale", node), operand(node)
     if not grid.scale.all():
         mask = grid.spread((grid.scale != 0).astype(grid.scale.dtype), [1] * (rank(source) or 0))
-        masked = edit.add("Mul", [source, edit.constant(np.asarray(mask), "live_channels")], before=node, like=source)
+        masked = edit.at(node).Mul(source, np.asarray(mask), like=source)
         edit.set_input(node, 0, masked)
     edit.set_grid(node, _positive(grid))

@@ -4,8 +4,6 @@ A result may have grids that the original lacks, other grids in the place of its
 makes another function, whose error would drown a fault or pass for one. So the reference adopts them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -15,30 +13,18 @@ import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.frontend.codes import DQ, Q, same_step
-from requant.graph.editor import producer_of
+from requant.graph.lifted import DEQUANTIZE, PAIR, Origin, grid_of, node_grid
 from requant.graph.lower import lowered_copy
 from requant.graph.names import values_by_name
-from requant.graph.nodes import (
-    DEQUANTIZE,
-    PAIR,
-    Origin,
-    grid_of,
-    is_float,
-    name_of,
-    node_grid,
-    op_of,
-    operand,
-    produced_by,
-    readers,
-    sole_reader,
-)
+from requant.graph.nodes import is_float, name_of, needs, op_of, operand, produced_by, producer_of, readers, sole_reader
 from requant.grid import Grid, Interval
 from requant.record import RegionCheck
-from requant.runtimes.segments import can_cross, needs
+from requant.runtimes.segments import can_cross
 from requant.verification.comparison import weights
 from requant.verification.comparison.matching import Clue, base_name, match
 from requant.verification.comparison.version import Version, dequantized
-from requant.verification.regions import Anchor, can_cut, has_run_time_grid
+from requant.verification.regions import can_cut, has_run_time_grid
+from requant.verification.replay import Anchor
 
 
 @dataclass(frozen=True)
@@ -127,8 +113,6 @@ class Alignment:
             view = None if twin is None else self._original.views.get(name_of(twin))
             if ours is None:
                 continue
-            if view is not None and view.input_grid is not None and ours.stored is not None:
-                node.meta["bias_unit"] = view.input_grid.step * float(abs(ours.stored.grid.scale).max())
             if view is None or wanted is None or wanted.shape != ours.shape:
                 self._unsure.update([node] if has_floats and ours.stored is not None else [])
             elif weights.on_one_grid(wanted, ours):

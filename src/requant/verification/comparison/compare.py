@@ -1,6 +1,4 @@
-"""The steps of `verify`."""
-
-from __future__ import annotations
+"""Compare two versions of a model layer by layer."""
 
 from dataclasses import replace
 
@@ -8,20 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from requant import progress
-from requant.errors import InputError, RunError
-from requant.frontend.load import ModelSource, blaming_invalid
-from requant.frontend.opening import Shapes, open_model
-from requant.graph.interface import fed_inputs
+from requant.errors import RunError
 from requant.graph.nodes import name_of
 from requant.record import RegionCheck, Verification
 from requant.report.units import count
-from requant.runtimes.samples import Samples, SampleSource
-from requant.runtimes.session import REFERENCE, Feed, loader_for, remarks_on
-from requant.verification.baseline import add_outputs, describe, fail, run_all, run_reference
+from requant.runtimes.session import Feed, run_all
+from requant.verification.baseline import add_outputs, describe, fail
 from requant.verification.comparison.alignment import Alignment
 from requant.verification.comparison.grids import judge_new_grids
 from requant.verification.comparison.version import Version
-from requant.verification.regions import Anchor, check_in, region_of
+from requant.verification.regions import check_regions, region_of
+from requant.verification.replay import Anchor, Column
+from requant.verification.runtime import REFERENCE, Runtime
 
 _LOOSE_FLOOR_DB = 20.0
 """For a region in which only one of the models rounds. A 10% error in a whole layer scores this."""
@@ -30,45 +26,15 @@ _GARBAGE_DB = 3.0
 _MOST_ATTEMPTS = 2
 
 
-def verify(
-    original: ModelSource,
-    result: ModelSource,
-    samples: SampleSource | None = None,
-    runtime: str | None = None,
-    *,
-    input_shapes: Shapes | None = None,
+def compare(
+    theirs: ir.Model, ours: ir.Model, runtime: Runtime, feeds: list[Feed], wants: list[Column], *, generated: bool
 ) -> Verification:
-    """Compare two versions of a model layer by layer, each layer on the original's own inputs.
-
-    The record that is returned is true if they agree up to rounding. If not, `first_wrong` is the first wrong layer.
-
-    Args:
-        original: The model to trust: a path, an `onnx.ModelProto` or an `onnx_ir.Model`.
-        result: The model to check. It may be the same one, to check a runtime.
-        samples: Real inputs. Without them, inputs are generated.
-        runtime: Where the result runs: `onnxruntime`, `openvino`, `qnn` or `tvm`. By default it runs as the
-            original does, in ONNX Runtime with graph optimization off.
-        input_shapes: Sizes for symbolic dimensions, by the original's input names.
-
-    Raises:
-        RequantError: The original does not run, or the models do not have the same inputs and outputs.
-    """
-    load = loader_for(runtime or REFERENCE)
-    progress.step("loading")
-    theirs, ours = open_model(original, input_shapes), open_model(result, input_shapes, skip_unknown=True)
-    _match_interfaces(theirs, ours)
-    progress.step("running the original")
-    try:
-        with blaming_invalid(original):
-            feeds, wants = run_reference(theirs, None if samples is None else Samples(samples, theirs))
-    except RunError as error:
-        remedy = error.remedy or "`verify` needs an original that ONNX Runtime runs; `requant inspect` does not"
-        raise RunError(f"not verified, as the original does not run. {error.message}", remedy) from error
-    record = Verification("passed", runtime or REFERENCE, "generated" if samples is None else "samples", len(feeds))
+    """`wants` are the outputs of `theirs`, the original."""
+    record = Verification("passed", runtime.name, "generated" if generated else "samples", len(feeds))
     try:
         progress.step("running the result")
-        gots = run_all(load(ours), feeds)
-        record.notes += remarks_on(ours, record.runtime)
+        gots = run_all(runtime.load(ours), feeds)
+        record.notes += runtime.remarks(ours)
     except RunError as error:
         fail(record, f"the result does not run, though the original does. {error.message}")
         return record
@@ -76,7 +42,7 @@ def verify(
     add_outputs(outputs, theirs, wants, gots)
     record.outputs_db = outputs.outputs_db
     try:
-        record, alignment = _compare_layers(record, theirs, ours, feeds)
+        record, alignment = _compare_layers(record, theirs, ours, feeds, runtime)
     except RunError as error:
         raise RunError(f"the models cannot be compared layer by layer. {error.message}") from error
     if (wrong := record.first_wrong) is not None:
@@ -90,31 +56,8 @@ def verify(
     return record
 
 
-def _match_interfaces(original: ir.Model, result: ir.Model) -> None:
-    """Inputs and outputs pair up by name if they can, and else by position."""
-    remedy = "`verify` compares two versions of one model"
-    sides = {
-        "input": (fed_inputs(original), fed_inputs(result)),
-        "output": (original.graph.outputs, result.graph.outputs),
-    }
-    for role, (theirs, ours) in sides.items():
-        if len(theirs) != len(ours):
-            raise InputError(f"the original has {len(theirs)} {role}s and the result has {len(ours)}", remedy)
-        named = {value.name: value for value in ours}
-        paired = [named[v.name] for v in theirs] if set(named) == {v.name for v in theirs} else list(ours)
-        if role == "output":
-            result.graph.outputs[:] = paired
-            continue
-        for wanted, value in zip(theirs, paired, strict=True):
-            if value.dtype != wanted.dtype:
-                raise InputError(
-                    f"the input `{wanted.name}` is {wanted.dtype}, but {value.dtype} in the result", remedy
-                )
-            value.name = wanted.name
-
-
 def _compare_layers(
-    start: Verification, original: ir.Model, result: ir.Model, feeds: list[Feed]
+    start: Verification, original: ir.Model, result: ir.Model, feeds: list[Feed], runtime: Runtime
 ) -> tuple[Verification, Alignment]:
     """Two tensors of one name may hold different things, as where a scale has moved across them. So if a region is
     far off while the outputs are close, the comparison is tried again without that cut."""
@@ -125,7 +68,7 @@ def _compare_layers(
         record = replace(start, notes=list(start.notes))
         alignment = Alignment(Version(original), Version(result), distrusted)
         cuts = {name_of(value): anchor.reference for value, anchor in alignment.anchors.items()}
-        _add_checks(record, alignment, result, feeds)
+        _add_checks(record, alignment, result, feeds, runtime)
         attempts.append((record, alignment))
         if record.first_wrong is None:
             if distrusted:
@@ -139,13 +82,15 @@ def _compare_layers(
     record, alignment = attempts[0]
     wrong = record.first_wrong
     if wrong is not None and not wrong.detail and wrong.tensor not in alignment.loose:
-        inner = _look_closer(wrong, alignment, result, feeds, record.runtime)
+        inner = _look_closer(wrong, alignment, result, feeds, runtime)
         record.regions[record.regions.index(wrong)] = inner or wrong
     return record, alignment
 
 
-def _add_checks(record: Verification, alignment: Alignment, result: ir.Model, feeds: list[Feed]) -> None:
-    checks = _check(alignment, result, alignment.anchors, feeds, record.runtime)
+def _add_checks(
+    record: Verification, alignment: Alignment, result: ir.Model, feeds: list[Feed], runtime: Runtime
+) -> None:
+    checks = _check(alignment, result, alignment.anchors, feeds, runtime)
     loose = [check for check in checks if not check.passed and check.tensor in alignment.loose]
     excused = {check for check in loose if check.sqnr_db >= _LOOSE_FLOOR_DB}
     detail = "the models round differently in this region"
@@ -166,13 +111,13 @@ def _add_checks(record: Verification, alignment: Alignment, result: ir.Model, fe
 
 
 def _check(
-    alignment: Alignment, result: ir.Model, anchors: dict[ir.Value, Anchor], feeds: list[Feed], runtime: str
+    alignment: Alignment, result: ir.Model, anchors: dict[ir.Value, Anchor], feeds: list[Feed], runtime: Runtime
 ) -> list[RegionCheck]:
-    return check_in(runtime, alignment.reference, result, anchors, feeds, whole_pairs=runtime != REFERENCE)
+    return check_regions(alignment.reference, result, anchors, feeds, runtime, whole_pairs=runtime is not REFERENCE)
 
 
 def _look_closer(
-    wrong: RegionCheck, alignment: Alignment, result: ir.Model, feeds: list[Feed], runtime: str
+    wrong: RegionCheck, alignment: Alignment, result: ir.Model, feeds: list[Feed], runtime: Runtime
 ) -> RegionCheck | None:
     """A region may hold several layers. Cut it at every tensor that both models have, to find the op at fault."""
     progress.step(f"looking closer at {wrong.node}")

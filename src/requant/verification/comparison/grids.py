@@ -1,7 +1,5 @@
 """Judge the grids that a result adds or changes. The reference adopts them, so no region can show a bad one."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from requant.graph.names import values_by_name
@@ -10,8 +8,9 @@ from requant.grid import Array
 from requant.record import RegionCheck, Verification
 from requant.report.units import count
 from requant.runtimes.metrics import sqnr_db
+from requant.runtimes.ort import load_reference
 from requant.runtimes.segments import can_cross
-from requant.runtimes.session import REFERENCE, Feed, loader_for
+from requant.runtimes.session import Feed
 from requant.runtimes.stepper import Stepper
 from requant.verification.comparison.alignment import Alignment, NewGrid
 
@@ -26,7 +25,7 @@ def judge_new_grids(record: Verification, alignment: Alignment, feeds: list[Feed
     grids = [new for new in alignment.new_grids if new.tensor in known and can_cross(known[new.tensor])]
     if not grids:
         return []
-    tensors = Stepper(alignment.reference, loader_for(REFERENCE), feeds, [new.tensor for new in grids])
+    tensors = Stepper(alignment.reference, load_reference, feeds, [new.tensor for new in grids])
     # Generated inputs leave the ranges that were calibrated, and an added grid is to blame only if the outputs suffer.
     strict = record.inputs == "samples" and min(record.outputs_db.values()) < _ADDED_FLOOR_DB
     checks = [_judge(new, tensors.take(new.tensor), strict) for new in grids]

@@ -1,7 +1,5 @@
 """Which layers and tensors of a result answer to which of the original: by name, or else by structure."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict
@@ -11,16 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.frontend.codes import DQ, Q, kernel_weight, read_grid_at, written_grid
+from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import values_of
-from requant.graph.nodes import dims, is_float, name_of, operand, sole_reader
+from requant.graph.nodes import dims, is_float, name_of, needs, operand, produced_by, sole_reader
 from requant.grid import Array, Grid
-from requant.ops import rule_of
-from requant.runtimes.segments import needs
+from requant.ops import before_moves
+from requant.ops.scaling import SCALE_OPS
 from requant.verification.comparison.version import Version, dequantized
 
 _SUFFIX = re.compile(r"(_quantized|_codes|_kernel|_QuantizeLinear_Output)+$")
 _READ_FLOATS = ("DynamicQuantize", "MatMulNBits", "FusedConv", "FusedGemm", "FusedMatMul")
-_FOLDABLE = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip", "Identity")
+_FOLDABLE = (*SCALE_OPS, "Relu", "Clip", "Identity")
 """With constants for their other inputs, a quantizer may take these into the layer before them."""
 
 
@@ -45,7 +44,8 @@ class Matching:
 def match(original: Version, result: Version) -> Matching:
     """Names are trusted only if most of them agree, since exporters reuse numbers as names."""
     heavy = [*result.layers, *(node for node in result.model.graph if node.op_type.startswith(_READ_FLOATS))]
-    floats = [value for value in map(operand, heavy) if is_float(value) and not _from_codes(value)]
+    # A cut after a DQ would part a layer from what a runtime fuses it with.
+    floats = [v for v in map(operand, heavy) if is_float(v) and not produced_by(before_moves(v, depth=-1), *RAW_OPS)]
     clues = {value: _named(value, grids) for value, grids in result.codes.items()}
     clues |= {value: [Clue(name_of(value))] for value in floats}
     clues = {value: found for value, found in clues.items() if value.producer() is not None}
@@ -97,13 +97,6 @@ def _same_shape(first: ir.Value, second: ir.Value) -> bool:
     if ours is None or theirs is None:
         return True
     return len(ours) == len(theirs) and all(None in (a, b) or a == b for a, b in zip(ours, theirs, strict=True))
-
-
-def _from_codes(value: ir.Value) -> bool:
-    """A cut there would part a layer from the DQ that a runtime fuses it with."""
-    while (node := value.producer()) is not None and node.op_type != DQ and rule_of(node).commutes:
-        value = operand(node)
-    return node is not None and node.op_type == DQ
 
 
 def _pair_layers(original: Version, result: Version) -> dict[ir.Node, ir.Node]:

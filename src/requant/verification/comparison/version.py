@@ -1,17 +1,14 @@
 """One of the two models under comparison."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.frontend.codes import DQ, WEIGHT_AT, expose_constants, grids_of
-from requant.frontend.lift import lift
-from requant.frontend.normalize import flatten, normalize
-from requant.graph.editor import Editor
+from requant.frontend.codes import DQ, expose_constants, grids_of
+from requant.frontend.opening import lift_model
 from requant.graph.nodes import name_of, op_of
 from requant.grid import Grid
 from requant.ops.layers import LAYER_OPS, layers_of
+from requant.ops.qoperators import WEIGHT_AT
 from requant.options import Options
 from requant.record import Report
 
@@ -21,10 +18,7 @@ class Version:
 
     def __init__(self, model: ir.Model) -> None:
         self.model, self.lifted = model, model.clone()
-        flatten(self.lifted)
-        self.editor = Editor(self.lifted, Options(), Report())
-        normalize(self.editor)
-        lift(self.editor)
+        self.editor = lift_model(self.lifted, Options(), Report())
         expose_constants(model)
         self.layers = [node for node in model.graph if op_of(node) in LAYER_OPS or node.op_type in WEIGHT_AT]
         self.views = {layer.name: layer for layer in layers_of(self.lifted)}

@@ -1,7 +1,5 @@
 """Tell weights that were only rounded from weights that are wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,8 +8,9 @@ import onnx_ir as ir
 
 from requant.frontend.codes import kernel_weight, same_step
 from requant.graph.constants import Stored, computed, read, shape_of, tensor_of
-from requant.graph.editor import Edit
-from requant.graph.nodes import PAIR, name_of, op_of, readers, sole_reader
+from requant.graph.edit import Edit
+from requant.graph.lifted import PAIR
+from requant.graph.nodes import name_of, op_of, readers, sole_reader
 from requant.grid import Array
 from requant.ops import affine_of, rule_of
 from requant.ops.layers import Layer

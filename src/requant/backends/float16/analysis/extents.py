@@ -1,7 +1,5 @@
 """For each float32 tensor, the largest value that it must hold and the smallest error that would matter."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,13 +10,15 @@ import onnx_ir as ir
 
 from requant.backends.float16.analysis.bounds import TRUSTED_SLACK, Bounds
 from requant.backends.float16.analysis.masks import is_indicator
-from requant.backends.float16.analysis.ops import is_float32, linear_inputs, power_of, scaling_of, stated_grid
+from requant.backends.float16.analysis.ops import is_float32, linear_inputs, scaling_of, stated_grid
 from requant.backends.float16.analysis.weights import Weights
 from requant.graph.constants import is_constant, stored_of
-from requant.graph.nodes import PAIR, QUANTIZE, attribute, node_grid, nodes_of, op_of, operand, optional_operand
+from requant.graph.lifted import PAIR, QUANTIZE, node_grid
+from requant.graph.nodes import SIZE_OPS, attribute, nodes_of, op_of, operand, optional_operand
 from requant.grid import Interval
 from requant.ops import Kind, Scaling, rule_of
 from requant.ops.layers import LAYER_OPS
+from requant.ops.patterns import power_of
 
 Source = Literal["grid", "weights", "samples", "estimate", "guess"]
 
@@ -180,7 +180,7 @@ def _windows(nodes: list[ir.Node]) -> dict[ir.Value, Interval]:
     windows: dict[ir.Value, Interval] = {}
     for node in reversed(nodes):
         op, rule, window = op_of(node), rule_of(node), Interval()
-        if op in ("Shape", "Size"):
+        if op in SIZE_OPS:
             continue
         if op in (PAIR, QUANTIZE):
             window = Interval(*node_grid(node).bounds)

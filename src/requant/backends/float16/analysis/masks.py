@@ -1,17 +1,16 @@
 """Attention masks: constants whose huge negative entries only ever say "far below the rest"."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.float16.analysis.ops import is_float32, scalar_of
+from requant.backends.float16.analysis.ops import is_float32
 from requant.backends.float16.analysis.weights import Weights
-from requant.graph.constants import is_constant, values_of
-from requant.graph.nodes import PAIR, node_grid, nodes_of, op_of, operand
+from requant.graph.constants import is_constant, scalar_of, values_of
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import SIZE_OPS, nodes_of, op_of, operand
 from requant.ops import Kind, clamp_limits, rule_of
 
 MASKING = -1e8
@@ -86,7 +85,7 @@ def _ignores_size(node: ir.Node, index: int) -> bool:
         return scalar_of(node.inputs[1 - index]) == 0
     limits = clamp_limits(node) if index == 0 else None
     to_bool = op == "Cast" and node.outputs[0].dtype == ir.DataType.BOOL
-    return op in ("Shape", "Size") or to_bool or (limits is not None and limits.low >= _NEAR)
+    return op in SIZE_OPS or to_bool or (limits is not None and limits.low >= _NEAR)
 
 
 def is_indicator(value: ir.Value) -> bool:

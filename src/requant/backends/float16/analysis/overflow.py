@@ -1,17 +1,17 @@
 """Warn of tensors that a plain conversion to float16 would turn into infinities."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.extents import Extents
-from requant.backends.float16.analysis.ops import is_float32, power_of, stated_grid
+from requant.backends.float16.analysis.ops import is_float32, stated_grid
 from requant.graph.constants import is_constant
-from requant.graph.nodes import PAIR, name_of, nodes_of, op_of, operand
+from requant.graph.lifted import PAIR
+from requant.graph.nodes import name_of, nodes_of, op_of, operand
 from requant.ops.layers import LAYER_OPS
+from requant.ops.patterns import power_of
 from requant.options import FLOAT16_MAX
 from requant.record import Finding
 

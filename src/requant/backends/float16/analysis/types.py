@@ -1,7 +1,5 @@
 """The nodes that must stay in float32 whatever the size of their values."""
 
-from __future__ import annotations
-
 import functools
 
 import onnx
@@ -9,16 +7,12 @@ import onnx_ir as ir
 
 from requant.backends.float16.analysis.ops import is_float32
 from requant.graph.constants import is_constant
-from requant.graph.nodes import DEQUANTIZE, LIFTED, bodies, node_grid, nodes_of, op_of, operand
+from requant.graph.lifted import DEQUANTIZE, node_grid
+from requant.graph.nodes import LIFTED, bodies, nodes_of, op_of, operand
 from requant.graph.opset import opset_of
+from requant.ops import Trait, has_trait
 from requant.ops.layers import LAYER_OPS
 
-DISCONTINUOUS = frozenset("Cast Ceil Equal Floor Greater GreaterOrEqual Less LessOrEqual Mod Round Sign".split())
-"""The least rounding of their input can change their result by a whole unit."""
-_HIDDEN_POWERS = frozenset(
-    "GlobalLpPool LpNormalization LpPool LRN MeanVarianceNormalization ReduceL2 ReduceLogSumExp ReduceProd "
-    "ReduceSumSquare".split()
-)
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 
 
@@ -53,7 +47,7 @@ def _unsupported(node: ir.Node, opset: int) -> str:
         return "not all of its inputs and outputs are known to be tensors of one type"
     if op_of(node) in ("QuantizeLinear", "DequantizeLinear"):
         return "its grid is not understood"
-    if op_of(node) in _HIDDEN_POWERS:
+    if has_trait(node, Trait.POWERS):
         return "it takes powers inside, where no factor can reach them"
     given = {_slot(node.op_type, opset, at, output=False) for at, v in enumerate(node.inputs) if is_float32(v)}
     made = {_slot(node.op_type, opset, at, output=True) for at, v in enumerate(node.outputs) if is_float32(v)}
@@ -84,7 +78,7 @@ def _counting(model: ir.Model, opset: int) -> list[ir.Node]:
         weighs = op in LAYER_OPS and op != "MatMul"  # rotary angles are a MatMul of positions
         if starts or (reals and not weighs and all(value in derived for value in reals)):
             derived.update(dict.fromkeys(filter(is_float32, node.outputs), node))
-        if op in DISCONTINUOUS or op in ("Sin", "Cos", "Log"):
+        if has_trait(node, Trait.DISCONTINUOUS) or op in ("Sin", "Cos", "Log"):
             pending += node.inputs
         elif not node.domain:
             pending += [v for at, v in enumerate(node.inputs) if v in derived and not takes_float16(node, at, opset)]

@@ -1,7 +1,5 @@
 """The translator of each ONNX op, in a file per family."""
 
-from __future__ import annotations
-
 from requant.backends.tflite.ops import (
     arithmetic,
     convolution,

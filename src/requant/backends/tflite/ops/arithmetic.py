@@ -1,7 +1,5 @@
 """Ops on each element of several operands, with broadcasting."""
 
-from __future__ import annotations
-
 from functools import partial, reduce
 
 import numpy as np
@@ -10,7 +8,6 @@ import onnx_ir as ir
 from requant.backends.tflite.builder import broadcast
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import INDEX
-from requant.backends.tflite.ops.patterns import translate_pattern
 from requant.backends.tflite.ops.pointwise import look_up
 from requant.backends.tflite.translation import Translation, Translator, is_uniform
 from requant.graph.constants import values_of
@@ -18,8 +15,6 @@ from requant.graph.nodes import attribute, is_float
 
 
 def _rescaling(kind: str, t: Translation, node: ir.Node) -> None:
-    if translate_pattern(t, node):
-        return
     grid = t.plan(kind, *node.inputs) if len(node.inputs) == 2 else None
     tensors, layout = t.aligned([t.operand(value, grid) for value in node.inputs])
     t.give(node, reduce(lambda x, y: t.binary(kind, x, y, grid), tensors), layout)

@@ -1,7 +1,5 @@
 """Conv and ConvTranspose, in one or two dimensions."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
@@ -11,8 +9,8 @@ from requant.backends.tflite.model import Shape, Tensor
 from requant.backends.tflite.translation import Translation
 from requant.backends.tflite.weights import channel_bias, parameters
 from requant.backends.tflite.windows import image, image_order, image_shape, padded, slides
-from requant.graph.nodes import attribute
 from requant.grid import Array
+from requant.ops.geometry import Window
 from requant.ops.layers import Layer
 
 _STAND_IN = 13
@@ -25,7 +23,7 @@ def _conv(t: Translation, node: ir.Node) -> None:
     kind, perm = ("DEPTHWISE_CONV_2D", (1, 2, 3, 0)) if depthwise else ("CONV_2D", (0, 2, 3, 1))
     blocks = 1 if depthwise or t.dialect.grouped_convs else layer.groups
     given = parameters(t, layer, kind, lambda weight: _block_diagonal(_two_dimensional(weight).transpose(perm), blocks))
-    window = slides(t, node, sizes[2:])
+    window = slides(t, node)
     x, options = padded(t, image(t, t.operand(layer.input, given.grid)), window)
     options |= {"dilationHFactor": window[0].dilation, "dilationWFactor": window[1].dilation}
     options |= {"depthMultiplier": sizes[0] // layer.groups} if depthwise else given.options(t)
@@ -34,22 +32,21 @@ def _conv(t: Translation, node: ir.Node) -> None:
 
 def _conv_transpose(t: Translation, node: ir.Node) -> None:
     layer, shape = Layer(node), image_shape(t, t.shape_of(node.outputs[0]))
-    rank = len(t.shape_of(layer.weight))
-    strides, dilations = ((1, *attribute(node, name, [1] * (rank - 2)))[-2:] for name in ("strides", "dilations"))
+    rank, window = len(t.fixed(t.shape_of(layer.weight))), Window.of(node)
+    strides, dilations = (1, *window.strides)[-2:], (1, *window.dilations)[-2:]
     given = parameters(t, layer, "TRANSPOSE_CONV", lambda weight: _dense(weight, layer.groups, dilations))
     x = image(t, t.operand(layer.input, given.grid))
     # The sizes that follow grow by a stride with each step of the input's, so one stands in for any symbol.
     sizes = [size if isinstance(size, int) else _STAND_IN for size in x.shape[1:3]]
     reaches = t.fixed(given.weight.shape[1:3])
     whole = [(size - 1) * stride + reach for size, stride, reach in zip(sizes, strides, reaches, strict=True)]
-    counts = _counts(t, node, rank, whole, shape[1:3])
-    fronts = _cropped_in_front(node, rank, whole, counts)
+    counts, fronts = _crops(t, window, whole, shape[1:3])
     same = all(
         count == size * stride and front == max(full - count, 0) // 2
         for size, stride, count, front, full in zip(sizes, strides, counts, fronts, whole, strict=True)
     )
     made = counts if same else [max(full, at + count) for full, at, count in zip(whole, fronts, counts, strict=True)]
-    if attribute(node, "output_shape") is not None:
+    if window.output_shape is not None:
         t.fixed(x.shape[1:3])
     if min(fronts) < 0 or any(size >= full + stride for size, full, stride in zip(made, whole, strides, strict=True)):
         raise t.unsupported("its output is larger than its strides reach")
@@ -68,21 +65,16 @@ def _conv_transpose(t: Translation, node: ir.Node) -> None:
     _give(t, layer, y, rank)
 
 
-def _counts(t: Translation, node: ir.Node, rank: int, whole: list[int], declared: Shape) -> list[int]:
-    if all(isinstance(size, int) for size in declared) or attribute(node, "auto_pad", "").startswith("SAME"):
-        return t.fixed(declared)
-    pads = np.reshape(attribute(node, "pads", [0] * 2 * (rank - 2)), (2, -1))
-    change = [0, *(attribute(node, "output_padding", 0) - pads.sum(0)).tolist()][-2:]
-    return [full + more for full, more in zip(whole, change, strict=True)]
-
-
-def _cropped_in_front(node: ir.Node, rank: int, whole: list[int], counts: list[int]) -> list[int]:
-    auto, zeros = attribute(node, "auto_pad", "NOTSET"), [0] * (rank - 2)
-    if not auto.startswith("SAME") and attribute(node, "output_shape") is None:
-        return [0, *attribute(node, "pads", zeros)[: rank - 2]][-2:]
-    extras = [0, *attribute(node, "output_padding", zeros)][-2:]
-    totals = [max(full + extra - count, 0) for full, extra, count in zip(whole, extras, counts, strict=True)]
-    return [total // 2 if auto == "SAME_UPPER" else total - total // 2 for total in totals]
+def _crops(t: Translation, window: Window, whole: list[int], declared: Shape) -> tuple[list[int], list[int]]:
+    """How many rows and columns of the whole result are kept, and how many are dropped in front of them."""
+    fronts, backs, extras = (
+        np.array([0, *part][-2:]) for part in (*np.reshape(window.pads, (2, -1)), window.output_padding)
+    )
+    fixed = window.same or all(isinstance(size, int) for size in declared)
+    counts = t.fixed(declared) if fixed else (whole + extras - fronts - backs).tolist()
+    return counts, fronts.tolist() if window.explicit else [
+        window.split(max(int(n), 0))[0] for n in whole + extras - counts
+    ]
 
 
 def _two_dimensional(weight: Array) -> Array:

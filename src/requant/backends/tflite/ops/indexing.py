@@ -1,7 +1,5 @@
 """Gather, and the ops that make shapes and positions."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

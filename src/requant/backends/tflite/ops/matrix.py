@@ -1,7 +1,5 @@
 """Gemm and MatMul: FULLY_CONNECTED with a constant matrix, and else BATCH_MATMUL."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

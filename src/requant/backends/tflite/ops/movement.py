@@ -1,7 +1,5 @@
 """Ops that rearrange, join, cut and pad. Transpose and Reshape make no operator of their own."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Normalizations. Their statistics have no grids, so most are spelled out in float."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,10 +13,9 @@ from requant.backends.tflite.weights import coded, weight_types
 from requant.backends.tflite.windows import image, image_order
 from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, op_of, operand, optional_operand
-from requant.grid import INT32, Array, Grid
-from requant.ops import affine_of
-
-_UNIT_WEIGHT = 127
+from requant.grid import Grid
+from requant.ops import Affine, affine_of
+from requant.ops.depthwise import scaling_layer
 
 
 def _standardized(t: Translation, node: ir.Node, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -74,7 +71,7 @@ def _batch_norm(t: Translation, node: ir.Node) -> None:
     affine = affine_of(node)
     if affine is None:
         raise t.unsupported("its statistics are not constants")
-    if _as_depthwise(t, node, affine.factor, affine.offset):
+    if _as_depthwise(t, node, affine):
         return
     view = t.operand(operand(node), None)
     sizes = [-1 if axis == 1 else 1 for axis in view.order]
@@ -82,19 +79,16 @@ def _batch_norm(t: Translation, node: ir.Node) -> None:
     t.give(node, t.binary("ADD", t.binary("MUL", t.place(view, view.order), factor), offset), view.order)
 
 
-def _as_depthwise(t: Translation, node: ir.Node, factor: Array, offset: Array) -> bool:
-    """Each factor becomes the scale of a weight of one code, and each offset a bias."""
+def _as_depthwise(t: Translation, node: ir.Node, affine: Affine) -> bool:
     grid, view = t.plan("DEPTHWISE_CONV_2D", operand(node)), t.view(operand(node))
     if grid is None or view.tensor.grid is None or view.rank not in (3, 4) or not t.job.target.per_channel_weights:
         return False
-    step, storage = view.tensor.grid.step, weight_types(t, grid.storage)[0]
-    scales = np.where(factor == 0, grid.step / step, np.abs(factor)) / _UNIT_WEIGHT
-    counts = np.rint(offset / (scales * step))
-    misfit = np.abs(counts).max() > INT32.highest / 2 or scales.max() * step > grid.step
-    if misfit or not t.job.editor.bounded("bias-to-int32", node):
+    layer, storage = scaling_layer(affine, 4, view.tensor.grid, grid, steps=1), weight_types(t, grid.storage)[0]
+    if layer is None or not t.job.editor.bounded("bias-to-int32", node):
         return False
-    codes = (np.sign(factor) * _UNIT_WEIGHT).astype(np.int16).reshape(1, 1, 1, -1)
-    given = coded(t, step, grid, codes, Grid.of(storage, scales, 0 if storage.signed else 128, 3), counts, 3)
+    codes, scales, counts = layer
+    weight = Grid.of(storage, scales, 0 if storage.signed else 128, 3)
+    given = coded(t, view.tensor.grid.step, grid, codes.astype(np.int16).transpose(1, 2, 3, 0), weight, counts, 3)
     x = image(t, t.operand(operand(node), grid))
     y = t.add(
         "DEPTHWISE_CONV_2D", [x, given.weight, given.bias], x.shape, grid, strideH=1, strideW=1, depthMultiplier=1

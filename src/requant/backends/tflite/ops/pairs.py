@@ -1,14 +1,13 @@
 """Pairs become the grids of tensors. One that no tensor can carry is computed in float."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import FLOAT, Tensor
 from requant.backends.tflite.translation import Translation, recoded
-from requant.graph.nodes import DEQUANTIZE, PAIR, QUANTIZE, node_grid, operand
+from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
+from requant.graph.nodes import operand
 from requant.grid import INT8, INT16, UINT8, Array, Grid
 
 

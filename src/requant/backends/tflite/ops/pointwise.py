@@ -1,7 +1,5 @@
 """Functions of one element: on codes by a kernel, else on codes by a table, else in float."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +10,9 @@ import onnx_ir as ir
 from requant.backends.tflite.model import FLOAT, INDEX, Tensor
 from requant.backends.tflite.translation import Translation, Translator
 from requant.graph.constants import is_constant, values_of
-from requant.graph.evaluate import Evaluator
-from requant.graph.nodes import attribute, op_of, operand
-from requant.graph.opset import opset_of
+from requant.graph.nodes import attribute, is_float, op_of, operand
 from requant.ops import clamp_limits
+from requant.runtimes.tabulate import tabulate
 
 Formula = Callable[[Translation, ir.Node, Tensor], Tensor]
 
@@ -28,15 +25,20 @@ def look_up(t: Translation, node: ir.Node) -> bool:
     """Write a node whose other inputs are single numbers as a table of its result for each code, if it has grids."""
     moving = [value for value in node.inputs if value is not None and not is_constant(value)]
     arrays = [values_of(value) for value in node.inputs]
-    if len(moving) != 1 or t.wanted is None or any(array is not None and array.size != 1 for array in arrays):
+    if (
+        len(set(moving)) != 1
+        or not is_float(node.outputs[0])
+        or t.wanted is None
+        or any(array is not None and array.size != 1 for array in arrays)
+    ):
         return False
     view = t.view(moving[0])
     x, grid = view.tensor, view.tensor.grid
     if grid is None or moving[0].dtype is None or view.rank != len(t.shape_of(node.outputs[0])):
         return False
     real = grid.dequantize(np.arange(grid.qmin, grid.qmax + 1)).astype(moving[0].dtype.numpy())
-    inputs = [real if value is moving[0] else array for value, array in zip(node.inputs, arrays, strict=True)]
-    results = Evaluator(node, opset_of(t.job.model))(inputs)[0].ravel()
+    if (results := tabulate(t.job.model, [node], moving[0], real)) is None:
+        return False
     table = t.constant(t.wanted.quantize(results), t.wanted, "table")
     places = t.cast(x, INDEX)
     t.give(node, t.gather(table, t.binary("ADD", places, [-grid.qmin]) if grid.qmin else places, 0), view)

@@ -1,7 +1,5 @@
 """Pools with a window. Global ones are reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,10 +11,12 @@ from requant.backends.tflite.weights import coded, weight_types
 from requant.backends.tflite.windows import Slide, image, image_order, image_shape, own_padding, padded, slides
 from requant.graph.nodes import attribute
 from requant.grid import Array, Grid
+from requant.ops.depthwise import averaging_weights
+from requant.ops.geometry import Window
 
 
 def _max_pool(t: Translation, node: ir.Node) -> None:
-    window = slides(t, node, attribute(node, "kernel_shape"))
+    window = slides(t, node)
     if any(slide.dilation > 1 for slide in window) or any(value.uses() for value in node.outputs[1:]):
         raise t.unsupported("kernels have neither dilation nor an output of indices")
     (view,) = t.shared("MAX_POOL_2D", node.inputs[0])
@@ -28,7 +28,7 @@ def _max_pool(t: Translation, node: ir.Node) -> None:
 
 def _average_pool(t: Translation, node: ir.Node) -> None:
     source, shape = node.inputs[0], image_shape(t, t.shape_of(node.outputs[0]))
-    window = slides(t, node, attribute(node, "kernel_shape"))
+    window = slides(t, node)
     counts_padding = bool(attribute(node, "count_include_pad"))
     unpadded = all(slide.needed == (0, 0) for slide in window)
     dilated = any(slide.dilation > 1 for slide in window)
@@ -39,10 +39,10 @@ def _average_pool(t: Translation, node: ir.Node) -> None:
     elif unpadded and mean is not None and all(slide.kernel == slide.size for slide in window):
         y = t.reduce("MEAN", image(t, t.operand(source, mean)), (1, 2), mean)
     else:
-        divisors = np.multiply.outer(*(_divisors(t, slide, counts_padding) for slide in window))
+        divisors = _divisors(t, Window.of(node), window)
         grid = t.plan("DEPTHWISE_CONV_2D", source) if divisors.min() == divisors.max() else None
         x = image(t, t.operand(source, grid))
-        y = _pooled(t, x, window, shape) if native and grid is None else _summed(t, x, window, shape, divisors, grid)
+        y = _pooled(t, x, window, shape) if native and grid is None else _summed(t, node, x, divisors, grid)
     t.give(node, y, image_order(t.view(source).rank))
 
 
@@ -55,22 +55,22 @@ def _pooled(t: Translation, x: Tensor, window: Sequence[Slide], shape: Shape) ->
     return t.add("AVERAGE_POOL_2D", [x], shape, None, **options, **_filter(window))
 
 
-def _divisors(t: Translation, slide: Slide, counts_padding: bool) -> Array:
+def _divisors(t: Translation, window: Window, ways: Sequence[Slide]) -> Array:
     """How many elements each window counts."""
-    if slide.needed == (0, 0) or (counts_padding and isinstance(slide.size, str)):
-        return np.array([slide.kernel])
-    size, count = t.fixed([slide.size, slide.count])
-    front, back = slide.pads or (0, 0)
-    places = np.add.outer(np.arange(count) * slide.stride, np.arange(slide.kernel) * slide.dilation) - front
-    return np.asarray(((places < size + back) if counts_padding else (places >= 0) & (places < size)).sum(1))
+    counts = [
+        np.array([slide.kernel])
+        if slide.needed == (0, 0) or (window.counts_padding and isinstance(slide.size, str))
+        else window.divisors(axis, *t.fixed([slide.size, slide.count]))
+        for axis, slide in enumerate(ways, len(window.kernel) - 2)
+    ]
+    return np.outer(*counts)
 
 
-def _summed(
-    t: Translation, x: Tensor, window: Sequence[Slide], shape: Shape, divisors: Array, grid: Grid | None
-) -> Tensor:
+def _summed(t: Translation, node: ir.Node, x: Tensor, divisors: Array, grid: Grid | None) -> Tensor:
     """A depthwise convolution with ones rescales, and counts its padding. The pooling kernel does neither."""
-    (channels,) = t.fixed(shape[3:])
-    ones, zeros = np.ones((1, window[0].kernel, window[1].kernel, channels), np.int16), np.zeros(channels)
+    window, shape = slides(t, node), image_shape(t, t.shape_of(node.outputs[0]))
+    codes, _ = averaging_weights(t.fixed(shape[3:])[0], Window.of(node))
+    ones, zeros = codes.reshape(1, window[0].kernel, window[1].kernel, -1).astype(np.int16), np.zeros(len(codes))
     if grid is None or x.grid is None:
         weight, bias = t.constant(ones.astype(FLOAT)), t.constant(zeros.astype(FLOAT))
     else:

@@ -1,7 +1,5 @@
 """Ops that run along axes: reductions, global pools and Softmax."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np
@@ -12,15 +10,15 @@ from requant.backends.tflite.model import Tensor
 from requant.backends.tflite.serialize import type_code
 from requant.backends.tflite.translation import Translation, Translator
 from requant.graph.nodes import attribute, op_of, operand
+from requant.ops.geometry import reduced_axes
 
 
-def _axes(t: Translation, node: ir.Node, rank: int) -> list[int]:
-    if op_of(node).startswith("Global"):
-        return list(range(2, rank))
-    given = attribute(node, "axes", t.literal(node, 1))
-    if given is None or not len(given):
-        return [] if attribute(node, "noop_with_empty_axes") else list(range(rank))
-    return [int(axis) % rank for axis in given]
+def _axes(t: Translation, node: ir.Node) -> list[int]:
+    t.literal(node, 1)
+    axes = reduced_axes(node, t.view(operand(node)).rank)
+    if axes is None:
+        raise t.unsupported("its axes are not known")
+    return axes
 
 
 def _left(order: Order, axes: list[int], keep: bool) -> Order:
@@ -31,7 +29,7 @@ def _left(order: Order, axes: list[int], keep: bool) -> Order:
 def _reduce(kind: str, t: Translation, node: ir.Node) -> None:
     grid = t.plan(kind, operand(node)) if kind in ("MEAN", "SUM") else None
     view = t.shared(kind, operand(node))[0] if kind.startswith("REDUCE_M") else t.operand(operand(node), grid)
-    axes, keep = _axes(t, node, view.rank), bool(attribute(node, "keepdims", 1))
+    axes, keep = _axes(t, node), bool(attribute(node, "keepdims", 1))
     if not axes:
         return t.give(node, view.tensor, view)
     order = view.order
@@ -41,7 +39,7 @@ def _reduce(kind: str, t: Translation, node: ir.Node) -> None:
 
 def _norm(t: Translation, node: ir.Node) -> None:
     view, op = t.operand(operand(node), None), op_of(node)
-    axes, keep, x = _axes(t, node, view.rank), bool(attribute(node, "keepdims", 1)), t.place(view, view.order)
+    axes, keep, x = _axes(t, node), bool(attribute(node, "keepdims", 1)), t.place(view, view.order)
     y = t.unary("ABS", x) if op == "ReduceL1" else t.binary("MUL", x, x)
     y = t.reduce("SUM", y, [view.order.index(axis) for axis in axes], keep=keep) if axes else y
     t.give(node, t.unary("SQRT", y) if op == "ReduceL2" else y, _left(view.order, axes, keep))

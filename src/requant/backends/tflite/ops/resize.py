@@ -1,7 +1,5 @@
 """Resize. The kernels know three ways to place samples, so ONNX's positions are computed and compared with theirs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
@@ -14,11 +12,7 @@ from requant.graph.nodes import attribute, operand
 from requant.grid import Array
 
 _STAND_IN = 13
-_PLACINGS = {
-    "asymmetric": {},
-    "half_pixel": {"halfPixelCenters": True},
-    "align_corners": {"alignCorners": True},
-}
+_PLACINGS = {"asymmetric": {}, "half_pixel": {"halfPixelCenters": True}, "align_corners": {"alignCorners": True}}
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,

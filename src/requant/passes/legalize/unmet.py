@@ -1,27 +1,18 @@
 """What is left in a graph that its target refuses. For a target that cannot be run, this is the only check."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from requant.errors import InputError
 from requant.graph.constants import is_constant, stored_of
-from requant.graph.nodes import (
-    LIFTED,
-    PAIR,
-    grid_after,
-    grid_of,
-    is_float,
-    name_of,
-    node_grid,
-    nodes_of,
-    op_of,
-    readers,
-)
+from requant.graph.interface import fed_inputs
+from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid
+from requant.graph.nodes import LIFTED, SIZE_OPS, dims, is_float, name_of, nodes_of, op_of, readers
 from requant.ops import rule_of
 from requant.ops.layers import LAYER_OPS, Layer
+from requant.passes.job import Job
 from requant.record import Finding, Severity
 from requant.targets import Target
 
@@ -36,20 +27,19 @@ _LIMITS = {
 }
 
 
-def unmet_limits(model: ir.Model, target: Target) -> list[Finding]:
+def report_unmet_limits(job: Job) -> None:
     """One finding for each kind of limit, at the first node that breaks it."""
     found: dict[str, list[tuple[ir.Node, str]]] = defaultdict(list)
-    for node in nodes_of(model):
+    target = job.target
+    for node in nodes_of(job.model):
         for limit, detail in _breaches(node, target):
             found[limit].append((node, detail))
-    findings = []
     for limit, [(node, detail), *others] in found.items():
         what, remedy = _LIMITS[limit]
         notes = (f"at `{name_of(node)}`: {detail}", *([f"and at {len(others)} more nodes"] if others else []))
         message = f"the result does not suit {target.name}: it has {what}"
         severity: Severity = "warning" if limit in ("float", "constant", "missing-op") else "error"
-        findings.append(Finding("target-limit", severity, message, name_of(node), notes, remedy))
-    return findings
+        job.editor.find(Finding("target-limit", severity, message, name_of(node), notes, remedy))
 
 
 def _breaches(node: ir.Node, target: Target) -> Iterator[tuple[str, str]]:
@@ -58,7 +48,7 @@ def _breaches(node: ir.Node, target: Target) -> Iterator[tuple[str, str]]:
         grid = node_grid(node)
         if not target.takes_activation(grid) and grid.storage.name not in target.emulated_types:
             yield "activation", str(grid)
-    if node.domain == LIFTED or op in ("Shape", "Size") or not node.outputs:
+    if node.domain == LIFTED or op in SIZE_OPS or not node.outputs:
         return
     if op in LAYER_OPS and (stored := stored_of(node.inputs[1])) is not None and not stored.grid.block_size:
         granular = stored.grid.per_tensor or target.per_channel_weights
@@ -90,3 +80,17 @@ def _is_part_of_layer(node: ir.Node) -> bool:
     """Layers have findings of their own, and the Add of a MatMul's bias belongs to it."""
     products = [Layer(source) for source in node.predecessors() if op_of(source) == "MatMul"]
     return op_of(node) in LAYER_OPS or any(layer.output in node.outputs for layer in products)
+
+
+def require_static_shapes(job: Job) -> None:
+    shapes = {name_of(value): dims(value) for value in fed_inputs(job.model)} if job.target.static_shapes else {}
+    loose = {name: shape for name, shape in shapes.items() if shape is None or any(n is None or n < 0 for n in shape)}
+    if loose:
+        names = ", ".join(f"`{name}`" for name in loose)
+        flags = " ".join(f"--input-shape {name}={_template(shape)}" for name, shape in loose.items())
+        message = f"the target `{job.target.name}` needs static shapes, and the shape of {names} is not fixed"
+        raise InputError(message, f"give `{flags}`, with a size for each N")
+
+
+def _template(shape: list[int | None] | None) -> str:
+    return "N,..." if shape is None else ",".join("N" if size is None or size < 0 else str(size) for size in shape)

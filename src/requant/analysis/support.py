@@ -1,0 +1,119 @@
+"""Which layers a target's integer kernels take, and why not the others."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from requant.analysis.accumulator import accumulator_load
+from requant.graph.constants import is_constant
+from requant.graph.lifted import PAIR, grid_after, grid_of
+from requant.graph.nodes import name_of, op_of, readers
+from requant.grid import Grid
+from requant.ops.layers import Layer
+from requant.record import Finding
+from requant.targets import Target
+
+_CALIBRATE = "`--samples FILE --allow calibrate` measures one"
+_REGRID = "`--allow regrid` replaces the grid with one that the target takes"
+_REQUANTIZE = "quantize the weights symmetrically, with one scale per output channel"
+
+
+class Cause(NamedTuple):
+    """What keeps a node in float."""
+
+    code: str
+    note: str
+    help: str = ""
+
+    def finding(self, op: str, name: str) -> Finding:
+        return Finding(self.code, "warning", f"{op} `{name}` stays in float", name, (self.note,), self.help)
+
+
+@dataclass(frozen=True)
+class KernelSupport:
+    """What follows from the target's limits alone. A back end that knows its kernels better overrides it."""
+
+    target: Target
+
+    @property
+    def takes_any_grid(self) -> bool:
+        """If so, a grid may be written that no known kernel takes."""
+        return self.target.unlimited
+
+    @property
+    def refines_weights(self) -> bool:
+        """Whether a weight's codes may still change once they are in the target's type."""
+        return self.target.unlimited
+
+    @property
+    def splits_leaky_relus(self) -> bool:
+        return self.target.integer_only
+
+    def wants_fitting(self, layer: Layer) -> bool:
+        """Whether to fit the layer's bias to its accumulator."""
+        return True
+
+    def keeps_float_bias(self, layer: Layer) -> bool:
+        return self.target.bias == "float"
+
+    def has_kernel_for(self, grid: Grid) -> bool:
+        return grid.per_tensor and grid.stable and self.target.takes_activation(grid)
+
+    def takes_zero_points(self, layer: Layer, grid: Grid) -> bool:
+        return self.target.takes_zero_points(grid)
+
+    def why_float(self, layer: Layer) -> Cause | None:
+        """The first thing that keeps the layer in float."""
+        grid, weight_grid = grid_of(layer.input), grid_of(layer.weight)
+        if weight_grid is None and is_constant(layer.weight):
+            return Cause("float-weights", "its weights are floats", "`--allow weights` rounds them")
+        if grid is None or weight_grid is None:
+            value = layer.input if grid is None else layer.weight
+            source = value.producer()
+            origin = "is a graph input" if source is None else f"comes from {source.op_type} `{source.name}`"
+            return Cause("no-input-grid", f"its input `{name_of(value)}` {origin}, and has no grid", _CALIBRATE)
+        return self.operand_cause(layer, grid, weight_grid) or self._sum_cause(layer) or self._output_cause(layer)
+
+    def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
+        target, name = self.target, self.target.name
+        if not self.has_kernel_for(grid):
+            return Cause("no-kernel", f"{name} has no integer kernel for its input ({grid})")
+        if layer.stored is not None and not weights.per_tensor and layer.weight_scales is None:
+            return Cause(
+                "scales-on-reduced-axis", f"its weight scales ({weights}) do not factor out of the sum", _REQUANTIZE
+            )
+        if not takes_weight(layer, target) or (layer.stored and weights.storage.name not in target.weight_types):
+            return Cause("no-kernel", f"{name} has no integer kernel for its weights ({weights})")
+        if not weights.per_tensor and not target.per_channel_weights:
+            return Cause("no-kernel", f"{name} takes one scale for a whole weight ({weights})", _REGRID)
+        if layer.stored is not None and not self.takes_zero_points(layer, weights):
+            return Cause("weight-zero-points", f"{name} cannot take its weights' zero points", _REQUANTIZE)
+        return None
+
+    def _sum_cause(self, layer: Layer) -> Cause | None:
+        if layer.bias_value is not None and (layer.bias() is None or layer.product_scales is None):
+            return Cause("float-bias", "its bias is not a constant that can join the accumulator")
+        load = accumulator_load(layer, self.target.accumulator_bits, with_bias=not self.keeps_float_bias(layer))
+        if load is not None and load.max() > 1:
+            note = f"bias and products may reach {load.max():.3g} times what the accumulator holds"
+            return Cause("accumulator-overflow", note, "quantize its weights or its input with a larger scale")
+        return None
+
+    def _output_cause(self, layer: Layer) -> Cause | None:
+        grid = grid_after(layer.output)
+        if layer.op in ("Gemm", "MatMul") or self.target.complete == "none" or (grid and self.has_kernel_for(grid)):
+            return None
+        if grid is not None:
+            return Cause("no-kernel", f"{self.target.name} has no integer kernel for its output ({grid})")
+        others = [node for node in readers(layer.output) if op_of(node) != PAIR]
+        goes = f"goes to {others[0].op_type} `{others[0].name}`" if others else "is read through several grids"
+        goes = "is a graph output" if layer.output.is_graph_output() else goes
+        return Cause("no-output-grid", f"its output {goes}, and no grid follows from the model", _CALIBRATE)
+
+
+def takes_weight(layer: Layer, target: Target) -> bool:
+    """Whether the weight is one that the target multiplies as integers, as it is or after exact recoding."""
+    grid = grid_of(layer.weight)
+    if grid is None or layer.stored is None:
+        return grid is not None and grid.per_tensor and target.takes_activation(grid)
+    factors_out = grid.per_tensor or layer.weight_scales is not None
+    return factors_out and (grid.storage.bits <= 8 or grid.storage.name in target.weight_types)

@@ -1,0 +1,89 @@
+"""What a back end supplies. This one writes standard QDQ, and knows only its target's limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import onnx_ir as ir
+
+from requant.analysis.support import KernelSupport
+from requant.backends.kernel_graph import KernelGraph
+from requant.graph.editor import Editor
+from requant.graph.interface import Interface
+from requant.graph.lower import lower
+from requant.graph.save import save
+from requant.grid import Grid
+from requant.passes.job import Job
+from requant.passes.manager import Hook, Run, Step
+from requant.record import Verification
+from requant.runtimes.samples import Samples
+from requant.targets import Target
+from requant.verification.baseline import Baseline, check_onnx
+from requant.verification.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Backend:
+    target: Target
+    runtime: Runtime
+    """Where results are verified. It never changes what is written."""
+
+    format: ClassVar[str] = "qdq"
+    """The format that its consumer reads."""
+    reads_qdq: ClassVar[bool] = True
+    tunable: ClassVar[bool] = False
+    computes_in_float32: ClassVar[bool] = False
+    """Whether it is known to, even where the model has float16."""
+    kernel_support: ClassVar[type[KernelSupport]] = KernelSupport
+    hooks: ClassVar[Mapping[Hook, Step]] = {}
+    substitutes: ClassVar[Mapping[Run, Step]] = {}
+
+    def job(self, editor: Editor, samples: Samples | None = None) -> Job:
+        return Job(editor, self.kernel_support(self.target), samples)
+
+    def emit(self, job: Job, interface: Interface) -> Artifact:
+        """For the `qdq` format."""
+        lower(edit := job.editor.respell())
+        interface.restore(edit)
+        return OnnxArtifact(job.model)
+
+    def read_kernels(self, model: ir.Model) -> KernelGraph | None:
+        """The kernels that its runtime picks for a model, if it can be asked."""
+        return None
+
+    def merges(self, first: Grid, second: Grid) -> bool:
+        """Whether its runtime rounds once, to a third grid, where two such pairs stand in a row."""
+        return False
+
+    def saturating_sibling(self) -> str | None:
+        """A target for other CPUs that run the same files, and whose kernels saturate."""
+        return None
+
+
+class Artifact(Protocol):
+    @property
+    def model(self) -> Any:
+        """The result in its format's own terms."""
+
+    def verify(self, baseline: Baseline) -> Verification: ...
+
+    def save(self, path: Path) -> None:
+        """Atomically."""
+
+
+Emitter = Callable[[Job, Interface], Artifact]
+
+
+@dataclass(frozen=True)
+class OnnxArtifact:
+    model: ir.Model
+
+    def verify(self, baseline: Baseline) -> Verification:
+        return baseline.verify(partial(check_onnx, baseline, self.model))
+
+    def save(self, path: Path) -> None:
+        save(self.model, path)

@@ -1,0 +1,91 @@
+"""Make what stays in float fast, and keep ONNX Runtime from quantizing it."""
+
+import onnx_ir as ir
+
+from requant.backends.onnxruntime.matmul_nbits import pack_small_weights
+from requant.backends.onnxruntime.pooling import has_integer_pool
+from requant.backends.qoperator.codes import fence, has_kernels
+from requant.backends.qoperator.pointwise import reads_coded_constants
+from requant.frontend.lift import RAW_OPS
+from requant.graph.constants import is_constant, stored_of
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
+from requant.graph.nodes import LIFTED, attribute, dims, name_of, nodes_of, op_of, operand, produced_by, readers
+from requant.ops import before_moves, rule_of
+from requant.ops.layers import LAYER_OPS, layers_of
+from requant.ops.qoperators import QLINEAR_FORMS
+from requant.passes.job import Job
+
+_SEARCH_DEPTH = 6
+_NARROW_SOFTMAX = 8
+"""Over more classes than this, the integer Softmax is slower than the float one."""
+
+
+def prepare_float_ops(job: Job) -> None:
+    editor = job.editor
+    for layer in layers_of(job.model):
+        if not job.layers.is_integer(layer.node) and not editor.options.standard_ops:
+            pack_small_weights(editor, layer)
+    _dequantize_ahead(job)
+    for node in nodes_of(job.model, *LAYER_OPS, "Softmax", "AveragePool"):
+        source = None if job.layers.is_integer(node) else _source(operand(node))
+        if source is not None and _would_fuse(job, node, source):
+            fence(editor.exact("keep-in-float", node), node)
+    # The runtime fuses these between per-axis grids too, into kernels that then refuse them.
+    for node in nodes_of(job.model, *QLINEAR_FORMS):
+        before = [node_grid(source) for source in map(_source, node.inputs) if source and source.domain == LIFTED]
+        for quantize in (reader for reader in readers(node.outputs[0]) if op_of(reader) == QUANTIZE):
+            grids = [*before, node_grid(quantize)]
+            if before and any(grid.storage.bits == 8 and not has_kernels(grid) for grid in grids):
+                fence(editor.exact("keep-in-float", node), quantize)
+
+
+def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:
+    """Whether the runtime would turn a node that reads this DQ into something wrong or slow."""
+    eight_bits = source.domain == LIFTED and node_grid(source).storage.bits == 8
+    if node.op_type == "Softmax":
+        width = (dims(operand(node)) or [None])[-1] if attribute(node, "axis", -1) == -1 else None
+        slower = width is None or width > _NARROW_SOFTMAX
+        fuses = eight_bits and _goes_to_codes(node.outputs[0])
+        return fuses and job.choices.wants("float-softmax", node, usually=slower)
+    if node.op_type == "AveragePool":
+        return eight_bits and not has_integer_pool(node) and _goes_to_codes(node.outputs[0])
+    if is_constant(node.inputs[1]):  # it would round the weights, whatever the input's type
+        return _goes_to_codes(node.outputs[0])
+    return eight_bits
+
+
+def _dequantize_ahead(job: Job) -> None:
+    """The runtime never folds the DQ of a constant, and would run it at every inference."""
+    editor = job.editor
+
+    def reads_codes(node: ir.Node) -> bool:
+        return job.layers.is_integer(node) or (not editor.options.standard_ops and reads_coded_constants(node))
+
+    for node in nodes_of(editor.model, DEQUANTIZE):
+        value = node.outputs[0]
+        stored = stored_of(value)
+        uses = [(reader, index) for reader, index in value.uses() if not reads_codes(reader)] if stored else []
+        if stored is not None and uses:
+            edit = editor.exact("dequantize-ahead", node)
+            floats = edit.constant(stored.as_floats(), f"{name_of(value)}_float")
+            for reader, index in uses:
+                edit.set_input(reader, index, floats)
+
+
+def _source(value: ir.Value | None) -> ir.Node | None:
+    """The DQ that the optimizer might find here, once it has moved pairs about. Its scale may be no constant."""
+    return None if value is None else produced_by(before_moves(value, depth=_SEARCH_DEPTH), DEQUANTIZE, *RAW_OPS)
+
+
+def _goes_to_codes(value: ir.Value, depth: int = _SEARCH_DEPTH) -> bool:
+    """Whether the optimizer might find a Q here, once it has fused biases and moved pairs about."""
+
+    def passes(node: ir.Node) -> bool:
+        folds = op_of(node) in ("Add", "Mul", "Div", "BatchNormalization") and any(map(is_constant, node.inputs))
+        return folds or rule_of(node).commutes
+
+    return any(
+        op_of(node) in (QUANTIZE, "QuantizeLinear")
+        or (depth > 0 and passes(node) and _goes_to_codes(node.outputs[0], depth - 1))
+        for node in readers(value)
+    )

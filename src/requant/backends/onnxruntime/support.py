@@ -1,0 +1,62 @@
+"""What ONNX Runtime's CPU kernels take. It computes all else in float, so only their layers are encoded for them."""
+
+import numpy as np
+
+from requant.analysis.accumulator import bias_joins_accumulator
+from requant.analysis.support import Cause, KernelSupport
+from requant.graph.constants import stored_of
+from requant.graph.lifted import grid_after
+from requant.graph.nodes import attribute
+from requant.grid import Grid
+from requant.ops.layers import Layer, layers_of
+from requant.passes.job import Job
+from requant.passes.layer_edits import set_bias
+from requant.passes.legalize.weight_codes import encode_weight
+
+
+class CpuKernels(KernelSupport):
+    takes_any_grid = False
+    refines_weights = splits_leaky_relus = True
+
+    def wants_fitting(self, layer: Layer) -> bool:
+        cause = self.why_float(layer)
+        return cause is None or cause.code == "accumulator-overflow"
+
+    def keeps_float_bias(self, layer: Layer) -> bool:
+        """The matrix kernel with a float output adds a float bias for free."""
+        if super().keeps_float_bias(layer) or layer.op == "MatMul":
+            return True
+        bias = layer.bias() if layer.op == "Gemm" and not attribute(layer.node, "transA") else None
+        return bias is not None and bias.ndim == 1 and grid_after(layer.output) is None
+
+    def has_kernel_for(self, grid: Grid) -> bool:
+        return grid.scale.dtype == np.float32 and super().has_kernel_for(grid)
+
+    def takes_zero_points(self, layer: Layer, grid: Grid) -> bool:
+        by_column = layer.op != "Conv" and self.target.weight_zero_points == "shared"
+        return by_column or super().takes_zero_points(layer, grid)
+
+    def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
+        if layer.op == "ConvTranspose":
+            return Cause("no-kernel", "ONNX Runtime has no integer ConvTranspose")
+        return super().operand_cause(layer, grid, weights)
+
+
+def encode_kernel_weights(job: Job) -> None:
+    for layer in layers_of(job.model):
+        if layer.input_grid is not None and job.target.takes_activation(layer.input_grid):
+            encode_weight(job, layer, fastest=True)
+
+
+def dequantize_misfit_biases(job: Job) -> None:
+    """`--exact` leaves a bias on its own scale, whose codes the runtime would take at face value. A float bias it
+    rounds rightly."""
+    for layer in layers_of(job.model) if job.editor.options.exact else ():
+        if stored_of(layer.bias_value) is None or bias_joins_accumulator(layer) or job.why_float(layer):
+            continue
+        if layer.stored is not None and job.support.keeps_float_bias(layer):
+            continue
+        if attribute(layer.node, "beta", 1.0) == 1:
+            set_bias(job.editor.exact("dequantize-ahead", layer.node, "bias"), layer, np.asarray(layer.bias()))
+        else:
+            job.layers.pin(layer, "float-bias", "its bias is on another scale, and `--exact` keeps it there")

@@ -1,0 +1,49 @@
+"""Steer around what QNN's compiler gets wrong without a word."""
+
+from requant.analysis.downstream_tolerance import downstream_tolerance
+from requant.graph.constants import is_constant
+from requant.graph.lifted import Origin, grid_of
+from requant.graph.nodes import dims, name_of, nodes_of, op_of, operand
+from requant.grid import quantize_bias
+from requant.ops.layers import layers_of
+from requant.passes.job import Job
+from requant.passes.layer_edits import set_bias
+
+_FAULTY_SIZES = range(9, 13)
+"""Of the height. The compiler chooses the layout, so any axis may become that."""
+
+
+def avoid_faulty_extrema(job: Job) -> None:
+    """At some sizes, the Max or Min of two tensors corrupts others.
+
+    With d = max(a - b, 0), which a grid that starts at zero holds exactly, they are b + d and a - d."""
+    for node in nodes_of(job.model, "Max", "Min"):
+        result, grids = node.outputs[0], {grid and grid.full for grid in map(grid_of, node.inputs)}
+        if len(node.inputs) != 2 or any(map(is_constant, node.inputs)) or len(grids) != 1:
+            continue
+        grid, faulty = grids.pop(), any(size in _FAULTY_SIZES for size in dims(result) or ())
+        if grid is None or not (faulty and grid.per_tensor and grid.stable and grid.storage.bits == 8):
+            continue
+        if (edit := job.editor.bounded("replace-op", node, node.op_type)) is None:
+            continue
+        first, second = operand(node), operand(node, 1)
+        difference = edit.at(node).Sub(first, second, like=result)
+        excess = edit.pair(difference, grid.but(zero_point=grid.storage.lowest), Origin("target", name_of(node)))
+        op, base = ("Add", second) if op_of(node) == "Max" else ("Sub", first)
+        edit.rebuild(node, edit.at(node)[op](base, excess, like=result))
+
+
+def tell_biases_apart(job: Job) -> None:
+    """Of two Convs on an image whose bias codes are equal, QNN gives the second the first's scale. One count more
+    in one channel prevents it."""
+    first: dict[bytes, bytes] = {}
+    for layer in layers_of(job.model, "Conv"):
+        units, bias, stored = layer.product_scales, layer.bias(), layer.stored
+        if units is None or bias is None or stored is None or stored.shape[1] * layer.groups > 4 or not bias.any():
+            continue
+        codes, added = quantize_bias(bias, units)[0], 0
+        while first.setdefault(codes.tobytes(), units.tobytes()) != units.tobytes():
+            codes[0], added = codes[0] + 1, added + 1
+        error, slack = added * abs(units[0]), downstream_tolerance(layer.output).slack / 2
+        if error and (edit := job.editor.bounded("distinct-bias", layer.node, error=error, slack=slack)):
+            set_bias(edit, layer, codes * units)

@@ -1,0 +1,75 @@
+"""`verify`: open two versions of a model, and compare them."""
+
+import onnx_ir as ir
+
+from requant import progress
+from requant.backends import find_runtime
+from requant.errors import InputError, RunError
+from requant.frontend.load import ModelSource, blaming_invalid
+from requant.frontend.opening import Shapes, open_model
+from requant.graph.interface import fed_inputs
+from requant.record import Verification
+from requant.runtimes.samples import Samples, SampleSource
+from requant.verification.baseline import run_reference
+from requant.verification.comparison.compare import compare
+from requant.verification.runtime import REFERENCE
+
+
+def verify(
+    original: ModelSource,
+    result: ModelSource,
+    samples: SampleSource | None = None,
+    runtime: str | None = None,
+    *,
+    input_shapes: Shapes | None = None,
+) -> Verification:
+    """Compare two versions of a model layer by layer, each layer on the original's own inputs.
+
+    The record that is returned is true if they agree up to rounding. If not, `first_wrong` is the first wrong layer.
+
+    Args:
+        original: The model to trust: a path, an `onnx.ModelProto` or an `onnx_ir.Model`.
+        result: The model to check. It may be the same one, to check a runtime.
+        samples: Real inputs. Without them, inputs are generated.
+        runtime: Where the result runs: `onnxruntime`, `openvino`, `qnn` or `tvm`. By default it runs as the
+            original does, in ONNX Runtime with graph optimization off.
+        input_shapes: Sizes for symbolic dimensions, by the original's input names.
+
+    Raises:
+        RequantError: The original does not run, or the models do not have the same inputs and outputs.
+    """
+    where = find_runtime(runtime) if runtime else REFERENCE
+    progress.step("loading")
+    theirs, ours = open_model(original, input_shapes), open_model(result, input_shapes, skip_unknown=True)
+    _match_interfaces(theirs, ours)
+    progress.step("running the original")
+    try:
+        with blaming_invalid(original):
+            feeds, wants = run_reference(theirs, None if samples is None else Samples(samples, theirs))
+    except RunError as error:
+        remedy = error.remedy or "`verify` needs an original that ONNX Runtime runs; `requant inspect` does not"
+        raise RunError(f"not verified, as the original does not run. {error.message}", remedy) from error
+    return compare(theirs, ours, where, feeds, wants, generated=samples is None)
+
+
+def _match_interfaces(original: ir.Model, result: ir.Model) -> None:
+    """Inputs and outputs pair up by name if they can, and else by position."""
+    remedy = "`verify` compares two versions of one model"
+    sides = {
+        "input": (fed_inputs(original), fed_inputs(result)),
+        "output": (original.graph.outputs, result.graph.outputs),
+    }
+    for role, (theirs, ours) in sides.items():
+        if len(theirs) != len(ours):
+            raise InputError(f"the original has {len(theirs)} {role}s and the result has {len(ours)}", remedy)
+        named = {value.name: value for value in ours}
+        paired = [named[v.name] for v in theirs] if set(named) == {v.name for v in theirs} else list(ours)
+        if role == "output":
+            result.graph.outputs[:] = paired
+            continue
+        for wanted, value in zip(theirs, paired, strict=True):
+            if value.dtype != wanted.dtype:
+                raise InputError(
+                    f"the input `{wanted.name}` is {wanted.dtype}, but {value.dtype} in the result", remedy
+                )
+            value.name = wanted.name

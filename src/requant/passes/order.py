@@ -1,0 +1,113 @@
+"""The order of the passes, for every target. A pass does nothing where the target sets no limit for it to meet."""
+
+from requant.analysis.holes import describe_hole, holes_of
+from requant.ops.layers import layers_of
+from requant.passes.job import Job
+from requant.passes.legalize.activations import encode_activations
+from requant.passes.legalize.bias import quantize_biases
+from requant.passes.legalize.clamps import spell_out_clamps
+from requant.passes.legalize.kernel_grids import meet_kernel_grids
+from requant.passes.legalize.missing_ops import replace_missing_ops
+from requant.passes.legalize.operands import encode_operands, grid_operands
+from requant.passes.legalize.placement import grid_skips, reach_layer_inputs, unround_sums
+from requant.passes.legalize.regrid import recenter_activations, regrid_activations
+from requant.passes.legalize.saturation import prevent_saturation
+from requant.passes.legalize.twins import keep_pairs_apart, unshare_codes
+from requant.passes.legalize.unmet import report_unmet_limits, require_static_shapes
+from requant.passes.legalize.weight_codes import encode_weights
+from requant.passes.legalize.weights import dequantize_biases, regrid_weights
+from requant.passes.manager import Hook, Pass, Run, Step
+from requant.passes.quantize.calibrate import offer_measured_grids
+from requant.passes.quantize.fill import place_leading_grids, place_other_grids
+from requant.passes.quantize.scale_table import apply_encodings, offer_table_ranges, read_scale_table
+from requant.passes.quantize.weights import recover_weight_grids, round_weights
+from requant.passes.simplify.boundaries import pair_boundaries
+from requant.passes.simplify.constants import fold_constants
+from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
+from requant.passes.simplify.fold import fold_into_float_layers, fold_into_layers, matmuls_to_gemms
+from requant.passes.simplify.leaky import split_leaky_relus
+from requant.passes.simplify.pairs import simplify_pairs
+from requant.passes.simplify.propagate import propagate
+from requant.passes.simplify.scales import repair_scales
+
+
+def _lossy(run: Run, then: Step = ()) -> Pass:
+    return Pass(run, lossy=True, then=then)
+
+
+def _decide_layers(job: Job) -> None:
+    for layer in layers_of(job.model):
+        job.layers.decide(layer, job.why_float(layer))
+    job.editor.report.holes = [describe_hole(value) for value in holes_of(job.model)]
+
+
+_SPREAD: Step = (simplify_pairs, propagate)
+_DERIVE = Pass(derive_output_grids, then=_SPREAD)
+_FOLD: Step = (fold_into_layers, matmuls_to_gemms, Hook.FOLDED)
+_PLACE_OFFERS: Step = (_lossy(place_leading_grids, then=_SPREAD), _lossy(place_other_grids, then=_SPREAD))
+_SPLIT_LEAKY_RELUS = Pass(split_leaky_relus, then=propagate)
+_ADMIT: Step = (
+    require_static_shapes,
+    _lossy(regrid_weights),
+    _lossy(unround_sums),
+    Pass((replace_missing_ops, recenter_activations, _lossy(regrid_activations)), then=(_SPREAD, _DERIVE)),
+    reach_layer_inputs,
+)
+
+SIMPLIFY: Step = (
+    Hook.START,
+    repair_scales,
+    pair_boundaries,
+    fold_constants,
+    recover_weight_grids,
+    simplify_pairs,
+    _FOLD,
+    propagate,
+    Pass(Hook.PROPAGATED, then=propagate),
+    _DERIVE,
+)
+"""Everything that follows from the model itself."""
+
+COMPLETE: Step = (
+    _ADMIT,  # first, so that calibration measures with the grids that the target will have
+    Pass(
+        (read_scale_table, _lossy(apply_encodings, then=(simplify_pairs, _FOLD, propagate))),
+        when=lambda job: job.editor.options.scales,
+    ),
+    fold_into_float_layers,
+    _lossy(round_weights, then=(_FOLD, propagate)),
+    Pass((offer_table_ranges, _PLACE_OFFERS), when=lambda job: job.editor.options.scales),
+    offer_measured_grids,
+    _PLACE_OFFERS,
+    Pass(derive_what_was_not_measured, then=_SPREAD),
+    Pass(_SPLIT_LEAKY_RELUS, when=lambda job: job.target.integer_only),  # or it would ask for a grid in between
+    _ADMIT,
+    _lossy(meet_kernel_grids, then=(propagate, _lossy(meet_kernel_grids))),
+    _lossy(grid_operands),
+    _lossy(grid_skips),
+    Hook.COMPLETED,
+)
+"""Every lossy pass. It settles the function that the result computes."""
+
+FIT: Step = (
+    _SPLIT_LEAKY_RELUS,
+    grid_skips,
+    encode_activations,
+    simplify_pairs,
+    encode_operands,
+    meet_kernel_grids,
+    grid_operands,
+    spell_out_clamps,
+    keep_pairs_apart,
+    encode_weights,
+    dequantize_biases,
+    Hook.ENCODED,
+    unshare_codes,
+    report_unmet_limits,
+    quantize_biases,
+    Hook.BIASED,
+    prevent_saturation,
+    _decide_layers,
+    Hook.DECIDED,
+)
+"""Encode that function for the target. `--tune` runs this again for each choice."""

@@ -1,0 +1,43 @@
+"""Where a result runs, and how far it may stray there when nothing is wrong."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from requant.runtimes.ort import load_reference
+from requant.runtimes.session import Session
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    steps: float = 1.0
+    """For a tensor on a grid."""
+    share: float = 0.0
+    """Of its largest value, if that is more. It matters on 16-bit grids, whose steps are near float32's own error."""
+    float_db: float = 50.0
+    """A region that ends in floats may differ by reordered sums and a rounded bias, and by nothing else."""
+    half_db: float = 40.0
+    slack: float = 0.0
+    """An error in floats that passes at any ratio of signal to noise."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    load: Callable[..., Session]
+    """From a model, and perhaps a number of `threads`."""
+    tolerance: Tolerance = Tolerance(share=1e-4)
+    fuses_pair: Callable[[ir.Value], bool] = lambda codes: True
+    """Whether it must see both the Q and the DQ of these codes to run their readers on integers."""
+    needs_whole_pairs: bool = False
+    """Whether that holds even in the models that are written for it."""
+    remarks: Callable[[ir.Model], list[str]] = lambda model: []
+    """What it did with a whole model that the outputs would not show."""
+    timed: bool = False
+    """The speed of a reference or an emulator says nothing."""
+    load_file: Callable[[Path, int], Session] | None = None
+
+
+REFERENCE = Runtime("onnxruntime-reference", load_reference)
