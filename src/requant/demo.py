@@ -36,7 +36,7 @@ def run_demo() -> tuple[Report, Measurement, Measurement]:
     feed, models = {"image": images[0]}, (original, result.model)
     sessions = [ort.load_optimized(model, threads=1) for model in models]
     want, measurements = ort.load_reference(original)(feed), []
-    for model, session, times in zip(models, sessions, time_interleaved(sessions, feed, seconds=1), strict=True):
+    for model, session, times in zip(models, sessions, time_interleaved(sessions, [feed, feed], 1), strict=True):
         layers = [node.op_type for node in ort.optimized_graph(model).node if is_layer(node.op_type)]
         integer = sum(map(multiplies_codes, layers))
         measurements.append(

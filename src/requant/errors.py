@@ -13,6 +13,10 @@ class RequantError(Exception):
         self.message = message
         self.remedy = remedy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can cross between processes."""
+        return type(self), (self.message, self.remedy, *([self.report] if hasattr(self, "report") else []))
+
 
 class InputError(RequantError):
     """A model, a file or an option cannot be used."""

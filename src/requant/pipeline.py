@@ -1,36 +1,26 @@
-"""load > lift > simplify > complete > fit the target > emit > verify. `passes/order.py` lists the passes."""
+"""`optimize`: compile, verify, mend what went wrong, and give the verdict."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
-import onnx_ir as ir
 
-from requant import progress, tuning
-from requant.backends import Format, find_format, load_backend, pass_manager
-from requant.backends.backend import Artifact, Backend
+from requant import tuning
+from requant.backends import find_format, load_backend
+from requant.compilation import Compilation
 from requant.errors import VerificationError
-from requant.frontend.inference import infer_operators
-from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
-from requant.frontend.opening import lift_model
-from requant.graph.editor import Editor
-from requant.graph.interface import Interface, fix_input_shapes
-from requant.graph.shapes import infer_shapes
+from requant.frontend.load import ModelSource, blaming_invalid, refuse_invalid
 from requant.options import Options, parse_allowances
-from requant.passes.choices import Choices
-from requant.passes.job import Job
-from requant.passes.order import COMPLETE, FIT, SIMPLIFY
-from requant.record import Finding, Report
+from requant.record import Report
+from requant.recovery.fallback import fall_back
+from requant.recovery.mending import mend_losses, spare_joins
 from requant.result import Result
-from requant.runtimes.samples import Samples, SampleSource
-from requant.verification.baseline import Baseline
+from requant.runtimes.child import serving
+from requant.runtimes.samples import SampleSource, sample_files
 
 
+@serving()
 def optimize(
     model: ModelSource,
     target: str | None = None,
@@ -44,6 +34,7 @@ def optimize(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     calibration: str = Options.calibration,
     tune: bool = False,
+    strict: bool = False,
     standard_ops: bool = False,
     integer_io: bool = False,
     channels_last_io: bool = False,
@@ -64,6 +55,7 @@ def optimize(
         input_shapes: Sizes for symbolic dimensions, by input name.
         calibration: How `calibrate` turns samples into a range: `minmax`, `percentile` or `mse`.
         tune: Time the legal alternatives on this machine, and keep the fastest.
+        strict: Also fail on an error finding, a fall-back or a result that is not verified.
         standard_ops: For `integer`, write only ops of the standard domain.
         integer_io: For `integer`, `tflite` and `circle`, take and give codes in place of floats.
         channels_last_io: For `tflite` and `circle`, take and give images with channels last.
@@ -71,7 +63,7 @@ def optimize(
         float16_headroom: For `float16`, how many times under the limit a rescaled tensor stays.
 
     Raises:
-        VerificationError: The result computes something else.
+        VerificationError: The result computes something else, has lost an output, or falls short of `strict`.
         RequantError: The model or an option cannot be used.
     """
     output = find_format(format)
@@ -91,88 +83,28 @@ def optimize(
     options.check_format(format)
     if tune:
         tuning.check_tunable(backend, format)
-    report = Report(display_name(model), backend.target.name, format)
     with blaming_invalid(model):
-        artifact = _compile(model, backend, output, options, report, samples, shapes, verify=verify, tune=tune)
+        compilation = Compilation(model, backend, output, options, samples, shapes, verify=verify, tune=tune)
+        attempt = compilation.attempt()
+        if attempt.baseline is not None:
+            attempt = mend_losses(compilation, fall_back(compilation, spare_joins(compilation, attempt)))
+    report = attempt.report
     if report.verification.status == "failed":
         remedy = "`--no-verify` writes the result anyway"
-        if format == "qdq" and not exact:
-            remedy = f"`--exact` makes fewer rewrites, and {remedy}"
         raise VerificationError(f"verification failed: {report.verification.failure}", remedy, report)
     if verify and report.verification.status == "skipped":
         refuse_invalid(model)
-    return Result(artifact, report, as_proto=isinstance(model, onnx.ModelProto))
+    if strict and (shortfall := _shortfall(report)):
+        raise VerificationError(
+            f"`--strict` refuses the result: {shortfall}", "without it, the result is written", report
+        )
+    named = [Path(path) for path in (scales, target) if path is not None and Path(path).suffix]
+    read = [*compilation.original.meta["data_files"], *sample_files(samples), *named]
+    return Result(attempt.artifact, report, as_proto=isinstance(model, onnx.ModelProto), read=read)
 
 
-def _compile(
-    model: ModelSource,
-    backend: Backend,
-    output: Format,
-    options: Options,
-    report: Report,
-    samples: SampleSource | None,
-    shapes: Mapping[str, tuple[int, ...]],
-    *,
-    verify: bool,
-    tune: bool,
-) -> Artifact:
-    emit = output.emitter(backend)
-    with _collector_paused():
-        progress.step("loading")
-        original = load(model)
-        fix_input_shapes(original, shapes)
-        interface = Interface(original, keep_output_shapes=not shapes)
-        infer_shapes(original)
-        infer_operators(original)
-        feeds = None if samples is None else Samples(samples, original)
-        work = _copy(original) if verify or tune else original
-        progress.step("rewriting")
-        job, checkpoints = backend.job(lift_model(work, options, report), feeds), []
-        if output.fits_target:
-            checkpoints = pass_manager(job, backend, output).run((SIMPLIFY, COMPLETE), checkpoints=verify)
-    baseline = Baseline(original, backend.runtime, feeds, checkpoints, options.exact)
-
-    @_collector_paused()
-    def finish(job: Job) -> Artifact:
-        if output.fits_target:
-            pass_manager(job, backend, output).run(FIT)
-        if output.fits_target and job.target.caveat:
-            job.editor.find(Finding("not-run-on-target", "note", job.target.caveat))
-        artifact = emit(job, interface)
-        job.layers.write(job.editor)
-        return artifact
-
-    if tune:
-        choices, finding = tuning.tune(lambda choices: finish(_trial(job, choices)), baseline, verify=verify)
-        job = replace(job, choices=choices)
-        job.editor.find(finding)
-    artifact = finish(job)
-    if verify:
-        progress.step("verifying")
-        report.verification = artifact.verify(baseline)
-    return artifact
-
-
-def _copy(model: ir.Model) -> ir.Model:
-    copy = model.clone()
-    copy.meta.update(model.meta)
-    return copy
-
-
-def _trial(job: Job, choices: Choices) -> Job:
-    """A job on a copy of the model as it stands, whose report is thrown away."""
-    return replace(
-        job, editor=Editor(_copy(job.model), job.editor.options, Report()), choices=choices, layers=deepcopy(job.layers)
-    )
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is millions of small live objects, and scanning them for cycles takes half of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _shortfall(report: Report) -> str:
+    for finding in report.findings:
+        if finding.severity == "error" or finding.code == "fell-back":
+            return finding.message
+    return "" if report.verification.passed else "it is not verified"

@@ -84,6 +84,21 @@ class RegionCheck:
     """What is wrong, or why it passes, where the figures do not say."""
 
 
+@dataclass(frozen=True)
+class Loss:
+    """An output, or a part of one, that lost much more than the model's own rounding explains."""
+
+    output: str
+    part: str
+    """The tensor that the part comes from; empty for the whole output."""
+    sqnr_db: float
+    """Signal to noise, where the mean counts for no signal."""
+    own_db: float
+    """The same for the model itself, when it rounds another way."""
+    ruined: bool
+    """Whether what is left is noise. That fails verification."""
+
+
 @dataclass
 class Verification:
     """How one model compares with another. It is true only if the comparison ran and passed."""
@@ -97,6 +112,13 @@ class Verification:
     """Signal to noise of each output against the reference, end to end."""
     notes: list[str] = field(default_factory=list)
     failure: str = ""
+    losses: list[Loss] = field(default_factory=list)
+    variation_count: int = 0
+    """How many more inputs were run, with other sizes, flags and masks."""
+    refused: list[str] = field(default_factory=list)
+    """Empty inputs on which the input model runs and the result does not, each with the runtime's complaint."""
+    unexercised: list[str] = field(default_factory=list)
+    """What the model leaves free, and no input varied."""
 
     @property
     def passed(self) -> bool:

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from requant import progress
@@ -28,7 +27,7 @@ def check_tunable(backend: Backend, format: str) -> None:
 
 def tune(build: Callable[[Choices], Artifact], baseline: Baseline, *, verify: bool) -> tuple[Choices, Finding]:
     """Each way is timed within the whole model: on its own, a region pays for layout changes that cancel there."""
-    _, feeds, _ = replace(baseline, checkpoints=()).start()
+    feeds = baseline.reference.cases.feeds
     if not feeds:
         raise InputError("`--tune` cannot time a model that does not run", "give `--samples`, or leave `--tune` out")
     first, load = Choices(), partial(find_runtime("onnxruntime").load, threads=1)
@@ -51,5 +50,5 @@ def tune(build: Callable[[Choices], Artifact], baseline: Baseline, *, verify: bo
 
 
 def _ratio(new: Session, old: Session, feed: Feed) -> float:
-    news, olds = time_interleaved([new, old], feed, _SECONDS)
+    news, olds = time_interleaved([new, old], [feed, feed], _SECONDS)
     return statistics.median(a / b for a, b in zip(news, olds, strict=True))

@@ -74,7 +74,7 @@ def test_a_wrong_import_fails_verification(monkeypatch):
 
     monkeypatch.setattr(relax.op, "tanh", relax.op.sigmoid)
     model = graph("(float[9] x) => (float[9] y) { a = Pair(x, g)  t = Tanh(a)  y = Pair(t, g) }", g=grid(0.02, 128))
-    with pytest.raises(requant.VerificationError, match="Tanh"):
+    with pytest.raises(requant.VerificationError, match="`y` is noise"):
         requant.optimize(model, format="relax")
 
 

@@ -2,6 +2,7 @@ import errno
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 from graphs import codes, graph, grid, largest_error
 
 import requant
+from requant.cli import main
 from requant.graph import save
 
 
@@ -118,3 +120,26 @@ def test_a_kill_between_the_two_files_leaves_the_old_output(earlier_output, tmp_
 def test_an_output_that_cannot_be_written(name, tmp_path):
     with pytest.raises(requant.InputError, match="cannot write"):
         requant.optimize(model(), verify=False).save(tmp_path / name)
+
+
+def test_no_other_file_that_was_read_is_overwritten(tmp_path):
+    path = write_external(tmp_path / "model.onnx")
+    (folder := tmp_path / "samples").mkdir()
+    np.savez(folder / "0.npz", x=np.ones((2, 300), np.float32))
+    (tmp_path / "link").hardlink_to(tmp_path / "weights.bin")
+    result = requant.optimize(path, samples=folder)
+    for victim in (tmp_path / "weights.bin", tmp_path / "link", folder / "0.npz"):
+        before = victim.read_bytes()
+        with pytest.raises(requant.InputError, match="overwrite"):
+            result.save(victim)
+        assert main(["optimize", str(path), "-o", str(victim), "--samples", str(folder)]) == 2
+        assert victim.read_bytes() == before
+
+
+def test_saves_that_race_end_as_one_whole_model(tmp_path):
+    results = [requant.optimize(write_external(tmp_path / f"{seed}/m.onnx", seed), verify=False) for seed in (0, 1)]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(40):
+            list(pool.map(lambda result: result.save(tmp_path / "out.onnx"), results))
+            onnx.checker.check_model(tmp_path / "out.onnx")
+            assert len(list(tmp_path.glob("*.data"))) == 1

@@ -34,16 +34,16 @@ def test_a_fault_between_two_lossy_passes_is_caught(monkeypatch):
         conv = next(node for node in job.model.graph if node.op_type == "Conv")
         job.editor.exact("fold-scale", conv).set_constant(conv, 2, floats(4, seed=9))
 
-    order = requant.pipeline.COMPLETE
+    order = requant.compilation.COMPLETE
     at = order.index(requant.passes.order.offer_measured_grids)
-    monkeypatch.setattr(requant.pipeline, "COMPLETE", (*order[:at], spoil, *order[at:]))
+    monkeypatch.setattr(requant.compilation, "COMPLETE", (*order[:at], spoil, *order[at:]))
     with pytest.raises(requant.VerificationError) as caught:
         requant.optimize(float_layers(), allow=["all"], samples=SAMPLES)
     assert {"round-weights", "calibrate"} <= set(rewrites(caught.value.report))
 
 
 def test_a_lossy_pass_may_make_no_other_rewrite(monkeypatch):
-    monkeypatch.setattr(requant.pipeline, "SIMPLIFY", Pass(propagate.propagate, lossy=True))
+    monkeypatch.setattr(requant.compilation, "SIMPLIFY", Pass(propagate.propagate, lossy=True))
     model = graph("(float[2,3] x) => (float[3,2] y) { a = Pair(x, g)  t = Transpose(a)  y = Sin(t) }", g=grid(0.1))
     with pytest.raises(AssertionError, match="lossy"):
         requant.optimize(model, target="generic")

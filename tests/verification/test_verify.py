@@ -91,11 +91,18 @@ def test_the_op_at_fault_is_found_inside_a_region():
     assert requant.verify(model, scaled(model, "f", 1.1)).first_wrong.node == "gain"
 
 
-@pytest.mark.parametrize(("factor", "passes"), [(1.05, True), (0.1, False), (20, False)])
-def test_another_activation_grid_passes_unless_it_ruins_the_tensor(factor, passes):
+@pytest.mark.parametrize("factor", [1.05, 0.1, 20])
+def test_one_activation_scale_that_is_off_is_named(factor):
     record = requant.verify(network(), scaled(network(), "gc_s", factor), SAMPLES)
-    assert record.passed == passes and "changes 1" in record.notes[0]
-    assert passes or record.first_wrong.tensor == "c2"
+    assert record.first_wrong.tensor == "c2" and "changes 1" in record.notes[0]
+
+
+def test_a_model_whose_scales_were_all_measured_again_passes():
+    other = network()
+    names = {node.input[1] for node in other.graph.node if node.op_type == "QuantizeLinear"}
+    for position, name in enumerate(sorted(names)):
+        other = scaled(other, name, 1.03 + position / 100)
+    assert requant.verify(network(), other, SAMPLES)
 
 
 def test_a_scale_that_moved_across_a_tensor_is_no_fault():

@@ -12,6 +12,7 @@ from requant.graph.lifted import PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import op_of, operand, readers
 from requant.grid import Interval
 from requant.ops import affine_of, rule_of
+from requant.ops.intervals import Spans
 
 _BUDGET = 64
 """How many readers to look at before assuming the worst, which keeps the whole analysis linear."""
@@ -42,7 +43,7 @@ def finest_step_after(value: ir.Value) -> float:
 def _tolerance(
     value: ir.Value, ranges: Ranges | None, output_slack: float, unknown: DownstreamTolerance
 ) -> DownstreamTolerance:
-    budget = _BUDGET
+    budget, span_of = _BUDGET, None if ranges is None else ranges.__getitem__
 
     def of_value(value: ir.Value) -> DownstreamTolerance:
         nodes = readers(value)
@@ -69,17 +70,18 @@ def _tolerance(
             return unknown
         after = [of_value(output) for output in rule.data_outputs(node)]
         window = reduce(Interval.hull, (view.window for view in after))
-        window = rule.preimage(node, window) if rule.preimage else _addend_window(node, value, window, ranges)
+        window = rule.preimage(node, window) if rule.preimage else addend_window(node, value, window, span_of)
         return DownstreamTolerance(window, min(view.slack for view in after) / gain if gain else math.inf)
 
     return of_value(value)
 
 
-def _addend_window(node: ir.Node, value: ir.Value, window: Interval, ranges: Ranges | None) -> Interval:
-    if ranges is None or op_of(node) not in ("Add", "Sub") or node.inputs[0] is node.inputs[1]:
+def addend_window(node: ir.Node, value: ir.Value, window: Interval, span_of: Spans | None) -> Interval:
+    """The range of a term that matters, given that of the sum."""
+    if span_of is None or op_of(node) not in ("Add", "Sub") or node.inputs[0] is node.inputs[1]:
         return Interval()
     first = node.inputs[0] is value
-    other = ranges[operand(node, 1 if first else 0)]
+    other = span_of(operand(node, 1 if first else 0))
     if op_of(node) == "Add":
         return Interval(window.low - other.high, window.high - other.low)
     if first:

@@ -10,7 +10,7 @@ from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, QUANTIZE, grid_of
 from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, op_of, readers, sole_reader
-from requant.ops import Trait, has_trait, rule_of
+from requant.ops import Kind, Trait, before_moves, has_trait, rule_of
 from requant.ops.layers import LAYER_OPS, Layer, layers_of
 from requant.ops.patterns import spelled_norms
 from requant.ops.qoperators import QLINEAR_FORMS
@@ -116,7 +116,7 @@ def _passed_on(node: ir.Node | None) -> list[ir.Value]:
 
 
 def _can_be_integer(layer: Layer, target: Target) -> bool:
-    grid = grid_of(layer.input)
+    grid = grid_of(layer.input) or grid_of(before_moves(layer.input, (Kind.MOVE,)))
     return layer.stored is not None and takes_weight(layer, target) and (grid is None or target.takes_activation(grid))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from requant.analysis.accumulator import accumulator_load
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, grid_after, grid_of
-from requant.graph.nodes import name_of, op_of, readers
+from requant.graph.nodes import dims, name_of, op_of, readers
 from requant.grid import Grid
 from requant.ops.layers import Layer
 from requant.record import Finding
@@ -66,6 +66,9 @@ class KernelSupport:
         grid, weight_grid = grid_of(layer.input), grid_of(layer.weight)
         if weight_grid is None and is_constant(layer.weight):
             return Cause("float-weights", "its weights are floats", "`--allow weights` rounds them")
+        unfit = weight_grid is not None and layer.stored is not None and not takes_weight(layer, self.target)
+        if unfit and grid is None and weight_grid and (cause := self._weight_cause(layer, weight_grid)):
+            return cause  # a grid for its input would not help
         if grid is None or weight_grid is None:
             value = layer.input if grid is None else layer.weight
             source = value.producer()
@@ -74,9 +77,12 @@ class KernelSupport:
         return self.operand_cause(layer, grid, weight_grid) or self._sum_cause(layer) or self._output_cause(layer)
 
     def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
-        target, name = self.target, self.target.name
         if not self.has_kernel_for(grid):
-            return Cause("no-kernel", f"{name} has no integer kernel for its input ({grid})")
+            return Cause("no-kernel", f"{self.target.name} has no integer kernel for its input ({grid})")
+        return self._weight_cause(layer, weights)
+
+    def _weight_cause(self, layer: Layer, weights: Grid) -> Cause | None:
+        target, name = self.target, self.target.name
         if layer.stored is not None and not weights.per_tensor and layer.weight_scales is None:
             return Cause(
                 "scales-on-reduced-axis", f"its weight scales ({weights}) do not factor out of the sum", _REQUANTIZE
@@ -90,6 +96,8 @@ class KernelSupport:
         return None
 
     def _sum_cause(self, layer: Layer) -> Cause | None:
+        if 0 in (dims(layer.weight) or ()):
+            return Cause("no-kernel", "its weights have no elements")
         if layer.bias_value is not None and (layer.bias() is None or layer.product_scales is None):
             return Cause("float-bias", "its bias is not a constant that can join the accumulator")
         load = accumulator_load(layer, self.target.accumulator_bits, with_bias=not self.keeps_float_bias(layer))

@@ -43,6 +43,9 @@ class Format:
     checks_limits: bool = False
     """Whether it checks the target's limits on its own operators, and not on the ONNX graph."""
 
+    falls_back: bool = True
+    """Whether it can hold a region as the input model has it."""
+
     def emitter(self, backend: Backend) -> Emitter:
         return importlib.import_module(f"{__name__}.{self.writer}").emit if self.writer else backend.emit
 
@@ -52,7 +55,7 @@ FORMATS = {
     for format in (
         Format("qdq", "ort-cpu"),
         Format("integer", "onnx-integer", "qoperator.writer"),
-        Format("primitives", "generic", "primitives", fits_target=False),
+        Format("primitives", "generic", "primitives", fits_target=False, falls_back=False),
         Format("float16", "generic", "float16.writer", fits_target=False),
         Format("relax", "tvm", "relax"),
         Format("tflite", "tflite", "tflite.writer", checks_limits=True),

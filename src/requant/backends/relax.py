@@ -1,6 +1,6 @@
 """A TVM IRModule with `R.quantize` and `R.dequantize`, and plain arithmetic for the grids that those lack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from requant.graph.save import write_atomically
 from requant.passes.job import Job
 from requant.qdq_ops.signature import Call
 from requant.record import Verification
-from requant.runtimes.relax import compile_module, import_module, load
-from requant.runtimes.session import Feed, require, run_all
-from requant.verification.baseline import Baseline, add_outputs, add_regions
-from requant.verification.replay import Column
+from requant.runtimes.relax import import_module, load, load_saved
+from requant.runtimes.session import require
+from requant.verification.baseline import Baseline, add_regions
+from requant.verification.reference import Cases
 from requant.verification.runtime import Runtime
+from requant.verification.whole import run_whole
 
 TVM = Runtime("tvm", load)
 _CODES = frozenset({ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16})
@@ -35,11 +36,12 @@ class RelaxArtifact:
     """What it was imported from. Regions are cut from this."""
 
     def verify(self, baseline: Baseline) -> Verification:
-        def check(record: Verification, feeds: list[Feed], wants: list[Column]) -> None:
-            saved = require("tvm", "relax").ir.load_json(self._text())
-            session = compile_module(saved, [name_of(value) for value in fed_inputs(self.source)])
-            add_outputs(record, baseline.original, wants, run_all(session, feeds))
-            add_regions(record, baseline.intended, self.source, feeds, TVM)
+        def check(record: Verification, cases: Cases) -> None:
+            session = load_saved(self._text(), [name_of(value) for value in fed_inputs(self.source)])
+            saved = replace(TVM, load=lambda model: session if model is self.source else load(model))
+            cases, (outputs,) = run_whole(record, baseline.reference, self.source, saved, cases)
+            add_regions(record, baseline.intended, self.source, cases.feeds, TVM)
+            baseline.add_outputs(record, cases, outputs)
 
         return baseline.verify(check, TVM.name)
 

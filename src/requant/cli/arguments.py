@@ -32,20 +32,25 @@ def check_writable(path: Path, *in_use: Path | None) -> None:
     """So that a slip in a path does not come to light after minutes of work."""
     from requant.graph.save import check_destination
 
-    check_destination(path)
+    check_destination(path, in_use)
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}", "make the folder first")
     if not os.access(path.parent, os.W_OK | os.X_OK):
         raise InputError(f"cannot write {path}: permission denied", "choose another folder")
-    if any(other is not None and os.path.realpath(other) == os.path.realpath(path) for other in in_use):
-        raise InputError(f"this would overwrite {path}, which the command also uses", "give it another name")
 
 
-def check_report_path(path: Path | None, *in_use: Path | None) -> None:
+def check_report_path(path: Path | None, *models: Path | None, others: Iterable[Path | None] = ()) -> None:
     if path is None:
         return
     is_html(path)
-    check_writable(path, *in_use)
+    check_writable(path, *models, *others, *data_files_at_risk(path, *models))
+
+
+def data_files_at_risk(path: Path, *models: Path | None) -> list[Path]:
+    """The files that hold these models' weights. Finding them takes a load, and only an existing file can be one."""
+    from requant.frontend.load import load
+
+    return [file for model in models if model and os.path.isfile(path) for file in load(model).meta["data_files"]]  # noqa: PTH113
 
 
 def present(report: Report, path: Path | None, *, json: bool = False) -> None:

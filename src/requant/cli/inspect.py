@@ -5,6 +5,7 @@ from pathlib import Path
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present
 from requant.cli.terminal import working
 from requant.report.files import is_html
+from requant.runtimes import child
 
 
 def inspect(
@@ -27,9 +28,10 @@ def inspect(
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         json: Print the record as JSON, with every node by name.
         report: Also write the report, to a .json or .html file.
-        no_profile: Do not time the model.
+        no_profile: Do not run the model.
     """
-    check_report_path(report, model)
+    child.start()
+    check_report_path(report, model, others=[samples])
     shapes = parse_shapes(input_shape)
     with working():
         from requant.inspection import inspect

@@ -6,11 +6,20 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import requant
-from requant.cli.arguments import Flag, Repeated, check_report_path, check_writable, parse_shapes, present
+from requant.cli.arguments import (
+    Flag,
+    Repeated,
+    check_report_path,
+    check_writable,
+    data_files_at_risk,
+    parse_shapes,
+    present,
+)
 from requant.cli.terminal import working
 from requant.errors import VerificationError
 from requant.options import Options
 from requant.report.files import is_html
+from requant.runtimes import child
 
 
 def optimize(
@@ -29,6 +38,7 @@ def optimize(
     no_verify: Flag = False,
     calibration: str = Options.calibration,
     tune: Flag = False,
+    strict: Flag = False,
     standard_ops: Flag = False,
     integer_io: Flag = False,
     channels_last_io: Flag = False,
@@ -51,14 +61,20 @@ def optimize(
         no_verify: Do not run the result.
         calibration: minmax, percentile or mse.
         tune: Time the legal alternatives on this machine, and keep the fastest.
+        strict: Also fail on an error finding, a fall-back or a result that is not verified.
         standard_ops: For integer, write only ops of the standard domain.
         integer_io: For integer, tflite and circle, take and give codes in place of floats.
         channels_last_io: For tflite and circle, take and give images with channels last.
         float16_limit: For float16, the magnitude that no tensor may pass.
         float16_headroom: For float16, how many times under the limit a rescaled tensor stays.
     """
-    check_writable(output, samples, scales, Path(target) if target and target.endswith(".toml") else None)
-    check_report_path(report, model, output, scales)
+    if not no_verify:
+        child.start()  # it takes as long to import its runtime as this process does
+    from requant.runtimes.samples import sample_files
+
+    read = [*sample_files(samples), scales, Path(target) if target and target.endswith(".toml") else None]
+    check_writable(output, *read, *data_files_at_risk(output, model))
+    check_report_path(report, model, others=[output, *read])
     shapes = parse_shapes(input_shape)
     try:
         with working():
@@ -74,6 +90,7 @@ def optimize(
                 input_shapes=shapes,
                 calibration=calibration,
                 tune=tune,
+                strict=strict,
                 standard_ops=standard_ops,
                 integer_io=integer_io,
                 channels_last_io=channels_last_io,

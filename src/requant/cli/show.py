@@ -13,5 +13,5 @@ def show(record: Path, /, *, report: Path | None = None) -> None:
         record: What `--report FILE.json` or `--json` wrote, in this or any earlier release.
         report: Also write the report, to a .json or .html file.
     """
-    check_report_path(report, record)
+    check_report_path(report, others=[record])
     present(load_report(record), report)

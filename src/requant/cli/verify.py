@@ -6,6 +6,7 @@ from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shape
 from requant.cli.terminal import working
 from requant.errors import InputError
 from requant.record import Report
+from requant.runtimes import child
 
 
 def verify(
@@ -32,7 +33,8 @@ def verify(
     """
     if result is None and runtime is None:
         raise InputError("there is nothing to compare the model with", "give a second model, or `--runtime NAME`")
-    check_report_path(report, original, result)
+    child.start()
+    check_report_path(report, original, result, others=[samples])
     result, shapes = result or original, parse_shapes(input_shape)
     with working():
         from requant.inspection.verify import verify
@@ -40,5 +42,10 @@ def verify(
         record = verify(original, result, samples, runtime, input_shapes=shapes)
     alike = original.name == result.name and original != result
     names = (str(original), str(result)) if alike else (original.name, result.name)
-    present(Report(names[0], command="verify", result=names[1], verification=record), report, json=json)
+    from requant.verification.gate import findings_of
+
+    findings = [finding for finding in findings_of(record) if finding.severity != "error"]  # those are the failure
+    present(
+        Report(names[0], findings=findings, verification=record, command="verify", result=names[1]), report, json=json
+    )
     return 0 if record.passed else 1

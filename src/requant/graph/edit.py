@@ -202,3 +202,9 @@ def _detach(node: ir.Node) -> list[ir.Value | None]:
 def _attribute(grid: Grid) -> ir.Attr:
     """It prints and compares, but ONNX has no type for it: a lifted graph is lowered before it is saved."""
     return ir.Attr("grid", ir.AttributeType.UNDEFINED, grid)
+
+
+def copy_of(model: ir.Model) -> ir.Model:
+    copy = model.clone()
+    copy.meta.update(model.meta)
+    return copy

@@ -1,6 +1,6 @@
 """The gate: a graph is changed only through an `Edit`, and an `Edit` is only had by declaring its class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import onnx_ir as ir
 
@@ -18,6 +18,8 @@ class Editor:
         self._edit = Edit(model)
         self._seen: set[Finding | Rewrite] = set()
         self.in_lossy_pass = False
+        self.spared: Container[str] = ()
+        """The nodes and tensors that get no rewrite but exact ones."""
         self.before_edit: Callable[[bool], None] = lambda lossy: None
         """Called while the graph is still as it was, with whether the edit to come is lossy."""
 
@@ -35,12 +37,14 @@ class Editor:
     ) -> Edit | None:
         """Begin a rewrite that moves one tensor by at most a step of the next stated grid, if options permit.
         One that does more than reorder arithmetic gives its largest `error`, and that step as the `slack`."""
-        if not error <= slack:
+        if not error <= slack or name_of(at) in self.spared:
             return None
         return self._request(Rewrite(name, Fidelity.BOUNDED, name_of(at), detail), not self.options.exact)
 
     def lossy(self, name: str, at: ir.Node | ir.Value, detail: str = "", *, allow: str) -> Edit | None:
         """Begin a rewrite that changes the function. An empty `allow` means that the target or format needs it."""
+        if self.in_lossy_pass and name_of(at) in self.spared:
+            return None
         permitted = allow in self.options.allow if allow else not self.options.exact
         return self._request(Rewrite(name, Fidelity.LOSSY, name_of(at), detail, allow), permitted)
 

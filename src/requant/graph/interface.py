@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.errors import InputError, unknown_name
 from requant.graph.edit import Edit
-from requant.graph.names import values_by_name
+from requant.graph.names import name_nodes, values_by_name
 from requant.graph.nodes import dims, name_of
 
 
@@ -60,6 +60,7 @@ class Interface:
 
     def restore(self, edit: Edit) -> None:
         graph, holders = edit.model.graph, values_by_name(edit.model)
+        name_nodes(edit.model)  # a kernel takes the name of its node, which may have had other readers
         for value in graph.inputs:
             if name_of(value) in self._inputs:
                 value.shape = self._inputs[name_of(value)].shape

@@ -8,7 +8,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from requant.graph.nodes import produced_by, sole_reader
+from requant.graph.nodes import nodes_of, produced_by, sole_reader
 from requant.grid import Grid
 
 PAIR, QUANTIZE, DEQUANTIZE = "Pair", "Quantize", "Dequantize"
@@ -25,6 +25,26 @@ class Origin:
     """The output of the pair that it was taken from."""
     approximate: bool = False
     """Whether the pair may move what follows it, by up to a step of the next stated grid."""
+
+
+KEPT = "requant.kept"
+"""The domain of nodes that no pass may touch. It hides what they are, until the graph is lowered."""
+BARRIER = f"{KEPT}.Barrier"
+"""It copies its input, and no pass and no runtime's optimizer sees through it."""
+
+
+def keep(node: ir.Node) -> None:
+    node.meta["kept"] = node.domain, node.op_type
+    node.domain, node.op_type = KEPT, "Kept"
+
+
+def is_kept(node: ir.Node) -> bool:
+    return node.domain == KEPT
+
+
+def release(model: ir.Model) -> None:
+    for node in nodes_of(model, f"{KEPT}.Kept"):
+        node.domain, node.op_type = node.meta["kept"]
 
 
 STATED = Origin("stated")

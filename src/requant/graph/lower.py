@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.edit import Edit
-from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid, origin_of
+from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, QUANTIZE, node_grid, origin_of, release
 from requant.graph.nodes import CONTRIB, LIFTED, name_of, nodes_of, operand, produced_by, producer_of
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of, upgrade
 from requant.graph.shapes import CONTRIB_PAIR_OPS, forget_inferred_symbols
@@ -36,7 +36,8 @@ def split_pairs(edit: Edit) -> None:
         codes = edit.lifted(QUANTIZE, source, grid, before=pair, hint=f"{name_of(result)}_codes")
         if "quantize_names" in pair.meta:
             producer_of(codes).name, codes.name = pair.meta["quantize_names"]
-        codes.meta["meaning"] = _meaning(pair)
+        if "inner" not in pair.meta:  # another copy may have clamped before it, so it is no place to compare
+            codes.meta["meaning"] = _meaning(pair)
         producer_of(codes).meta["origin"] = origin_of(pair)
         edit.rebuild(pair, edit.lifted(DEQUANTIZE, codes, grid.full, before=pair))
     for node in nodes_of(edit.model, QUANTIZE):
@@ -69,12 +70,15 @@ def lower(edit: Edit, *, contrib: bool = False) -> None:
     """Write standard Q and DQ nodes. A grid too new for the model's opset raises the opset, unless `contrib`
     permits ONNX Runtime's own nodes."""
     model = edit.model
+    release(model)
+    for node in nodes_of(model, BARRIER):
+        edit.rebuild(node, edit.at(node).Max(operand(node), operand(node), like=node.outputs[0]))
     split_pairs(edit)
     needed = 0
     # Grids divide in float32, as every node did before a newer opset made it say so.
     wide = {name_of(node) for node in nodes_of(model, QUANTIZE)}
     for node in nodes_of(model, QUANTIZE, DEQUANTIZE):
-        needed = max(needed, version := _opset_for(node_grid(node)))
+        needed = max(needed, version := opset_for(node_grid(node)))
         _spell_out(edit, node, CONTRIB if version > opset_of(model) else "")
     tidy(model)
     if needed > opset_of(model) and not contrib:
@@ -93,7 +97,8 @@ def lowered_copy(model: ir.Model) -> ir.Model:
     for pair in nodes_of(edit.model, PAIR):
         grid = node_grid(pair)
         if grid.narrowed and grid.stable and grid.storage.bits != 8:  # its Clip of real values would let NaN by
-            edit.set_input(pair, 0, edit.pair(operand(pair), grid.full, origin_of(pair)))
+            edit.set_input(pair, 0, full := edit.pair(operand(pair), grid.full, origin_of(pair)))
+            producer_of(full).meta["inner"] = True
     lower(edit, contrib=True)
     return edit.model
 
@@ -113,7 +118,7 @@ def tidy(model: ir.Model) -> None:
     forget_inferred_symbols(model)
 
 
-def _opset_for(grid: Grid) -> int:
+def opset_for(grid: Grid) -> int:
     if grid.storage.bits == 2:
         return 25
     if grid.storage.bits in (4, 16) or grid.block_size:

@@ -139,3 +139,22 @@ def connected(nodes: Iterable[ir.Node], neighbours: Callable[[ir.Node], Iterable
             group += [other for other in neighbours(node) if left.pop(other, True) is None]
         if group:
             yield group
+
+
+def fixed_values(model: ir.Model) -> set[ir.Value]:
+    """Constants, and what is computed from them alone."""
+    fixed = set(model.graph.initializers.values())
+    for node in model.graph:
+        if not bodies(node) and all(value is None or value in fixed for value in node.inputs):
+            fixed.update(node.outputs)
+    return fixed
+
+
+def fits(value: ir.Value, shape: Sequence[int]) -> bool:
+    """Whether a value has a known rank, and may have this shape."""
+    sizes = dims(value)
+    return (
+        sizes is not None
+        and len(sizes) == len(shape)
+        and all(a in (None, b) for a, b in zip(sizes, shape, strict=True))
+    )

@@ -1,16 +1,19 @@
 """Move a model to a newer opset."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
 from requant.errors import InputError
-from requant.graph.names import name_nodes, values_by_name
-from requant.graph.nodes import attribute, name_of, nodes_of
+from requant.graph.names import Names, name_nodes, values_by_name
+from requant.graph.nodes import attribute, name_of, nodes_of, operand
 from requant.graph.save import serialize
 
 DIVIDES_AS_SCALE_FROM = 23
 """From this opset on, QuantizeLinear divides in the type of its scale unless its `precision` says otherwise."""
 _SMALL = 64
+_COORDINATES, _SHIFTED = "coordinate_transformation_mode", "tf_half_pixel_for_nn"
 
 
 def opset_of(model: ir.Model) -> int:
@@ -38,6 +41,14 @@ def upgrade(model: ir.Model, version: int) -> None:
     skeleton = model.clone()
     inputs = {name_of(value) for value in model.graph.inputs}
     weights = strip_weights(skeleton)
+    shifted = {
+        name_of(node.outputs[0]): node
+        for node in nodes_of(skeleton, "Resize")
+        if attribute(node, _COORDINATES) == _SHIFTED
+    }
+    for node in shifted.values():
+        node.attributes[_COORDINATES] = ir.AttrString(_COORDINATES, "half_pixel")
+    upsamples = {name_of(node.outputs[0]) for node in nodes_of(model, "Upsample")}
     try:
         proto = onnx.version_converter.convert_version(onnx.ModelProto.FromString(serialize(skeleton)), version)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -59,18 +70,41 @@ def upgrade(model: ir.Model, version: int) -> None:
     for name, value in values_by_name(model).items():
         if name in before:
             value.meta.update(before[name].meta)
-    if old < 11:
-        _keep_old_resize_coordinates(model)
+    for node in nodes_of(model, "Resize"):
+        if old < 11:
+            _keep_old_coordinates(model, node, may_shrink=name_of(node.outputs[0]) not in upsamples)
+        elif name_of(node.outputs[0]) in shifted:
+            _keep_shifted_coordinates(node)
     name_nodes(model)
 
 
-def _keep_old_resize_coordinates(model: ir.Model) -> None:
-    """Opset 11 changed Resize's defaults, and the converter does not spell out the old ones."""
-    for node in nodes_of(model, "Resize"):
-        node.attributes["coordinate_transformation_mode"] = ir.AttrString(
-            "coordinate_transformation_mode", "asymmetric"
-        )
-        if attribute(node, "mode", "nearest") == "nearest":
-            scales = node.inputs[2].const_value if node.inputs[2] is not None else None
-            shrinks = scales is not None and bool((scales.numpy() < 1).any())
-            node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil" if shrinks else "floor")
+def _keep_shifted_coordinates(node: ir.Node) -> None:
+    """Opset 13 dropped this mode. Rounded down it has another name; otherwise ONNX Runtime still takes the old one."""
+    if attribute(node, "mode", "nearest") == "nearest" and attribute(node, "nearest_mode") == "floor":
+        node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "round_prefer_ceil")
+    else:
+        node.attributes[_COORDINATES] = ir.AttrString(_COORDINATES, _SHIFTED)
+
+
+def _keep_old_coordinates(model: ir.Model, node: ir.Node, *, may_shrink: bool) -> None:
+    """Opset 11 changed Resize's defaults, and the converter does not spell out the old ones. The nearest pixel was
+    found by rounding up on an axis that shrinks, and down on any other."""
+    node.attributes[_COORDINATES] = ir.AttrString(_COORDINATES, "asymmetric")
+    if attribute(node, "mode", "nearest") != "nearest":
+        return
+    tensor = ir.convenience.get_const_tensor(scales := operand(node, 2))
+    shrinks = may_shrink if tensor is None else (tensor.numpy() < 1).any()
+    grows = tensor is None or (tensor.numpy() > 1).any()
+    node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "ceil" if shrinks and not grows else "floor")
+    if shrinks and grows:
+        names = Names(model)
+
+        def before(op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+            output = ir.Value(name=names.value(f"{name_of(node.outputs[0])}_{op.lower()}"))
+            node.prepend(ir.node(op, inputs, attributes, outputs=[output]))
+            return output
+
+        one, how = before("Constant", value=ir.tensor(1.0, ir.DataType.FLOAT)), {_COORDINATES: "asymmetric"}
+        smaller = before("Resize", *node.inputs[:2], before("Min", scales, one), nearest_mode="ceil", **how)
+        node.replace_input_with(2, before("Max", scales, one))
+        node.replace_input_with(0, smaller)

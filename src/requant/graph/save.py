@@ -6,7 +6,9 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,12 +24,21 @@ _EXTERNAL_FROM = 1024
 _PAGE = 4096
 _CHUNK = 1 << 24
 _DIGEST_LENGTH = 10
+_SAVING = threading.Lock()
 
 
-def check_destination(path: Path) -> None:
-    """Replacing a folder or a device would destroy it."""
+def check_destination(path: Path, in_use: Iterable[Path | None] = ()) -> None:
+    """Replacing a folder, a device or a file that is in use would destroy it."""
+    if any(other is not None and _same_file(other, path) for other in in_use):
+        raise InputError(f"this would overwrite {path}, which the command also uses", "give it another name")
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113, as these never raise
         raise InputError(f"cannot write {path}: it is not a regular file", "give the name of a file")
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 @contextlib.contextmanager
@@ -91,6 +102,26 @@ def inlined(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
     """Weights go to a file beside the model if they came from one, or if they do not fit inline."""
     file = Path(path).absolute()
+    with _one_writer_in(file.parent):
+        _save(model, file)
+
+
+@contextlib.contextmanager
+def _one_writer_in(folder: Path) -> Iterator[None]:
+    """Each save removes the data files of earlier ones, and would remove those of a save that runs beside it."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "win32":
+            stack.enter_context(_SAVING)
+        else:
+            import fcntl
+
+            with contextlib.suppress(OSError):  # the write will name the cause, if there is one
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _save(model: ir.Model, file: Path) -> None:
     sources = model.meta.get("data_files", frozenset())
     pattern = f"{glob.escape(file.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"
     earlier, data = set(file.parent.glob(pattern)), None
@@ -128,23 +159,47 @@ def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
 def _move_weights_out(model: ir.Model, file: Path) -> Path | None:
     """Two files cannot be replaced at once, so the data file is named after its contents and the old one stays
     until the model that reads it is gone."""
-    digest, placed = hashlib.sha256(), []
+    digest = hashlib.sha256()
     with _scratch_beside(file) as (stream, scratch):
-        for value, tensor in _initializers(model):
-            if tensor.nbytes < _EXTERNAL_FROM or tensor.dtype == ir.DataType.STRING:
-                value.const_value = inlined(tensor)
-                continue
-            stream.write(bytes(-stream.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)))
-            placed.append((value, tensor, stream.tell()))
-            digest.update(tensor.nbytes.to_bytes(8, "little"))
-            for chunk in _chunks(tensor):
-                digest.update(chunk)
-                stream.write(chunk)
-        if not placed:
+        if not (placed := _write_weights(model, stream, _EXTERNAL_FROM, digest.update)):
             return None
         data = file.with_name(f"{file.name}.{digest.hexdigest()[:_DIGEST_LENGTH]}.data")
         _commit(stream, scratch, data)
-    for value, tensor, offset in placed:
-        place = (data.name, offset, tensor.nbytes, tensor.dtype)
-        value.const_value = ir.ExternalTensor(*place, shape=ir.Shape(tensor.shape.numpy()), name=name_of(value))
+    _point_at(data.name, placed)
     return data
+
+
+def write_scratch(model: ir.Model, path: Path) -> None:
+    """For a runtime to load at once. Through protocol buffers, each weight would be copied several times."""
+    tensors = _initializers(model)
+    try:
+        with (data := path.with_suffix(".data")).open("wb") as stream:
+            _point_at(data.name, _write_weights(model, stream, 4 * _PAGE, lambda chunk: None))
+        path.write_bytes(_serialize_as_is(model))
+    finally:
+        for value, tensor in tensors:
+            value.const_value = tensor
+
+
+def _write_weights(model: ir.Model, stream: BinaryIO, least: int, see: Callable[[bytes], None]) -> dict[ir.Value, int]:
+    """Gives the offset of each that has at least `least` bytes. The others are inlined."""
+    placed = {}
+    for value, tensor in _initializers(model):
+        if tensor.nbytes < least or tensor.dtype == ir.DataType.STRING:
+            value.const_value = inlined(tensor)
+            continue
+        stream.write(bytes(-stream.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)))
+        placed[value] = stream.tell()
+        see(tensor.nbytes.to_bytes(8, "little"))
+        for chunk in _chunks(tensor):
+            see(chunk)
+            stream.write(chunk)
+    return placed
+
+
+def _point_at(file: str, offsets: Mapping[ir.Value, int]) -> None:
+    for value, offset in offsets.items():
+        tensor = value.const_value
+        assert tensor is not None
+        place = (file, offset, tensor.nbytes, tensor.dtype)
+        value.const_value = ir.ExternalTensor(*place, shape=ir.Shape(tensor.shape.numpy()), name=name_of(value))

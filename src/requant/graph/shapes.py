@@ -1,41 +1,122 @@
-"""Infer the type and shape of every value."""
+"""Infer the type and shape of every value. Rewrites rely on shapes, so only what is proved is kept."""
 
-import contextlib
 import logging
+import re
+from collections.abc import Iterable
 
 import onnx_ir as ir
-from onnx_shape_inference import infer_symbolic_shapes
+from onnx_shape_inference import ShapeInferenceContext, infer_symbolic_shapes, registry
 
 from requant.graph.limits import check_size
-from requant.graph.nodes import CONTRIB, bodies, dims, name_of, nodes_of, op_of
+from requant.graph.nodes import CONTRIB, attribute, bodies, dims, name_of, nodes_of, op_of, operand, optional_operand
 
 CONTRIB_PAIR_OPS = (f"{CONTRIB}.QuantizeLinear", f"{CONTRIB}.DequantizeLinear")
 _MISJUDGED = tuple(f"{CONTRIB}.QLinear{op}" for op in ("AveragePool", "GlobalAveragePool", "ReduceMean"))
-"""The inference library gives these their input's shape. No shape is better than a wrong one."""
+"""The inference library gives these their input's shape."""
+_GUARDED = "requant.guarded"
+"""While a node has this domain, the library hands it to `_infer_node`."""
+_GROWING = "_state_"
+_registered: set[str] = set()
 
 logging.getLogger("onnx_shape_inference").addHandler(logging.NullHandler())
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
-def infer_shapes(model: ir.Model) -> None:
-    """Stored shapes are dropped first: they go stale when inputs are made dynamic, and rewrites rely on shapes."""
+def infer_shapes(model: ir.Model, disproved: Iterable[str] = ()) -> None:
+    """Stored shapes are dropped first, as they go stale when inputs are made dynamic.
+
+    The nodes that are named in `disproved` get no shape, now or later. `shape_doubts` says where inference gave up.
+    """
+    doubts = model.meta["shape_doubts"] = shape_doubts(model) | dict.fromkeys(disproved, "a run gave another shape")
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
-    for node in nodes_of(model):
-        if not node.domain and not bodies(node):
+    registry.collect()
+    nodes, domains = list(nodes_of(model)), {}
+    for node in nodes:
+        if (not node.domain and node.op_type not in ("Loop", "Scan")) or node.name in doubts:
             for value in node.outputs:
                 value.shape = None
-    contrib = list(nodes_of(model, *CONTRIB_PAIR_OPS, *_MISJUDGED))
-    for node in contrib:
-        node.domain = "unknown" if op_of(node) in _MISJUDGED else ""
-    # A node that inference rejects leaves the values after it without shapes, and rewrites then leave them alone.
-    with contextlib.suppress(Exception):
+                value.const_value = value.const_value if node.op_type == "Constant" else None
+        domain = "" if op_of(node) in CONTRIB_PAIR_OPS else node.domain
+        infer = registry.get(domain, node.op_type, model.opset_imports.get(domain, 1))
+        if infer is not None and node.op_type not in ("Loop", "Scan"):  # the library types their bodies by domain
+            node.meta["inference"] = infer, node.domain, doubts
+            domains[node], node.domain = node.domain, _GUARDED
+            if node.op_type not in _registered:
+                registry.register(_GUARDED, node.op_type)(_infer_node)
+                _registered.add(node.op_type)
+    try:
         infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
-    for node in contrib:
-        node.domain = CONTRIB
-    for value in (*model.graph.inputs, *(value for node in nodes_of(model) for value in node.outputs)):
+    except Exception as error:  # in a loop or a function; all that follows is left without shapes
+        doubts[getattr(error, "node_name", None) or model.graph.name or "graph"] = _cause(error)
+    for node, domain in domains.items():
+        node.domain = domain
+        del node.meta["inference"]
+    if [loop for loop in nodes if op_of(loop) == "Loop" and _loosen_state(loop)]:
+        return infer_shapes(model)
+    for value in (*model.graph.inputs, *(value for node in nodes for value in node.outputs)):
         check_size(name_of(value), (size or 1 for size in dims(value) or ()))
+
+
+def _loosen_state(loop: ir.Node) -> bool:
+    """A loop's state keeps its first size only if a trip gives that size back. Tells whether any was forgotten."""
+    (body,), changed = bodies(loop), False
+    for state, after, final in zip(body.inputs[2:], body.outputs[1:], loop.outputs, strict=False):
+        sizes = list(state.shape or ())
+        for axis, size in enumerate(sizes):
+            kept = after.shape is not None and len(after.shape) == len(sizes) and after.shape[axis] == size
+            if not kept and not str(size).startswith(_GROWING):
+                sizes[axis] = ir.SymbolicDim(re.sub(r"\W", "_", f"{_GROWING}{state.name}_{axis}"))
+                state.shape, final.shape, changed = ir.Shape(sizes), None, True
+    return changed
+
+
+def shape_doubts(model: ir.Model) -> dict[str, str]:
+    """By node, why its result has no shape."""
+    return dict(model.meta.get("shape_doubts", {}))
+
+
+def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
+    infer, node.domain, doubts = node.meta["inference"]
+    try:
+        infer(context, node)
+    except Exception as error:  # it raises every built-in kind
+        doubts.setdefault(name_of(node), _cause(error))
+    for position, value in enumerate(node.outputs):
+        if value.shape is None:
+            continue
+        guesses = None if node.name in doubts else _guessed_axes(node, position, value.shape)
+        if guesses is None:
+            value.shape = None
+        elif guesses:
+            sizes = enumerate(value.shape)
+            value.shape = ir.Shape([context.new_symbolic_dim() if at in guesses else size for at, size in sizes])
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error.__cause__ or error).split())[:200]
+
+
+def _guessed_axes(node: ir.Node, position: int, shape: ir.Shape) -> list[int] | None:
+    """Where the library assumes the common case, or ONNX Runtime departs from the standard. None for the rank."""
+    op = op_of(node)
+    if op in _MISJUDGED or (op == "If" and any(body.outputs[position].shape is None for body in bodies(node))):
+        return None
+    if op == "Squeeze" and not attribute(node, "axes"):
+        axes, sizes = optional_operand(node, 1), dims(operand(node)) or [None]
+        return [] if (axes is not None and axes.const_value is not None) or (not axes and None not in sizes) else None
+    if op == "Slice":  # x[:16] is shorter than 16 where x is
+        before = enumerate(dims(operand(node)) or ())
+        return [axis for axis, size in before if size is None and isinstance(shape[axis], int)]
+    if op in ("ConvTranspose", "AveragePool", "MaxPool", "LpPool") and "SAME" in attribute(node, "auto_pad", ""):
+        kernel = attribute(node, "kernel_shape") or (dims(operand(node, 1)) or [])[2:]
+        strides, gaps = (attribute(node, name, [1] * len(kernel)) for name in ("strides", "dilations"))
+        windows = enumerate(zip(kernel, strides, gaps, strict=False), 2)
+        if op == "ConvTranspose":
+            return [axis for axis, (size, stride, gap) in windows if ((size or 1) - 1) * gap + 1 < stride]
+        return [axis for axis, (size, _, gap) in windows if size != 1 and gap > 1]
+    return []
 
 
 def forget_inferred_symbols(model: ir.Model) -> None:

@@ -19,8 +19,8 @@ from requant.record import Report, Survey
 from requant.result import Result
 from requant.runtimes.samples import Samples
 from requant.runtimes.session import time_interleaved
-from requant.verification.baseline import run_on_some_inputs
 from requant.verification.runtime import Runtime
+from requant.verification.variations import usual_feed
 
 
 @contextlib.contextmanager
@@ -69,8 +69,8 @@ def _race(report: Report, models: list[ir.Model], runtime: Runtime, samples: Pat
     """Two profiles are taken at different moments, so the headline figures come from runs that take turns."""
     progress.step("timing")
     sessions = [runtime.load(model, threads=1) for model in models]
-    (feed,), _ = run_on_some_inputs(sessions[0], models[0], Samples(samples, models[0]) if samples else None, most=1)
-    for survey, times in zip((report.before, report.after), time_interleaved(sessions, feed, seconds=1), strict=True):
+    feed = usual_feed(sessions[0], models[0], Samples(samples, models[0]) if samples else None)
+    for survey, times in zip((report.before, report.after), time_interleaved(sessions, [feed, feed], 1), strict=True):
         assert survey is not None
         _set_total(survey, statistics.median(times))
 

@@ -13,12 +13,12 @@ from requant.errors import RunError, unknown_name
 from requant.frontend.load import refuse_invalid
 from requant.frontend.opening import Shapes, file_bytes, open_model
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import dims, name_of
+from requant.graph.nodes import fits, name_of
 from requant.record import Timing
 from requant.runtimes.samples import Samples
 from requant.runtimes.session import Feed, Session, time_interleaved
-from requant.verification.baseline import run_on_some_inputs
 from requant.verification.runtime import Runtime
+from requant.verification.variations import usual_feed
 
 _WARM_UP = '<ir_version: 8, opset_import: ["": 13]> warm_up (float[1,4] x) => (float[1,4] y) { y = Relu(x) }'
 """Loaded first, so that starting the runtime does not count toward the first model's load time."""
@@ -41,7 +41,7 @@ def bench(
             session, load_seconds = _load(path, model, where, threads)
             given = None if samples is None else Samples(samples, model)
             shared = feeds and _takes(model, feeds[0])
-            feeds.append(feeds[0] if shared else run_on_some_inputs(session, model, given, most=1)[0][0])
+            feeds.append(feeds[0] if shared else usual_feed(session, model, given))
         except RunError as error:
             refuse_invalid(path)
             remedy = error.remedy or "only a model that runs can be timed; `requant inspect` describes any"
@@ -53,7 +53,7 @@ def bench(
     for name in sorted(set(shapes) - inputs):
         raise unknown_name("input", name, inputs)
     progress.step("timing")
-    times = time_interleaved(list(map(_bound, sessions, feeds)), {}, seconds)
+    times = time_interleaved(sessions, feeds, seconds)
     distinct = len({path.name for path in paths}) == len(set(paths))
     return [
         Timing(
@@ -81,14 +81,8 @@ def _load(path: Path, model: ir.Model, runtime: Runtime, threads: int) -> tuple[
 
 
 def _takes(model: ir.Model, feed: Feed) -> bool:
-    def fits(value: ir.Value) -> bool:
-        array, sizes = feed[name_of(value)], dims(value)
-        shaped = sizes is not None and len(sizes) == array.ndim
-        shaped = shaped and all(size in (None, given) for size, given in zip(sizes or (), array.shape, strict=True))
-        return shaped and value.dtype is not None and value.dtype.numpy() == array.dtype
-
-    return set(map(name_of, fed_inputs(model))) == set(feed) and all(map(fits, fed_inputs(model)))
-
-
-def _bound(session: Session, feed: Feed) -> Session:
-    return lambda _: session(feed)
+    inputs = {name_of(value): value for value in fed_inputs(model)}
+    return inputs.keys() == feed.keys() and all(
+        fits(value, feed[name].shape) and value.dtype is not None and value.dtype.numpy() == feed[name].dtype
+        for name, value in inputs.items()
+    )

@@ -25,9 +25,11 @@ from requant.inspection.ranges import measure_ranges
 from requant.inspection.survey import describe_model, kernel_times
 from requant.passes.job import Job
 from requant.record import Finding, Report
+from requant.runtimes.child import serving
 from requant.runtimes.samples import Samples, SampleSource
 
 
+@serving()
 def inspect(
     model: ModelSource,
     target: str = "ort-cpu",
@@ -44,7 +46,7 @@ def inspect(
         target: Where the model will run. For ONNX Runtime, kernels are read from its optimized graph.
         samples: Real inputs to time the model on. Without them, inputs are generated.
         input_shapes: Sizes for symbolic dimensions, by input name.
-        profile: Time each kernel, and rank the findings by time.
+        profile: Run the model: time each kernel, rank the findings by time, and look for wrong kernels.
         ranges: Measure the values that reach each grid.
 
     Raises:
@@ -88,6 +90,9 @@ def examine(
         with _noting(report, "`requant optimize` would refuse the model"):
             future = dry_run(lifted_copy(model, backend), backend)
     progress.step("looking for faults")
+    if forecast and profile and backend.tunable:
+        with _noting(report, "its kernels are not checked"):
+            report.findings += hazards.wrong_kernels(model, feeds, backend.runtime)
     standing = job if kernels is not None else as_back_ends_read(job)
     if future is not None and not backend.reads_qdq:
         floats = adopt_layers(report, future)

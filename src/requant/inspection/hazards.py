@@ -12,12 +12,18 @@ from requant.analysis.support import KernelSupport
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import Kernel, layer_finding
 from requant.graph.constants import stored_of, tensor_of
+from requant.graph.edit import copy_of
 from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import name_of, nodes_of, op_of, operand
 from requant.grid import INT8, INT32
 from requant.ops.layers import Layer
 from requant.record import Finding, Severity
+from requant.runtimes.samples import Samples
 from requant.targets import Target
+from requant.verification.baseline import describe
+from requant.verification.comparison.compare import compare
+from requant.verification.reference import Reference
+from requant.verification.runtime import Runtime
 
 
 def overflows(layer: Layer, kernel: Kernel | None, support: KernelSupport) -> Iterator[Finding]:
@@ -67,3 +73,23 @@ def bad_scales(model: ir.Model, target: Target) -> Iterator[Finding]:
             severity: Severity = "note" if constant and target.negative_weight_scales else "warning"
             notes = ("optimizers take it that codes are ordered as their values are",)
             yield Finding("bad-scale", severity, f"`{name}` has a negative scale", name_of(node), notes, repair)
+
+
+def wrong_kernels(model: ir.Model, samples: Samples | None, runtime: Runtime) -> Iterator[Finding]:
+    """Run the model in the runtime, region by region, beside the reference."""
+    reference = Reference.of(copy_of(model), samples)
+    if reference.error is not None:
+        return
+    record, remedy = (
+        compare(reference, copy_of(model), runtime),
+        "`requant optimize` writes it so that it comes out right",
+    )
+    wrong = [check for check in record.regions if not check.passed]
+    for check in wrong:
+        message = f"{runtime.name} departs from the reference at {check.op} `{check.node}`"
+        yield Finding(
+            "runtime-differs", "warning", message, check.node, (describe(check),), remedy if check.steps else ""
+        )
+    if not wrong and not record.outputs_db:
+        message = f"{runtime.name} cannot run the model with its optimizer on"
+        yield Finding("runtime-differs", "error", message, notes=(record.failure.partition(". ")[2],), help=remedy)

@@ -12,7 +12,7 @@ from requant.runtimes.ort import load_reference
 from requant.runtimes.samples import Samples
 from requant.runtimes.segments import can_cross
 from requant.runtimes.stepper import Stepper
-from requant.verification.baseline import run_reference
+from requant.verification.reference import Reference
 
 
 def measure_ranges(model: ir.Model, lifted: ir.Model, samples: Samples | None) -> list[TensorRange]:
@@ -21,7 +21,7 @@ def measure_ranges(model: ir.Model, lifted: ir.Model, samples: Samples | None) -
     grids |= {name_of(operand(node)): node_grid(node) for node in lifted.graph if op_of(node) in (PAIR, QUANTIZE)}
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     names = [name_of(value) for value in values if value.name in grids and is_float(value) and can_cross(value)]
-    feeds, _ = run_reference(model, samples)
+    feeds = Reference.of(model, samples, vary=False).require().feeds
     tensors = Stepper(model, load_reference, feeds, names)
     return [_range(name, tensors.take(name), grids[name]) for name in names]
 

@@ -5,16 +5,18 @@ import onnx_ir as ir
 from requant import progress
 from requant.backends import find_runtime
 from requant.errors import InputError, RunError
-from requant.frontend.load import ModelSource, blaming_invalid
+from requant.frontend.load import ModelSource, blaming_invalid, load
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.interface import fed_inputs
 from requant.record import Verification
+from requant.runtimes.child import serving
 from requant.runtimes.samples import Samples, SampleSource
-from requant.verification.baseline import run_reference
 from requant.verification.comparison.compare import compare
+from requant.verification.reference import Reference
 from requant.verification.runtime import REFERENCE
 
 
+@serving()
 def verify(
     original: ModelSource,
     result: ModelSource,
@@ -40,16 +42,20 @@ def verify(
     """
     where = find_runtime(runtime) if runtime else REFERENCE
     progress.step("loading")
-    theirs, ours = open_model(original, input_shapes), open_model(result, input_shapes, skip_unknown=True)
+    untouched = load(original)
+    theirs, ours = open_model(untouched, input_shapes), open_model(result, input_shapes, skip_unknown=True)
     _match_interfaces(theirs, ours)
     progress.step("running the original")
     try:
         with blaming_invalid(original):
-            feeds, wants = run_reference(theirs, None if samples is None else Samples(samples, theirs))
+            reference = Reference.of(
+                theirs, None if samples is None else Samples(samples, theirs), untouched, shown=ours
+            )
+            reference.require()
     except RunError as error:
         remedy = error.remedy or "`verify` needs an original that ONNX Runtime runs; `requant inspect` does not"
         raise RunError(f"not verified, as the original does not run. {error.message}", remedy) from error
-    return compare(theirs, ours, where, feeds, wants, generated=samples is None)
+    return compare(reference, ours, where)
 
 
 def _match_interfaces(original: ir.Model, result: ir.Model) -> None:

@@ -37,6 +37,9 @@ class Job:
     unused_scales: dict[str, str] = field(default_factory=dict)
     """The entries of the scale table that came to nothing, each with the reason."""
 
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    """By the name of a hole or of a node beside it, why calibration gave it no grid."""
+
     @property
     def model(self) -> ir.Model:
         return self.editor.model

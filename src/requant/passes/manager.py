@@ -8,7 +8,6 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from requant.graph.lower import lowered_copy
 from requant.passes.job import Job
 
 Run = Callable[[Job], None]
@@ -46,13 +45,13 @@ class PassManager:
         self.job, self._hooks, self._substitutes = job, hooks, substitutes
 
     def run(self, steps: Step, *, checkpoints: bool = False) -> list[ir.Model]:
-        """With `checkpoints`, gives runnable copies of the model before and after each run of lossy rewrites."""
+        """With `checkpoints`, gives copies of the model before and after each run of lossy rewrites."""
         editor, taken = self.job.editor, list[ir.Model]()
 
         def before_edit(lossy: bool) -> None:
             assert lossy == editor.in_lossy_pass, "lossy rewrites, and only those, belong in a lossy pass"
             if checkpoints and lossy != len(taken) % 2:
-                taken.append(lowered_copy(editor.model))
+                taken.append(editor.model.clone())
 
         idle, editor.before_edit = editor.before_edit, before_edit
         self._run(steps)

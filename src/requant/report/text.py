@@ -18,7 +18,7 @@ def summary(report: Report) -> Iterator[str]:
     """Sections, with a blank line between those that have something to say."""
     sections = {
         "inspect": [_model(report), _kernels(report.before), _findings(report), _prospect(report)],
-        "verify": [_comparison(report)],
+        "verify": [_findings(report), _comparison(report)],
         "bench": [_timings(report.timings)],
     }.get(report.command) or [_changes(report), _findings(report), _withheld(report), _verdict(report.verification)]
     notes = (line for note in report.notes for line in wrap(note, "note: "))
@@ -128,6 +128,7 @@ def _verdict(record: Verification) -> Iterator[str]:
             yield from wrap(note, rest="  ")
         return
     what = count(record.sample_count, "sample" if record.inputs == "samples" else "generated input")
+    what += f" and {count(record.variation_count, 'variation')}" if record.variation_count else ""
     regions = f"{count(len(record.regions), 'region')} " if record.regions else ""
     yield from wrap(f"verification {record.status}: {regions}in {record.runtime}, on {what}", rest="  ")
     outputs = sorted(record.outputs_db.items(), key=lambda item: item[1])
@@ -137,6 +138,9 @@ def _verdict(record: Verification) -> Iterator[str]:
         yield f"  and {len(outputs) - _MOST_ROWS} more outputs, none of them worse"
     for note in record.notes:
         yield from wrap(note, "  note: ")
+    if record.unexercised:
+        more = f"; and {len(record.unexercised) - _MOST_ROWS} more" * (len(record.unexercised) > _MOST_ROWS)
+        yield from wrap(f"never exercised: {'; '.join(record.unexercised[:_MOST_ROWS])}{more}", "  note: ")
 
 
 def _comparison(report: Report) -> Iterator[str]:

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 
 from requant.grid import Array
+from requant.runtimes.child import call
 from requant.runtimes.session import as_run_error, require
 
 
@@ -13,6 +14,10 @@ def is_installed() -> bool:
 
 def run(content: bytes, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
     """The outputs of a .tflite file for each list of inputs."""
+    return call("LiteRT", _run, content, feeds)
+
+
+def _run(content: bytes, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
     module, results = require("ai_edge_litert.interpreter", "tflite"), []
     with as_run_error("LiteRT", "run"):
         interpreter = module.Interpreter(model_content=content)

@@ -35,3 +35,8 @@ def sqnr_db(wants: Sequence[Array], gots: Sequence[Array]) -> float:
 
 def largest_error(wants: list[Array], gots: list[Array]) -> float:
     return max(float(differences(want, got).max(initial=0)) for want, got in zip(wants, gots, strict=True))
+
+
+def same_bits(wants: Sequence[Sequence[Array]], gots: Sequence[Sequence[Array]]) -> bool:
+    """By output, and then by sample."""
+    return all(sqnr_db(want, got) == math.inf for want, got in zip(wants, gots, strict=True))

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ import onnx_ir as ir
 
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
-from requant.graph.save import save
 from requant.grid import Array
-from requant.runtimes.session import Feed, Session, as_run_error, require
+from requant.runtimes.session import Feed, Session, as_run_error, load_in_child, require
 
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 """Importing OpenVINO reports the import. Its telemetry package obeys the first of these, and older ones the second."""
@@ -33,7 +31,7 @@ def _core() -> Any:
     return core
 
 
-def compile_model(model: ir.Model, threads: int = 0) -> Any:
+def compile_file(path: Path, threads: int = 0) -> Any:
     """Floats stay float32. By default it rounds them to bfloat16, or to 8 bits before integer weights, on CPUs that
     gain from it; that error would hide a fault."""
     core = _core()
@@ -42,14 +40,17 @@ def compile_model(model: ir.Model, threads: int = 0) -> Any:
         "INFERENCE_NUM_THREADS": threads,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     }
-    with as_run_error("OpenVINO", "load"), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save(model, path := Path(folder, "model.onnx"))
+    with as_run_error("OpenVINO", "load"):
         return core.compile_model(core.read_model(path), "CPU", settings)
 
 
 def load(model: ir.Model, threads: int = 0) -> Session:
-    compiled = compile_model(model, threads)
-    request, names = compiled.create_infer_request(), {name_of(value) for value in fed_inputs(model)}
+    return load_in_child("OpenVINO", _open, model, {name_of(value) for value in fed_inputs(model)}, threads)
+
+
+def _open(path: Path, names: set[str], threads: int) -> Session:
+    compiled = compile_file(path, threads)
+    request = compiled.create_infer_request()
     # It drops the inputs that nothing reads, and gives a port every name that it has merged into it.
     ports = [(port, min(port.get_names() & names)) for port in compiled.inputs]
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,71 +12,80 @@ import onnx_ir as ir
 import onnxruntime
 
 from requant.graph.nodes import CONTRIB, attribute, nodes_of
-from requant.graph.save import save, serialize, weight_bytes
+from requant.graph.save import serialize, weight_bytes
 from requant.grid import Array
 from requant.ops import Trait, ops_with
-from requant.runtimes.session import Feed, Session, as_run_error
+from requant.runtimes.child import Remote
+from requant.runtimes.session import Feed, Session, as_run_error, on_disk
 
-_IN_MEMORY_LIMIT = 500_000_000
+NAME = "ONNX Runtime"
+_IN_MEMORY_LIMIT = 1 << 20
 
 onnxruntime.disable_telemetry_events()
 
 
+@dataclass(frozen=True)
+class Settings:
+    """Session options, in a form that can be sent to the child process."""
+
+    threads: int = 0
+    """With none, the runtime chooses."""
+    level: str = "ORT_ENABLE_ALL"
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    entries: Mapping[str, str] = field(default_factory=dict)
+
+    def options(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, self.level)
+        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not self.threads:  # such a session runs once or twice, and is not timed
+            options.enable_mem_pattern = False
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        for name, value in self.fields.items():
+            setattr(options, name, value)
+        for name, entry in self.entries.items():
+            options.add_session_config_entry(name, entry)
+        return options
+
+
 def load_reference(model: ir.Model, threads: int = 0) -> Session:
     """The model as the ONNX specification reads it: no graph optimization."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Packing constant weights reorders sums, so results would depend on which weights are constants.
     # But only packed does MatMulNBits round its input as it says it will.
-    if not any(attribute(node, "accuracy_level") == 4 for node in nodes_of(model, f"{CONTRIB}.MatMulNBits")):
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    return as_session(open_session(model, options, threads))
+    packs = any(attribute(node, "accuracy_level") == 4 for node in nodes_of(model, f"{CONTRIB}.MatMulNBits"))
+    entries = {} if packs else {"session.disable_prepacking": "1"}
+    return open_session(model, Settings(threads, "ORT_DISABLE_ALL", entries=entries))
 
 
 def load_optimized(model: ir.Model, threads: int = 0) -> Session:
-    return as_session(open_session(model, onnxruntime.SessionOptions(), threads))
+    return open_session(model, Settings(threads))
 
 
 def load_file(path: Path, threads: int = 0) -> Session:
     """As an application loads a model: from its file, with default options."""
-    options = _configured(onnxruntime.SessionOptions(), threads)
-    with as_run_error("ONNX Runtime", "load"):
-        return as_session(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]))
+    return Remote(NAME, _open, lambda: contextlib.nullcontext((path.absolute(), Settings(threads))))
 
 
 def optimized_graph(model: ir.Model) -> onnx.GraphProto:
     """What ONNX Runtime makes of the model, before it changes layouts. Large weights are left out."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     with tempfile.TemporaryDirectory() as folder:
-        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-        open_session(model, options)
-        return onnx.load(options.optimized_model_filepath, load_external_data=False).graph
+        fields = {"optimized_model_filepath": (path := str(Path(folder, "optimized.onnx")))}
+        entries = {"session.optimized_model_external_initializers_file_name": "weights"}
+        open_session(model, Settings(0, "ORT_ENABLE_EXTENDED", fields, entries))
+        return onnx.load(path, load_external_data=False).graph
 
 
-def _configured(options: Any, threads: int) -> Any:
-    """With no thread count, the runtime chooses."""
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    if not threads:  # such a session runs once or twice, and is not timed
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return options
+def open_session(model: ir.Model, settings: Settings) -> Remote:
+    @contextlib.contextmanager
+    def arguments() -> Iterator[tuple[bytes | Path, Settings]]:
+        with as_run_error(NAME, "load"), _seeded(model), contextlib.ExitStack() as stack:
+            if weight_bytes(model) < _IN_MEMORY_LIMIT:
+                yield serialize(model), settings
+            else:
+                yield stack.enter_context(on_disk(model)), settings
 
-
-def open_session(model: ir.Model, options: Any, threads: int = 0) -> Any:
-    _configured(options, threads)
-    with (
-        as_run_error("ONNX Runtime", "load"),
-        _seeded(model),
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-    ):
-        if weight_bytes(model) < _IN_MEMORY_LIMIT:
-            return onnxruntime.InferenceSession(serialize(model), options, providers=["CPUExecutionProvider"])
-        save(model, path := Path(folder, "model.onnx"))
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return Remote(NAME, _open, arguments)
 
 
 @contextlib.contextmanager
@@ -91,12 +101,21 @@ def _seeded(model: ir.Model) -> Iterator[None]:
             del node.attributes["seed"]
 
 
-def as_session(session: Any) -> Session:
-    wanted = [value.name for value in session.get_inputs()]
+class Loaded:
+    """In the child process."""
 
-    def run(feed: Feed) -> list[Array]:
-        with as_run_error("ONNX Runtime", "run"):
-            outputs: list[Array] = session.run(None, {name: feed[name] for name in wanted})
+    def __init__(self, session: Any) -> None:
+        self._session, self._wanted = session, [value.name for value in session.get_inputs()]
+
+    def __call__(self, feed: Feed) -> list[Array]:
+        with as_run_error(NAME, "run"):
+            outputs: list[Array] = self._session.run(None, {name: feed[name] for name in self._wanted})
         return outputs
 
-    return run
+    def end_profiling(self) -> str:
+        return str(self._session.end_profiling())
+
+
+def _open(source: bytes | Path, settings: Settings) -> Loaded:
+    with as_run_error(NAME, "load"):
+        return Loaded(onnxruntime.InferenceSession(source, settings.options(), providers=["CPUExecutionProvider"]))

@@ -11,9 +11,8 @@ import onnx_ir as ir
 import onnxruntime
 
 from requant.errors import RunError
-from requant.graph.save import save
-from requant.runtimes.ort import as_session
-from requant.runtimes.session import Session, as_run_error, require
+from requant.runtimes.ort import Loaded
+from requant.runtimes.session import Session, as_run_error, load_in_child, require
 
 _FLOAT_CLASS = 2
 """The high byte of a QNN data type."""
@@ -22,14 +21,13 @@ _CONVERSIONS = ("Quantize", "Dequantize")
 
 def load(model: ir.Model, threads: int = 0) -> Session:
     """What the NPU refuses runs on the CPU: verification loads fragments, which may end in a lone conversion."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        return as_session(_open(model, Path(folder), fallback=True, threads=threads))
+    return load_in_child("QNN", _open, model, True, threads, {})
 
 
 def float_ops(model: ir.Model) -> Counter[str]:
     """The ops that the NPU computes in float, which it does without a word. A `RunError` if it refuses any node."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        _open(model, Path(folder), fallback=False, settings={"dump_json_qnn_graph": "1", "json_qnn_graph_dir": folder})
+        load_in_child("QNN", _open, model, False, 0, {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": folder})
         dumps = [json.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.json"))]
     return Counter(
         node["type"]
@@ -58,15 +56,12 @@ def _provider() -> tuple[list[Any], str]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == name], qnn.get_qnn_htp_path()
 
 
-def _open(
-    model: ir.Model, folder: Path, *, fallback: bool, threads: int = 0, settings: dict[str, str] | None = None
-) -> Any:
+def _open(path: Path, fallback: bool, threads: int, settings: dict[str, str]) -> Session:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if fallback else "1")
     devices, backend = _provider()
-    save(model, path := folder / "model.onnx")
     with as_run_error("QNN", "load"):
-        chosen = {"backend_path": backend, "offload_graph_io_quantization": "0", **(settings or {})}
+        chosen = {"backend_path": backend, "offload_graph_io_quantization": "0", **settings}
         options.add_provider_for_devices(devices, chosen)
-        return onnxruntime.InferenceSession(path, options, enable_fallback=False)
+        return Loaded(onnxruntime.InferenceSession(path, options, enable_fallback=False))

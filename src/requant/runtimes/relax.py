@@ -16,26 +16,46 @@ from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.graph.save import INLINE_LIMIT, serialize, weight_bytes
 from requant.grid import Array
+from requant.runtimes.child import Remote
 from requant.runtimes.session import Feed, Session, require
 
 
 def load(model: ir.Model, threads: int = 0) -> Session:
     """TVM takes its thread count from TVM_NUM_THREADS alone."""
-    return compile_module(import_module(model), [name_of(value) for value in fed_inputs(model)])
+    inputs = [name_of(value) for value in fed_inputs(model)]
+    return Remote("TVM", _open, lambda: contextlib.nullcontext((_as_proto(model), inputs)))
+
+
+def load_saved(text: str, inputs: Sequence[str]) -> Session:
+    """From the JSON of a module."""
+    return Remote("TVM", _open, lambda: contextlib.nullcontext((text, inputs)))
+
+
+def _open(source: onnx.ModelProto | str, inputs: Sequence[str]) -> Session:
+    saved = isinstance(source, str)
+    return _compile(require("tvm", "relax").ir.load_json(source) if saved else _import(source), inputs)
 
 
 def import_module(model: ir.Model) -> Any:
     """An IRModule that holds its weights. `main` takes the model's inputs in order, under their own names."""
-    frontend = require("tvm.relax.frontend.onnx", "relax")
+    return _import(_as_proto(model))
+
+
+def _as_proto(model: ir.Model) -> onnx.ModelProto:
     if weight_bytes(model) > INLINE_LIMIT:
         raise RunError("TVM's importer takes models of up to 2 GB")
-    proto = onnx.ModelProto.FromString(serialize(model))
+    proto: onnx.ModelProto = onnx.ModelProto.FromString(serialize(model))
     _name_dimensions(proto.graph)
+    return proto
+
+
+def _import(proto: Any) -> Any:
+    frontend = require("tvm.relax.frontend.onnx", "relax")
     with _as_run_error("import"):
         return frontend.from_onnx(proto, sanitize_input_names=False)
 
 
-def compile_module(module: Any, inputs: Sequence[str]) -> Session:
+def _compile(module: Any, inputs: Sequence[str]) -> Session:
     tvm, relax = require("tvm", "relax"), require("tvm.relax", "relax")
     with _as_run_error("compile"):
         module = relax.transform.DecomposeOpsForInference()(module)

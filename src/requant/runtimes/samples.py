@@ -7,7 +7,7 @@ import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -44,14 +44,8 @@ class Samples(Iterable[Feed]):
 
     def __init__(self, source: SampleSource, model: ir.Model) -> None:
         self._inputs = {name_of(value): value for value in fed_inputs(model)}
-        self._parts: list[Path | Mapping[str, ArrayLike]]
-        if isinstance(source, Mapping):
-            self._parts = [source]
-        elif Path(source).is_dir():
-            files = sorted(Path(source).iterdir())
-            self._parts = [file for file in files if file.suffix.lower() in (".npz", ".npy") and file.name[0] != "."]
-        else:
-            self._parts = [Path(source)]
+        self._parts: Sequence[Path | Mapping[str, ArrayLike]]
+        self._parts = [source] if isinstance(source, Mapping) else sample_files(source)
         self._count = 0
         for part in self._parts:
             with self._open(part) as columns:
@@ -70,6 +64,15 @@ class Samples(Iterable[Feed]):
                 for _ in range(count):
                     arrays = {name: columns[name][1](math.prod(shape)).reshape(shape) for name, shape in shapes.items()}
                     yield {name: _converted(array, self._inputs[name]) for name, array in arrays.items()}
+
+    def spread(self, count: int) -> list[Feed]:
+        """One sample from each of `count` stretches of the file: its first, unless that is blank."""
+        chosen: dict[int, Feed] = {}
+        for position, feed in enumerate(self):
+            stretch = position * count // len(self)
+            if stretch not in chosen or _is_blank(chosen[stretch]):
+                chosen[stretch] = feed
+        return list(chosen.values())
 
     @contextlib.contextmanager
     def _open(self, part: Path | Mapping[str, ArrayLike]) -> Iterator[dict[str, _Column]]:
@@ -101,6 +104,19 @@ class Samples(Iterable[Feed]):
             counts = ", ".join(f"{count} of `{name}`" for name, (count, _) in layouts.items())
             raise InputError(f"the inputs have different numbers of samples: {counts}", _FORMAT)
         return max((count for count, _ in layouts.values()), default=1), {n: s for n, (_, s) in layouts.items()}
+
+
+def sample_files(source: SampleSource | None) -> list[Path]:
+    if source is None or isinstance(source, Mapping):
+        return []
+    if not Path(source).is_dir():
+        return [Path(source)]
+    files = sorted(Path(source).iterdir())
+    return [file for file in files if file.suffix.lower() in (".npz", ".npy") and file.name[0] != "."]
+
+
+def _is_blank(feed: Feed) -> bool:
+    return all((array == array.flat[0]).all() for array in feed.values() if array.size)
 
 
 def _in_memory(array: Array) -> _Column:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from requant.graph.nodes import bodies, dims, name_of, needs
+from requant.graph.nodes import bodies, dims, fits, name_of, needs
 from requant.grid import Array
 from requant.ops import Trait, has_trait
 from requant.runtimes.session import Loader, run_all
@@ -34,23 +34,23 @@ class Segment:
 
     def run(self, parent: ir.Model, load: Loader, count: int, inputs: Sequence[list[Array]]) -> list[list[Array]]:
         """From each input's arrays for `count` samples, to each output's."""
-        model = self._model(parent, [arrays[0] for arrays in inputs])
+        model = self._model(parent, inputs)
         names = [name_of(value) for value in model.graph.inputs]
         return run_all(
             load(model),
             [{name: column[turn] for name, column in zip(names, inputs, strict=True)} for turn in range(count)],
         )
 
-    def _model(self, parent: ir.Model, arrays: Sequence[Array]) -> ir.Model:
+    def _model(self, parent: ir.Model, columns: Sequence[list[Array]]) -> ir.Model:
         """A model of its own. A cut that is both made and read here is an output, and also an input."""
         made = {value for node in self.nodes for value in node.outputs}
         fed = {}
-        for value, array in zip(self.inputs, arrays, strict=True):
-            kind = ir.TensorType(ir.DataType.from_numpy(array.dtype))
-            known = dims(value)
-            agrees = known is not None and len(known) == array.ndim
-            agrees = agrees and all(size in (None, given) for size, given in zip(known or (), array.shape, strict=True))
-            shape = value.shape if agrees else ir.Shape([None] * array.ndim)
+        for value, arrays in zip(self.inputs, columns, strict=True):
+            kind, ranks = ir.TensorType(ir.DataType.from_numpy(arrays[0].dtype)), {array.ndim for array in arrays}
+            if all(fits(value, array.shape) for array in arrays):
+                shape = value.shape
+            else:
+                shape = ir.Shape([None] * ranks.pop()) if len(ranks) == 1 else None
             fed[value] = ir.Value(name=f"{value.name}:fed" if value in made else value.name, type=kind, shape=shape)
         copies: dict[ir.Value, ir.Value] = {}
 

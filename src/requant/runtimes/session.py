@@ -3,19 +3,24 @@
 import contextlib
 import importlib
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 
 import onnx_ir as ir
 
 from requant.errors import InputError, RequantError, RunError
+from requant.graph.save import write_scratch
 from requant.grid import Array
+from requant.runtimes.child import Remote, call
 
 Feed = Mapping[str, Array]
 Session = Callable[[Feed], list[Array]]
 """Runs a loaded model, and gives its outputs in order. It raises `RunError` when it cannot."""
 Loader = Callable[[ir.Model], Session]
+_FEWEST_ROUNDS = 5
 
 
 @contextlib.contextmanager
@@ -28,6 +33,24 @@ def as_run_error(runtime: str, verb: str) -> Iterator[None]:
     except Exception as error:  # their exceptions share no base of their own
         cause = re.sub(r"(?m)^(Exception from.*|\[ONNXRuntimeError\] : )", "", str(error))
         raise RunError(f"{runtime} cannot {verb} the model: {' '.join(cause.split())[:400]}") from error
+
+
+@contextlib.contextmanager
+def on_disk(model: ir.Model) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_scratch(model, path := Path(folder, "model.onnx"))
+        yield path
+
+
+def load_in_child(runtime: str, make: Callable[..., Session], model: ir.Model, *more: object) -> Session:
+    """`make` takes the path of the model's file, and `more`."""
+
+    @contextlib.contextmanager
+    def arguments() -> Iterator[tuple[object, ...]]:
+        with on_disk(model) as path:
+            yield path, *more
+
+    return Remote(runtime, make, arguments)
 
 
 def run_all(session: Session, feeds: Sequence[Feed]) -> list[list[Array]]:
@@ -46,14 +69,18 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def time_interleaved(sessions: Sequence[Session], feed: Feed, seconds: float, least: int = 5) -> list[list[float]]:
-    """Each session's run times. They take turns, so that a busy moment slows all of them alike."""
-    for session in sessions:
+def time_interleaved(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
+    """Each session's run times on its feed. They take turns, so that a busy moment slows all of them alike."""
+    return call("the runtime", _time_in_turns, list(sessions), feeds, seconds)
+
+
+def _time_in_turns(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
+    for session, feed in zip(sessions, feeds, strict=True):
         session(feed)
     times: list[list[float]] = [[] for _ in sessions]
     deadline = time.perf_counter() + seconds
-    while len(times[0]) < least or time.perf_counter() < deadline:
-        for session, record in zip(sessions, times, strict=True):
+    while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for session, feed, record in zip(sessions, feeds, times, strict=True):
             start = time.perf_counter()
             session(feed)
             record.append(time.perf_counter() - start)

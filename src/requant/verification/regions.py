@@ -1,11 +1,9 @@
 """Cut an ONNX result at its tensors of codes, and compare each region with the reference in steps of its grid."""
 
 import contextlib
-import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from requant.errors import RunError
@@ -14,18 +12,15 @@ from requant.graph.constants import LAZY_FROM, array_of, read, tensor_of
 from requant.graph.edit import Edit
 from requant.graph.lower import Meaning
 from requant.graph.names import values_by_name
-from requant.graph.nodes import bodies, name_of, needs, op_of, optional_operand, produced_by
-from requant.grid import Grid
-from requant.ops.layers import LAYER_OPS
-from requant.ops.qoperators import is_layer
+from requant.graph.nodes import bodies, is_float, name_of, op_of
+from requant.ops import before_moves
 from requant.record import RegionCheck
-from requant.runtimes.metrics import differences
 from requant.runtimes.segments import can_cross
 from requant.runtimes.session import Feed
-from requant.verification.replay import Anchor, Column, judge, replay_onnx
-from requant.verification.runtime import Runtime, Tolerance
-
-_RARE = 0.05
+from requant.verification.kinds import jumps
+from requant.verification.limits import RegionJudge
+from requant.verification.replay import Anchor, replay_onnx
+from requant.verification.runtime import Runtime
 
 
 def anchors_of(result: ir.Model, reference: ir.Model) -> dict[ir.Value, Anchor]:
@@ -38,12 +33,21 @@ def anchors_of(result: ir.Model, reference: ir.Model) -> dict[ir.Value, Anchor]:
             meaning: Meaning | None = value.meta.get("meaning")
             name = None if meaning is None else next((name for name in meaning.names if name in known), None)
             if meaning is not None and name is not None and meaning.grid.stable and can_cut(value):
-                anchors[value] = Anchor(name, meaning.grid, meaning.approximate)
+                anchors[value] = Anchor(name, meaning.grid, meaning.approximate, rounded=name == meaning.names[0])
             elif name_of(value) in known and (
-                has_run_time_grid(value) or any(map(_rounds_at_run_time, value.consumers()))
+                has_run_time_grid(value) or any(map(_rounds_at_run_time, value.consumers())) or is_decided_on(value)
             ):
                 anchors[value] = Anchor(name_of(value))
     return anchors
+
+
+def is_decided_on(value: ir.Value) -> bool:
+    """Whether it holds computed floats that an op which jumps reads. Cut there, the op has nothing to magnify."""
+    if not is_float(value) or not any(map(jumps, value.consumers())) or not can_cut(value):
+        return False
+    node = before_moves(value).producer()
+    spelled_rounding = any(op_of(reader) == "Round" for reader in value.consumers())
+    return node is not None and op_of(node) not in RAW_OPS and not spelled_rounding
 
 
 def has_run_time_grid(codes: ir.Value) -> bool:
@@ -115,9 +119,9 @@ def check_regions(
         if can_cross(ours):
             checked.setdefault(ours, Anchor(name_of(theirs)))
     checked = {value: anchor for value, anchor in checked.items() if only is None or value in only}
-    rounded = _approximate_sources(result, anchors)
+    inspector = RegionJudge(reference, result, anchors, runtime.tolerance)
     return [
-        _judge(value, checked[value], wants, gots, rounded[value], anchors, runtime.tolerance)
+        inspector.judge(value, checked[value], wants, gots)
         for value, wants, gots, _ in replay_onnx(reference, feeds, result, runtime.load, anchors, checked)
     ]
 
@@ -150,91 +154,3 @@ def changed_regions(reference: ir.Model, result: ir.Model, cuts: Container[ir.Va
             changed.update(node.outputs)
     outputs = zip(result.graph.outputs, reference.graph.outputs, strict=True)
     return changed | {ours for ours, theirs in outputs if ours.name != theirs.name}
-
-
-def _approximate_sources(result: ir.Model, anchors: Mapping[ir.Value, Anchor]) -> dict[ir.Value, frozenset[Grid]]:
-    """For each tensor, the grids in its region that round differently from the reference."""
-    sources: dict[ir.Value, frozenset[Grid]] = {}
-
-    def passed_on(value: ir.Value) -> frozenset[Grid]:
-        meaning: Meaning | None = value.meta.get("meaning")
-        own = frozenset([meaning.grid] if meaning is not None and meaning.approximate else [])
-        return own if value in anchors else own | sources.get(value, frozenset())
-
-    for node in result.graph:
-        inner = [value for body in bodies(node) for each in body.all_nodes() for value in each.outputs]
-        found = frozenset[Grid]().union(*map(passed_on, [*needs(node), *inner]))
-        sources.update(dict.fromkeys(node.outputs, found))
-    return sources
-
-
-def _judge(
-    value: ir.Value,
-    anchor: Anchor,
-    wants: Column,
-    gots: Column,
-    rounded: frozenset[Grid],
-    anchors: Mapping[ir.Value, Anchor],
-    tolerance: Tolerance,
-) -> RegionCheck:
-    node, grid = _culprit(value, anchors), anchor.grid
-    place, tolerance = (
-        (anchor.reference, name_of(node), node.op_type),
-        replace(tolerance, steps=tolerance.steps + len(rounded)),
-    )
-    if grid is None or any(want.shape != got.shape for want, got in zip(wants, gots, strict=True)):
-        return judge(
-            place, wants, gots, replace(tolerance, slack=_float_slack(value, rounded, anchors)), in_steps=False
-        )
-    wants = [grid.centered(anchor.expected(want)) for want in wants]
-    gots = [grid.centered(got if anchor.real is None else grid.quantize(got)) for got in gots]
-    check = judge(place, wants, gots, tolerance, in_steps=True)
-    if check.passed or check.limit is None or (coarser := _step_before(value, anchors)) <= grid.step:
-        return check
-    # One flipped code of the uncut pair is many steps of this grid. Pairs that were merged move most values.
-    moved = np.mean([np.mean(differences(want, got) > check.limit) for want, got in zip(wants, gots, strict=True)])
-    wider = replace(tolerance, steps=float(np.ceil(check.limit * coarser / grid.step)) + 1)
-    return judge(place, wants, gots, wider, in_steps=True) if rounded or moved < _RARE else check
-
-
-def _step_before(value: ir.Value, anchors: Mapping[ir.Value, Anchor]) -> float:
-    """The coarsest step among the pairs inside a tensor's region that no layer separates from it."""
-    steps = [0.0]
-    for node in region_of(value, anchors):
-        if is_layer(node.op_type):
-            break
-        if node.op_type == "QuantizeLinear" and not isinstance(grid := read_grid(node), str):
-            steps.append(grid.step)
-    return max(steps)
-
-
-def _float_slack(value: ir.Value, rounded: frozenset[Grid], anchors: Mapping[ir.Value, Anchor]) -> float:
-    """What bounded rewrites may move a float output by: a step of each new grid, or of a rounded bias."""
-    steps = [float(grid.scale.max()) for grid in rounded]
-    return sum(steps) + max(map(_bias_unit, region_of(value, anchors)), default=0.0)
-
-
-def _bias_unit(node: ir.Node) -> float:
-    """One count of a layer's accumulator, if it has a bias that may be rounded to those."""
-    biased = optional_operand(node, 2) is not None or any(op_of(after) == "Add" for after in node.successors())
-    makers = [produced_by(value, *RAW_OPS) for value in node.inputs[:2]] if op_of(node) in LAYER_OPS and biased else []
-    grids = [grid for maker in makers if maker is not None and not isinstance(grid := read_grid(maker), str)]
-    return math.prod(float(np.abs(grid.scale).max()) for grid in grids) if len(grids) == 2 else 0.0
-
-
-def region_of(value: ir.Value, anchors: Mapping[ir.Value, Anchor], limit: int = 64) -> list[ir.Node]:
-    """The nodes that lead to a value from the cuts before it, nearest first."""
-    nodes = [node] if (node := value.producer()) is not None else []
-    for node in nodes:
-        before = (source.producer() for source in needs(node) if source not in anchors)
-        nodes += [other for other in dict.fromkeys(before) if other is not None and other not in nodes]
-        if len(nodes) > limit:
-            break
-    return nodes
-
-
-def _culprit(value: ir.Value, anchors: Mapping[ir.Value, Anchor]) -> ir.Node:
-    """The node to name for a region: its nearest layer, else its nearest op that computes."""
-    nodes = region_of(value, anchors)
-    computing = [node for node in nodes if "uantizeLinear" not in node.op_type and op_of(node) != "Clip"]
-    return next((n for n in computing if is_layer(n.op_type)), (computing or nodes)[0])

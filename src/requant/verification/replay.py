@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -19,7 +20,7 @@ from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.grid import Array, Grid
 from requant.record import RegionCheck
-from requant.runtimes.metrics import largest_error, sqnr_db
+from requant.runtimes.metrics import differences, largest_error, sqnr_db
 from requant.runtimes.ort import load_reference
 from requant.runtimes.segments import plan
 from requant.runtimes.session import Feed, Loader
@@ -31,6 +32,24 @@ Column = list[Array]
 Key = TypeVar("Key", bound=Hashable)
 
 
+_COMMON = 0.2
+"""Errors in fewer values than this may all be the ties of one common value."""
+_CHANCE = 2.0
+"""Over the root of their number, how far the mean of a few errors may stray."""
+
+
+class Measure(Enum):
+    """What a tensor is judged as."""
+
+    STEPS = auto()
+    """The arrays count steps of a grid."""
+    FLOATS = auto()
+    LABELS = auto()
+    """Indices, counts and masks: equal but for a few."""
+    DECIDED = auto()
+    """Floats after an op that jumps: close but for a few."""
+
+
 @dataclass(frozen=True)
 class Anchor:
     """Ties a tensor of the result to one of the reference. With a grid, it holds that tensor's codes."""
@@ -40,6 +59,8 @@ class Anchor:
     approximate: bool = False
     real: np.dtype[Any] | None = None
     """The tensor's type, if it holds real values: they are then compared on the grid, and not as its codes."""
+    rounded: bool = False
+    """Whether the reference's tensor is this very rounding, and not what is rounded."""
 
     def expected(self, array: Array) -> Array:
         return array if self.grid is None else self.grid.quantize(array)
@@ -104,18 +125,54 @@ def replay_onnx(
 
 
 def judge(
-    place: tuple[str, str, str], wants: Column, gots: Column, tolerance: Tolerance, *, in_steps: bool
+    place: tuple[str, str, str], wants: Column, gots: Column, tolerance: Tolerance, measure: Measure
 ) -> RegionCheck:
-    """`place` is the tensor, its node and that node's op. `in_steps` says that the arrays count steps of a grid."""
+    """`place` is the tensor, its node and that node's op."""
     if any(want.shape != got.shape for want, got in zip(wants, gots, strict=True)):
         return RegionCheck(*place, False, -math.inf)
     decibels = sqnr_db(wants, gots)
-    if not in_steps and wants[0].dtype.kind not in "iu":
-        passed = decibels >= (
-            tolerance.half_db if np.float16 in (wants[0].dtype, gots[0].dtype) else tolerance.float_db
-        )
-        passed = passed or (wants[0].dtype.kind == "f" and largest_error(wants, gots) <= tolerance.slack < math.inf)
-        return RegionCheck(*place, passed, decibels)
-    peak = max(np.abs(want).max(initial=0) for want in wants) if in_steps and tolerance.share else 0
-    steps, limit = round(largest_error(wants, gots), 2), max(tolerance.steps, float(np.floor(tolerance.share * peak)))
-    return RegionCheck(*place, steps <= limit, decibels, steps, limit)
+    if measure is Measure.STEPS:
+        return _in_steps(place, wants, gots, tolerance, decibels)
+    if decibels == math.inf or wants[0].dtype.kind in "OU":
+        return RegionCheck(*place, decibels == math.inf, decibels)
+    floor = tolerance.half_db if np.float16 in (wants[0].dtype, gots[0].dtype) else tolerance.float_db
+    if measure is not Measure.LABELS and (
+        decibels >= floor or largest_error(wants, gots) <= tolerance.slack < math.inf
+    ):
+        return RegionCheck(*place, True, decibels)
+    if measure is Measure.FLOATS:
+        return RegionCheck(*place, False, decibels)
+    errors = np.concatenate([differences(want, got).ravel() for want, got in zip(wants, gots, strict=True)])
+    near = 0.0 if measure is Measure.LABELS else max(map(_peak, wants)) * 10 ** (-floor / 20)
+    wrong = np.count_nonzero(errors > near)
+    # Even one of a few may be a tie.
+    passed = wrong <= max(tolerance.turned * errors.size, errors.size > 2)
+    return RegionCheck(
+        *place, bool(passed), decibels, detail=f"{wrong} of the {errors.size} values of `{place[0]}` differ"
+    )
+
+
+def _peak(array: Array) -> float:
+    return float(np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0))
+
+
+def _in_steps(
+    place: tuple[str, str, str], wants: Column, gots: Column, tolerance: Tolerance, decibels: float
+) -> RegionCheck:
+    wide = tolerance.share * max(map(_peak, wants)) if tolerance.share and decibels < math.inf else 0.0
+    steps, limit = (
+        round(largest_error(wants, gots), 2) if decibels < math.inf else 0.0,
+        max(tolerance.steps, math.floor(wide)),
+    )
+    if not 0 < steps <= limit:
+        return RegionCheck(*place, steps <= limit, decibels, steps, float(limit))
+    # Values at the ends of their range hide an error, and so count only where they show one.
+    errors = [differences(want, got) for want, got in zip(wants, gots, strict=True)]
+    low, high = min(want.min() for want in wants if want.size), max(want.max() for want in wants if want.size)
+    free = sum(np.count_nonzero((e > 0) | ((w > low) & (w < high))) for e, w in zip(errors, wants, strict=True))
+    mean = sum(float(error.sum()) for error in errors) / free
+    sparse = sum(map(np.count_nonzero, errors)) < _COMMON * sum(error.size for error in errors)
+    if sparse or mean <= max(tolerance.mean, wide) + _CHANCE / math.sqrt(free):
+        return RegionCheck(*place, True, decibels, steps, float(limit))
+    detail = f"`{place[0]}` is off by {mean:.2f} steps on average, where rounding explains {tolerance.mean:g}"
+    return RegionCheck(*place, False, decibels, steps, float(limit), detail)

@@ -19,6 +19,10 @@ class Tolerance:
     float_db: float = 50.0
     """A region that ends in floats may differ by reordered sums and a rounded bias, and by nothing else."""
     half_db: float = 40.0
+    mean: float = 0.5
+    """In steps, of the errors with their signs left off. A right kernel flips few codes, or ties alone."""
+    turned: float = 0.01
+    """The share of decisions that may fall the other way."""
     slack: float = 0.0
     """An error in floats that passes at any ratio of signal to noise."""
 
@@ -37,7 +41,11 @@ class Runtime:
     """What it did with a whole model that the outputs would not show."""
     timed: bool = False
     """The speed of a reference or an emulator says nothing."""
+    takes_empty: bool = False
+    """Whether it is known to run on tensors with no elements."""
+    threaded: bool = False
+    """Whether its kernels take another path on one thread."""
     load_file: Callable[[Path, int], Session] | None = None
 
 
-REFERENCE = Runtime("onnxruntime-reference", load_reference)
+REFERENCE = Runtime("onnxruntime-reference", load_reference, takes_empty=True)

@@ -101,7 +101,7 @@ def warned(model):
 
 
 def test_overflow_is_foreseen_from_grids_powers_weights_and_masks():
-    assert warned(network("y = Neg(h)")) == ["Add_b"]
+    assert warned(network("y = Neg(h)")) == ["Add_b", "MatMul_m"]
     assert warned(network(RMS_NORM, scale=1.0, reach=600)) == ["Pow_s"]
     text = "(float[4,8] x) => (float[4,8] y) {{ a = Pair(x, g)  y = {}(a, k) }}"
     assert warned(graph(text.format("MatMul"), g=wide(5), k=floats(8, 8, spread=1e4))) == ["MatMul_y"]

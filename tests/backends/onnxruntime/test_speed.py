@@ -155,7 +155,7 @@ TUNABLE = network([2, 16, 5, 5], "p = HardSwish(a)   y = Pair(p, gy)")
 
 @pytest.mark.parametrize(("ratio", "taken"), [(0.5, True), (1.0, False)])
 def test_tuning_keeps_an_alternative_only_if_it_is_faster(monkeypatch, ratio, taken):
-    monkeypatch.setattr(tuning, "time_interleaved", lambda sessions, feed, seconds: [[ratio], [1.0]])
+    monkeypatch.setattr(tuning, "time_interleaved", lambda sessions, feeds, seconds: [[ratio], [1.0]])
     result, report = optimized(TUNABLE, tune=True)
     assert rewrites(report)["integer-gate"] == taken
     assert "timed 1 alternatives" in next(finding.message for finding in report.findings if finding.code == "tuned")
@@ -167,7 +167,7 @@ def test_tuning_drops_an_alternative_that_does_not_verify(monkeypatch):
 
     right = linear_maps.line_operands
     monkeypatch.setattr(linear_maps, "line_operands", lambda edit, x, slope, offset, y: right(edit, x, slope, 0.0, y))
-    monkeypatch.setattr(tuning, "time_interleaved", lambda sessions, feed, seconds: [[0.5], [1.0]])
+    monkeypatch.setattr(tuning, "time_interleaved", lambda sessions, feeds, seconds: [[0.5], [1.0]])
     assert "integer-gate" not in rewrites(optimized(TUNABLE, tune=True)[1])
 
 

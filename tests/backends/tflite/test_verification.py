@@ -128,7 +128,7 @@ def test_without_any_runtime_the_report_says_so(monkeypatch):
     monkeypatch.setattr(onert, "is_installed", lambda: False)
     monkeypatch.setattr(litert, "is_installed", lambda: False)
     record = convert(network(), "circle")[0].report.verification
-    assert (record.runtime, record.outputs_db) == ("read-back", {})
+    assert record.runtime == "read-back"
     assert "onert is not installed" in record.notes[0]
     assert "not run" in record.notes[1]
 

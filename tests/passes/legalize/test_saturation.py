@@ -46,8 +46,15 @@ def test_int8_weights_are_kept_only_where_proved_safe(model, expected):
     assert largest_error(model, result, optimized=True, spread=3) <= 0.5
 
 
+def test_samples_do_not_vouch_for_a_small_layer():
+    result, _ = optimized(product(LARGE), target="ort-x86", samples={"x": np.full((2, 8, 16), -1, np.float32)})
+    assert weight_type(result) == onnx.TensorProto.UINT8
+    assert largest_error(product(LARGE), result, optimized=True, spread=3) <= 0.5
+
+
 @pytest.mark.parametrize(("level", "saturates"), [(-1.0, False), (3.0, True)])
-def test_samples_decide_where_nothing_is_proved(level, saturates):
+def test_samples_decide_where_nothing_is_proved(level, saturates, monkeypatch):
+    monkeypatch.setattr("requant.passes.legalize.saturation._FEW_WEIGHTS", 0)
     samples = {"x": np.full((2, 8, 16), level, np.float32)}
     result, report = optimized(product(LARGE), target="ort-x86", samples=samples)
     assert rewrites(report)["avoid-saturation"] == saturates

@@ -141,9 +141,10 @@ def test_a_grid_that_would_ruin_the_outputs_is_left_out():
     assert decibels(model, result) > 30
 
 
-def test_a_target_that_needs_every_grid_gets_them_with_a_warning():
-    _, _, report = calibrated(outliers(), {"x": floats(16, 4, 16)})
-    assert not report.holes and "grid-too-coarse" in finding_codes(report)
+def test_a_target_that_wants_every_grid_does_without_one_that_ruins_the_outputs():
+    result, _, report = calibrated(model := outliers(), {"x": floats(16, 4, 16)})
+    assert "`big`" in next(finding for finding in report.findings if finding.code == "backed-off").notes[1]
+    assert decibels(model, result) > 30
 
 
 def test_a_classifier_is_judged_by_its_scores():

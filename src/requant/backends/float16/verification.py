@@ -14,6 +14,7 @@ import onnx_ir as ir
 from requant.backends.float16.analysis.extents import Extent
 from requant.backends.float16.analysis.ops import STRIPPED, is_float32
 from requant.backends.float16.arithmetic import rounding_every_op
+from requant.backends.float16.driving import driven_to_stated_ranges
 from requant.graph.constants import array_of, is_constant
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.lower import lowered_copy
@@ -28,8 +29,10 @@ from requant.runtimes.ort import load_reference
 from requant.runtimes.segments import can_cross
 from requant.runtimes.session import Feed, run_all
 from requant.runtimes.stepper import Stepper
-from requant.verification.baseline import Baseline, add_checks, add_outputs, fail
-from requant.verification.replay import Anchor, Column, judge, replay_onnx
+from requant.verification.baseline import Baseline, add_checks
+from requant.verification.gate import fail
+from requant.verification.reference import Cases
+from requant.verification.replay import Anchor, Column, Measure, judge, replay_onnx
 from requant.verification.runtime import Tolerance
 
 _TOLERANCE = Tolerance(steps=1.5, float_db=40.0)
@@ -70,9 +73,12 @@ def check_float16(
     conversion: Conversion,
     result: ir.Model,
     record: Verification,
-    feeds: list[Feed],
-    wants: list[Column],
+    cases: Cases,
 ) -> None:
+    cases = cases.without_empty()
+    if not baseline.reference.sampled:
+        cases = replace(cases, all=[*cases.all, *driven_to_stated_ranges(baseline.original, cases.feeds[0])])
+    feeds, record.variation_count = cases.feeds, len(cases.all) - cases.typical
     stripped, device = lowered_copy(conversion.stripped), rounding_every_op(result)
     grids = _grids(conversion.stripped)
     load_reference(result)  # only loading shows whether the types of operands agree
@@ -82,8 +88,9 @@ def check_float16(
     checks = _check_nodes(device, stripped, conversion.counterparts, grids, harmless, feeds)
     _judge(record, result, conversion, checks, [name for name in overflows if name not in harmless])
     _check_stripping(record, baseline.original, stripped, grids, feeds)
-    add_outputs(record, baseline.original, wants, outputs)
-    _add_drift(record, result, run_all(load_reference(stripped), feeds), outputs)
+    typical = [column[: cases.typical] for column in outputs]
+    _add_drift(record, result, run_all(load_reference(stripped), feeds[: cases.typical]), typical)
+    baseline.add_outputs(record, cases, outputs)
 
 
 def _grids(stripped: ir.Model) -> dict[str, Grid]:
@@ -183,7 +190,7 @@ def _in_steps(tensor: _Replayed, grid: Grid | None) -> RegionCheck:
             [a / np.abs(grid.spread(grid.scale.astype(np.float64), a.shape)) for a in side] for side in sides
         )
         sides = wants, gots
-    return judge(tensor.place, *sides, _TOLERANCE, in_steps=True)
+    return judge(tensor.place, *sides, _TOLERANCE, Measure.STEPS)
 
 
 def _in_decibels(tensor: _Replayed, extent: Extent) -> RegionCheck:
@@ -193,7 +200,7 @@ def _in_decibels(tensor: _Replayed, extent: Extent) -> RegionCheck:
         slack = max([slack, *(float(np.abs(array).max(initial=0)) * 2.0**-10 for array in tensor.operands)])
     count = sum(array.size for array in tensor.gots)
     floor = _FEW_ELEMENTS_DB if count <= _FEW_ELEMENTS else _TOLERANCE.float_db
-    check = judge(tensor.place, tensor.wants, tensor.gots, Tolerance(float_db=floor, slack=slack), in_steps=False)
+    check = judge(tensor.place, tensor.wants, tensor.gots, Tolerance(float_db=floor, slack=slack), Measure.FLOATS)
     # A factor may send a good part of the tensor to zero. A few huge elements would hide that in decibels.
     pairs = zip(tensor.wants, tensor.gots, strict=True) if check.passed else ()
     lost = sum(np.count_nonzero((got == 0) & (np.abs(want) >= _ORDINARY)) for want, got in pairs)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
 from requant.backends.kernel_graph import KernelGraph
 from requant.backends.onnxruntime.causes import CpuGraph
+from requant.backends.onnxruntime.empty_sums import pad_empty_sums
 from requant.backends.onnxruntime.float_ops import shape_float_ops
 from requant.backends.onnxruntime.floats import prepare_float_ops
 from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
@@ -53,7 +54,15 @@ def _fuses_pair(codes: ir.Value) -> bool:
     return codes.dtype == ir.DataType.INT8 and len(after) == 1 and len(readers(after[0].outputs[0])) < 2
 
 
-RUNTIME = Runtime("onnxruntime", ort.load_optimized, fuses_pair=_fuses_pair, timed=True, load_file=ort.load_file)
+RUNTIME = Runtime(
+    "onnxruntime",
+    ort.load_optimized,
+    fuses_pair=_fuses_pair,
+    timed=True,
+    takes_empty=True,
+    threaded=True,
+    load_file=ort.load_file,
+)
 
 
 class OnnxRuntime(Backend):
@@ -69,7 +78,7 @@ class OnnxRuntime(Backend):
             dequantize_misfit_biases,
             Pass(widen_narrow_convs, when=lambda job: job.target.complete == "layers"),
         ),
-        Hook.DECIDED: claim_byte_products,
+        Hook.DECIDED: (pad_empty_sums, claim_byte_products),
     }
     substitutes: ClassVar[Mapping[Run, Step]] = {
         encode_weights: encode_kernel_weights,

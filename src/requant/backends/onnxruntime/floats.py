@@ -9,7 +9,7 @@ from requant.backends.qoperator.pointwise import reads_coded_constants
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
-from requant.graph.nodes import LIFTED, attribute, dims, name_of, nodes_of, op_of, operand, produced_by, readers
+from requant.graph.nodes import LIFTED, attribute, dims, name_of, nodes_of, op_of, operand, produced_by, rank, readers
 from requant.ops import before_moves, rule_of
 from requant.ops.layers import LAYER_OPS, layers_of
 from requant.ops.qoperators import QLINEAR_FORMS
@@ -30,6 +30,10 @@ def prepare_float_ops(job: Job) -> None:
         source = None if job.layers.is_integer(node) else _source(operand(node))
         if source is not None and _would_fuse(job, node, source):
             fence(editor.exact("keep-in-float", node), node)
+    for node in nodes_of(job.model, "Resize"):  # it would move channels last here, where its cubic kernel has none
+        if attribute(node, "mode") == "cubic" and _source(x := operand(node)) is not None and (count := rank(x)):
+            edit = editor.exact("keep-in-float", node)
+            edit.set_input(node, 0, edit.at(node).Reshape(x, [0] * count, like=x))  # no Transpose crosses this
     # The runtime fuses these between per-axis grids too, into kernels that then refuse them.
     for node in nodes_of(job.model, *QLINEAR_FORMS):
         before = [node_grid(source) for source in map(_source, node.inputs) if source and source.domain == LIFTED]

@@ -36,6 +36,6 @@ def stretched(at: Builder, value: ir.Value, like: ir.Value, factors: Sequence[in
     batch, *spatial, _ = sizes_of(like)
     spatial = [size and size * factor for size, factor in zip(spatial, factors, strict=True)]
     shape: Input = [0, *(size or -1 for size in spatial), channels]
-    if spatial.count(None) > 1:
+    if None in spatial and [batch, *spatial].count(None) > 1:  # an empty batch leaves -1 undecided
         shape = at.Add(at.Mul(at.Shape(like), [1, *factors, 0]), [0] * (len(factors) + 1) + [channels])
     return at.Reshape(value, shape, shape=[batch, *spatial, channels])

@@ -7,6 +7,7 @@ from requant.backends.qoperator.codes import (
     Coded,
     between_codes,
     coded,
+    may_end_empty,
     put_kernel,
     qoperator,
     ties_agree,
@@ -25,6 +26,8 @@ _LARGEST_CODE = 1e6
 
 def map_codes_linearly(job: Job) -> None:
     for node in nodes_of(job.model, "Concat", "LeakyRelu", "Add", "Sub", "Mul", "Div", "Neg"):
+        if any(value is not None and may_end_empty(value) for value in node.inputs):
+            continue
         if node.op_type == "Concat":
             _join(job, node)
         elif node.op_type == "LeakyRelu":
@@ -127,7 +130,7 @@ def gate_on_integers(job: Job) -> None:
 
 def _multiply(job: Job, gate: ir.Node, product: ir.Node, gated: ir.Value, slope: float, offset: float) -> None:
     source, other, quantize = coded(operand(gate)), coded(gated), between_codes(product, operand(gate), gated)
-    if source is None or other is None or quantize is None or source.grid.step > 100:
+    if source is None or other is None or quantize is None or source.grid.step > 100 or may_end_empty(gated):
         return
     result = node_grid(quantize)
     levels = grid_for_range(Interval(0.0, 1.0), result.storage)

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
-
 from requant.backends.kernel_graph import Kernel
 from requant.backends.onnxruntime.optimized_graph import OptimizedGraph
 from requant.runtimes import ort
+from requant.runtimes.child import call
 from requant.runtimes.samples import Samples
-from requant.verification.baseline import run_on_some_inputs
+from requant.verification.variations import usual_feed
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 15
 _MOST_EVENTS = 60_000
@@ -40,19 +39,17 @@ def profile(kernels: OptimizedGraph, samples: Samples | None) -> None:
 
 def _record(kernels: OptimizedGraph, samples: Samples | None) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        options = onnxruntime.SessionOptions()
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        session = ort.open_session(kernels.marked, options, threads=1)
+        fields = {"enable_profiling": True, "profile_file_prefix": str(Path(folder, "profile"))}
+        run = ort.open_session(kernels.marked, ort.Settings(threads=1, fields=fields))
         try:
-            run = ort.as_session(session)
-            (feed,), _ = run_on_some_inputs(run, kernels.marked, samples, most=1)
+            feed = usual_feed(run, kernels.marked, samples)
             deadline = time.perf_counter() + _SECONDS
             for turn in range(_MOST_RUNS):
                 if turn >= _FEWEST_RUNS and (time.perf_counter() > deadline or turn * len(kernels.all) > _MOST_EVENTS):
                     break
                 run(feed)
         finally:
-            path = Path(session.end_profiling())
+            path = Path(call(ort.NAME, ort.Loaded.end_profiling, run))
         events: list[dict[str, Any]] = json.loads(path.read_text(errors="replace"), strict=False)
     return events
 

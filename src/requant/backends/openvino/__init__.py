@@ -7,5 +7,5 @@ from requant.runtimes import openvino
 from requant.verification.runtime import Runtime
 
 # It takes a Q and a DQ for one op.
-RUNTIME = Runtime("openvino", openvino.load, needs_whole_pairs=True, timed=True)
+RUNTIME = Runtime("openvino", openvino.load, needs_whole_pairs=True, timed=True, threaded=True)
 KEYED: Step = (separate_products, protect_emulated_pairs)

@@ -6,12 +6,20 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.backends.qoperator.averages import write_pool, write_reduction
-from requant.backends.qoperator.codes import Coded, coded, has_kernels, quantizer_of, source_of, write_kernel
+from requant.backends.qoperator.codes import (
+    Coded,
+    coded,
+    has_kernels,
+    may_end_empty,
+    quantizer_of,
+    source_of,
+    write_kernel,
+)
 from requant.backends.qoperator.fixed_point import FixedPoint, code_span, has_arithmetic, widened
 from requant.graph.constants import is_constant, values_of
 from requant.graph.editor import Editor
 from requant.graph.lifted import node_grid
-from requant.graph.nodes import attribute, nodes_of, op_of, operand, rank
+from requant.graph.nodes import attribute, count_along, nodes_of, op_of, operand, rank
 from requant.grid import Array
 from requant.ops import affine_of
 
@@ -45,6 +53,13 @@ def _write_contrib(editor: Editor, node: ir.Node, quantize: ir.Node) -> bool:
     if op not in ("Add", "Mul", "AveragePool", "GlobalAveragePool") or len(sources) < len(node.inputs):
         return False
     if any(source.grid.storage != grid.storage for source in sources):
+        return False
+    operands = [source.codes for source in sources]
+    if (
+        op in ("Add", "Mul")
+        and any(map(may_end_empty, operands))
+        and any(count_along(v, slice(None)) == 1 for v in operands)
+    ):
         return False
     attributes: dict[str, Any] = {**node.attributes, "dilations": None}
     if set(attribute(node, "dilations", ())) - {1} or (

@@ -11,9 +11,11 @@ from requant.graph.builder import Builder, Input
 from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
 from requant.graph.lower import clamp_codes, parameters
-from requant.graph.nodes import name_of, operand, produced_by, producer_of, rank, sole_reader
+from requant.graph.nodes import dims, name_of, op_of, operand, produced_by, producer_of, rank, sole_reader
 from requant.grid import Array, Grid
 from requant.ops.qoperators import SIGNATURES
+
+_SEARCH_DEPTH = 16
 
 
 class Coded(NamedTuple):
@@ -120,3 +122,19 @@ def fence(edit: Edit, node: ir.Node, index: int = 0) -> None:
     source = operand(node, index)
     op = "Flatten" if rank(source) == 2 else "Sum"
     edit.set_input(node, index, edit.at(node)[op](source, like=source))
+
+
+def may_end_empty(value: ir.Value) -> bool:
+    """Whether its last axis may have no elements, as an empty cache has. Given that and a scalar, ONNX Runtime's
+    QLinearAdd and QLinearMul crash. An image that a window has passed over is never empty."""
+    sizes, source = dims(value), value
+    if sizes is not None and (not sizes or sizes[-1]):
+        return False
+    for _ in range(_SEARCH_DEPTH):
+        node = source.producer()
+        if node is None or not node.inputs or op_of(node) in ("Slice", "Split", "Gather", "Reshape", "Transpose"):
+            break
+        if "Conv" in node.op_type or "Pool" in node.op_type:
+            return False
+        source = operand(node)
+    return True

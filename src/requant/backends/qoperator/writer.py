@@ -22,16 +22,16 @@ from requant.graph.constants import is_constant
 from requant.graph.edit import Edit
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
-from requant.graph.lifted import DEQUANTIZE, QUANTIZE
+from requant.graph.lifted import DEQUANTIZE, QUANTIZE, is_kept
 from requant.graph.lower import lower, split_pairs
 from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, op_of
 from requant.grid import Grid
 from requant.ops.layers import LAYER_OPS
 from requant.passes.job import Job
 from requant.record import Finding, Verification
-from requant.runtimes.session import Feed
-from requant.verification.baseline import Baseline, check_onnx, fail
-from requant.verification.replay import Column
+from requant.verification.baseline import Baseline, check_onnx
+from requant.verification.gate import fail
+from requant.verification.reference import Cases
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 
@@ -45,8 +45,8 @@ class _CodedArtifact(OnnxArtifact):
     outputs: dict[str, Grid]
 
     def verify(self, baseline: Baseline) -> Verification:
-        def check(record: Verification, feeds: list[Feed], wants: list[Column]) -> None:
-            check_onnx(baseline, self.twin, record, feeds, wants)
+        def check(record: Verification, cases: Cases) -> None:
+            feeds = check_onnx(baseline, self.twin, record, cases).feeds
             ours, twin = map(baseline.runtime.load, (self.model, self.twin))
             for feed in feeds:
                 codes = ours({**feed, **{name: grid.quantize(feed[name]) for name, grid in self.inputs.items()}})
@@ -105,7 +105,11 @@ def _finished(edit: Edit, editor: Editor, interface: Interface) -> ir.Model:
 def _list_float_ops(editor: Editor, scaling: dict[ir.Node, bool]) -> None:
     """Layers have findings of their own."""
     for node in nodes_of(editor.model):
-        if op_of(node) in (QUANTIZE, DEQUANTIZE, "Identity", *SIZE_OPS, *RAW_OPS, *LAYER_OPS) or bodies(node):
+        if (
+            op_of(node) in (QUANTIZE, DEQUANTIZE, "Identity", *SIZE_OPS, *RAW_OPS, *LAYER_OPS)
+            or bodies(node)
+            or is_kept(node)
+        ):
             continue
         inputs = [value for value in node.inputs if value is not None and is_float(value) and not is_constant(value)]
         outputs = [value for value in node.outputs if is_float(value)]

@@ -2,24 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from requant.analysis.support import Cause
 from requant.backends.tflite.dialect import Dialect
 from requant.backends.tflite.kernels import LAYERS, PLUMBING
 from requant.backends.tflite.model import Model
+from requant.backends.tflite.ports import Port
 from requant.backends.tflite.regions import Run, check_operators
 from requant.backends.tflite.serialize import read, serialize
 from requant.backends.tflite.translate import Translated, translate
 from requant.backends.tflite.verifier import violations
 from requant.errors import RunError
 from requant.graph.interface import Interface
+from requant.graph.lifted import release
 from requant.graph.lower import lowered_copy
 from requant.graph.nodes import name_of, op_of
 from requant.graph.save import write_atomically
+from requant.grid import Array
 from requant.passes.job import Job
 from requant.record import Finding, Verification
-from requant.verification.baseline import Baseline, add_checks, add_outputs, add_regions, fail
+from requant.runtimes.session import run_all
+from requant.runtimes.stepper import reference_session
+from requant.verification.baseline import Baseline, add_checks, add_regions
+from requant.verification.reference import Cases
 from requant.verification.runtime import REFERENCE
 
 _READ_BACK = "read-back"
@@ -43,6 +52,7 @@ class FlatArtifact:
     def __init__(self, job: Job, interface: Interface, dialect: Dialect, runners: Runners) -> None:
         dialect.require()
         self._job, self._dialect, self._runners = job, dialect, runners
+        release(job.model)
         self._translated = translate(job, interface, dialect)
         _report_floats(job, self._translated)
         self.model = serialize(self._translated.model, dialect)
@@ -53,40 +63,36 @@ class FlatArtifact:
     def verify(self, baseline: Baseline) -> Verification:
         """Two steps: the fitted graph against the input, and the file against the fitted graph."""
         translated = self._read_back()
-        record, feeds, wants = baseline.start(_READ_BACK)
-        broken = list(violations(translated.model, self._dialect, self._job.target))
-        if broken:
-            record.notes += broken[1:10]
-            fail(record, f"the file breaks a rule of {self._dialect.name}. {broken[0]}")
-        if broken or record.status == "skipped":
-            return record
-        fitted = lowered_copy(self._job.model)
+        if broken := list(violations(translated.model, self._dialect, self._job.target)):
+            failure = f"the file breaks a rule of {self._dialect.name}. {broken[0]}"
+            return Verification("failed", _READ_BACK, notes=broken[1:10], failure=failure)
+        return baseline.verify(partial(self._check, baseline, translated), _READ_BACK)
+
+    def _check(self, baseline: Baseline, translated: Translated, record: Verification, cases: Cases) -> None:
+        fitted, cases = lowered_copy(self._job.model), cases.without_empty()
+        feeds, record.variation_count = cases.feeds, len(cases.all) - cases.typical
+        add_regions(record, baseline.intended, fitted, feeds, REFERENCE)
         inputs = [[port.stored(feed[port.view.tensor.name]) for port in translated.inputs] for feed in feeds]
-        ports = translated.outputs
-        wants = [[port.view.arrange(want) for want in column] for port, column in zip(ports, wants, strict=True)]
         for runner in self._runners(translated.model, record.notes):
             try:
                 rows = runner.run(translated.model, inputs)
-                checks = check_operators(translated, fitted, feeds, runner.run)
+                add_checks(record, check_operators(translated, fitted, feeds, runner.run))
             except RunError as error:
-                if runner.optional:
-                    record.notes.append(error.message)
-                    continue
-                fail(record, f"the result does not run, though the input does. {error.message}")
-                rows, checks = [], []
+                if not runner.optional:
+                    raise
+                record.notes.append(error.message)
+                continue
             record.runtime = runner.name
             record.notes += [runner.note] if runner.note else []
+            columns = zip(translated.outputs, zip(*rows, strict=True), cases.wants, strict=True)
+            outputs = [
+                [_as_onnx(port, got, want) for got, want in zip(*sides, strict=True)] for port, *sides in columns
+            ]
             break
         else:
             record.notes.append(_NOT_RUN)
-            rows, checks = [], []
-        add_regions(record, baseline.intended, fitted, feeds, REFERENCE)
-        add_checks(record, checks)
-        if rows:
-            add_outputs(
-                record, baseline.original, wants, [[p.real(row[at]) for row in rows] for at, p in enumerate(ports)]
-            )
-        return record
+            outputs = run_all(reference_session(fitted), feeds)
+        baseline.add_outputs(record, cases, outputs)
 
     def _read_back(self) -> Translated:
         """The model that the bytes hold, with what is known of where each of its parts came from."""
@@ -100,6 +106,17 @@ class FlatArtifact:
         )
         cuts = [replace(cut, view=cut.view.holding(twin[cut.view.tensor])) for cut in written.cuts]
         return Translated(model, inputs, outputs, cuts)
+
+
+def _as_onnx(port: Port, stored: Array, like: Array) -> Array:
+    """An output of the file as real values, in the order of axes that `like` has."""
+    places = port.view.arrange(np.arange(like.size).reshape(like.shape))
+    real = port.real(stored)
+    if real.shape != places.shape:
+        return real
+    ordered = np.empty(like.size, real.dtype)
+    ordered[places.ravel()] = real.ravel()
+    return ordered.reshape(like.shape)
 
 
 def _report_floats(job: Job, translated: Translated) -> None:

@@ -1,6 +1,6 @@
 """Cut an integer model at the tensors that hold a pair's result, and compare it with the graph that it came from."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,8 @@ from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.record import RegionCheck
 from requant.runtimes.session import Feed
-from requant.verification.replay import Anchor, Column, Part, judge, replay
+from requant.verification.kinds import after_decisions, measure_of
+from requant.verification.replay import Anchor, Column, Measure, Part, judge, replay
 from requant.verification.runtime import Tolerance
 
 Run = Callable[[Model, Sequence[Sequence[Array]]], list[list[Array]]]
@@ -45,10 +46,11 @@ def check_operators(translated: Translated, reference: ir.Model, feeds: list[Fee
         checked.setdefault(port.view.tensor, _Stored(name_of(value), port.view.tensor.grid, port=port))
     cuts = {port.view.tensor: _Stored(port.view.tensor.name, port=port) for port in translated.inputs} | cuts
     producers = model.producers()
+    decided = after_decisions(reference, {known[anchor.reference] for anchor in checked.values()})
     regions = {x: _region(x, producers, cuts) for x in producers if x in checked}
     parts = [_part(model, {x: regions[x] for x in batch}, cuts, run, len(feeds)) for batch in _batches(regions)]
     return [
-        _judge(checked[x], regions[x], wants, gots)
+        _judge(checked[x], regions[x], wants, gots, known[checked[x].reference], decided)
         for x, wants, gots, _ in replay(reference, feeds, parts, cuts, checked)
     ]
 
@@ -106,12 +108,17 @@ def _table_error(operator: Operator, longest: int) -> float:
     return KERNELS[operator.kind].steps_at_16_bits + 2 * (length if isinstance(length, int) else longest)
 
 
-def _judge(anchor: _Stored, region: list[Operator], wants: Column, gots: Column) -> RegionCheck:
+def _judge(
+    anchor: _Stored, region: list[Operator], wants: Column, gots: Column, value: ir.Value, decided: Container[ir.Value]
+) -> RegionCheck:
     culprit = min(region, key=lambda operator: (operator.kind not in LAYERS, operator.kind in PLUMBING))
     wants, gots = ([anchor.port.real(array) for array in side] for side in (map(anchor.fed, wants), gots))
     grid, tolerance = anchor.grid, Tolerance()
     if grid is not None and wants[0].dtype.kind == "f":
         wants, gots = ([np.rint(array / np.float64(grid.scale.max())) for array in side] for side in (wants, gots))
     if grid is not None and grid.storage.bits == 16:
-        tolerance = Tolerance(_WIDE_STEPS + sum(_table_error(op, max(wants[0].shape, default=1)) for op in region))
-    return judge((anchor.reference, culprit.node, culprit.op), wants, gots, tolerance, in_steps=grid is not None)
+        longest = max((size for want in wants for size in want.shape), default=1)
+        steps = _WIDE_STEPS + sum(_table_error(op, longest) for op in region)
+        tolerance = Tolerance(steps, mean=steps / 2)
+    measure = measure_of(value, wants[0].dtype, decided=value in decided) if grid is None else Measure.STEPS
+    return judge((anchor.reference, culprit.node, culprit.op), wants, gots, tolerance, measure)

@@ -190,12 +190,12 @@ def _match_widths(job: Job, node: ir.Node) -> None:
         if (
             wide is not None
             and wide.stable
-            and (edit := job.editor.cheapest("convert-width", node, f"input to {storage}"))
+            and (edit := job.editor.cheapest("convert-width", node, f"input to {wide}"))
         ):
             round_edge(edit, node, index, wide, target_origin(job, node))
     for value, grid in outputs:
         wide = widened(grid, storage, target) if grid.storage.bits < storage.bits else None
         if wide is not None and wide.stable:
-            detail, error = f"output from {storage}", wide.step / 2
+            detail, error = f"output from {wide}", wide.step / 2
             if edit := job.editor.cheapest("convert-width", node, detail, error=error, slack=grid.step):
                 round_output(edit, value, wide, target_origin(job, node, error))

@@ -7,12 +7,15 @@ import numpy as np
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.ranges import Ranges
 from requant.analysis.saturation import PairSums, largest_code
-from requant.graph.nodes import name_of
+from requant.graph.nodes import count_along, name_of
 from requant.grid import INT8, UINT8
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 from requant.record import Finding
 from requant.runtimes.observe import observe
+
+_FEW_WEIGHTS = 1024
+"""Such a layer is cheap to guard, and has so few pairs that samples may well miss the input that saturates one."""
 
 
 def prevent_saturation(job: Job) -> None:
@@ -23,7 +26,9 @@ def prevent_saturation(job: Job) -> None:
         if layer.weight_axis is None:
             _unsign(job, layer, "not proved safe")
         elif (sums := PairSums(layer, largest_code(layer, ranges))).at_risk:
-            if job.samples is not None and layer.node.graph is job.model.graph and layer.op != "ConvTranspose":
+            if job.samples is not None and count_along(layer.weight, slice(None)) <= _FEW_WEIGHTS:
+                _unsign(job, layer, "not proved safe")
+            elif job.samples is not None and layer.node.graph is job.model.graph and layer.op != "ConvTranspose":
                 at_risk[layer] = sums
             else:
                 _unsign(job, layer, "not proved safe")

@@ -1,7 +1,5 @@
 """Find the measured grids that cost the outputs too much, so that their tensors can stay in float."""
 
-import bisect
-import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -11,12 +9,8 @@ import onnx_ir as ir
 from requant.grid import INT16, Grid
 from requant.passes.job import Job
 from requant.passes.quantize.trial import Trial
-from requant.runtimes.session import Feed
+from requant.search import shortest_prefix
 
-FAITHFUL_DB = 30.0
-"""What new grids must leave of a model that was quantized already."""
-USABLE_DB = 12.0
-"""The same for a model whose quantization was asked for."""
 _SELECTION_MARGIN_DB = 3.0
 """A subset that was picked on the samples does less well on other inputs."""
 _SPARE_MARGIN_DB = 6.0
@@ -41,7 +35,8 @@ def judge(
 ) -> Verdict:
     """`grids` has the likeliest culprits first. `spare` tensors can do without a grid at little cost, and
     `forced` ones cannot do without."""
-    feeds = _spread_of_samples(job)
+    assert job.samples is not None
+    feeds = job.samples.spread(_MOST_SAMPLES)
     trial = Trial(job.model, grids, feeds)
     all_db = kept_db = trial.decibels(grids)
     dropped = [value for value in grids if value in spare] if all_db < needed_db + _SPARE_MARGIN_DB else []
@@ -59,16 +54,8 @@ def judge(
     if kept_db >= needed_db or not optional:
         return Verdict(dropped, all_db, needed_db)
     ranked, fixed = _most_harmful_first(trial, optional), [value for value in kept if value in forced]
-    count = bisect.bisect_left(
-        range(len(ranked)), True, lo=1, key=lambda cut: trial.decibels([*ranked[cut:], *fixed]) >= goal_db
-    )
+    count = shortest_prefix(ranked, lambda out: trial.decibels([*ranked[len(out) :], *fixed]) >= goal_db) or len(ranked)
     return Verdict([*ranked[:count], *dropped], all_db, needed_db)
-
-
-def _spread_of_samples(job: Job) -> list[Feed]:
-    assert job.samples is not None
-    stride = max(1, len(job.samples) // _MOST_SAMPLES)
-    return list(itertools.islice(job.samples, 0, stride * _MOST_SAMPLES, stride))
 
 
 def _far_finer(grid: Grid) -> Grid:

@@ -8,20 +8,22 @@ from requant.analysis.holes import leaders_of, wanted_holes
 from requant.analysis.ranges import Ranges
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.names import values_by_name
-from requant.graph.nodes import attribute, name_of, op_of, rank, readers, sole_reader
+from requant.graph.nodes import attribute, name_of, nodes_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
 from requant.grid import Array, Grid
 from requant.ops.layers import layers_of
 from requant.passes.job import Job, Offer
 from requant.passes.quantize.activation_curve import activation_curve
-from requant.passes.quantize.backoff import FAITHFUL_DB, USABLE_DB, Verdict, judge
+from requant.passes.quantize.backoff import Verdict, judge
 from requant.passes.quantize.fill import usual_storage
 from requant.passes.quantize.grid_choice import GridChoice
 from requant.passes.quantize.histogram import Histogram
 from requant.passes.simplify.leaky import leak_after
 from requant.record import Finding
+from requant.report.units import count
 from requant.runtimes.observe import observe
 from requant.runtimes.subgraph_probes import with_probes
+from requant.verification.gate import FAITHFUL_DB, USABLE_DB
 
 _COUNTED = 1 << 17
 """How many values of a tensor min-max counts in each sample. It needs their spread only roughly."""
@@ -35,8 +37,8 @@ def offer_measured_grids(job: Job) -> None:
     if "calibrate" not in job.editor.options.allow:
         for value in dict.fromkeys(leaders_of([hole for hole in holes if hole not in spare]).values()):
             job.editor.lossy("calibrate", value, allow="calibrate")
-    elif job.samples is None and (count := len(set(holes) - spare)):
-        message = f"there are no samples on which to measure the missing grids ({count})"
+    elif job.samples is None and (missing := len(set(holes) - spare)):
+        message = f"there are no samples on which to measure the missing grids ({missing})"
         job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
     elif job.samples is not None and holes:
         grids, clarity = _choose(job, _measure(job, holes))
@@ -50,10 +52,15 @@ def offer_measured_grids(job: Job) -> None:
             useful = {leaders[value] for value in still_wanted if value in leaders}
             grids = {value: grid for value, grid in grids.items() if leaders[value] in useful}
         job.offers.update({value: Offer(grid, "calibrated") for value, grid in grids.items()})
+        _report_narrowing(job, grids)
+        for value in (value for value in holes if value not in grids):
+            why = "a grid there cost too much accuracy" if value in leaders else "the samples give it no finite range"
+            job.unmeasured.update({name_of(each): why for each in [value, value.producer(), *readers(value)] if each})
 
 
 def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:
-    return wanted_holes(job.model, job.target, ports=job.editor.options.integer_io, refused=refused or ())
+    spared = (value for name, value in values_by_name(job.model).items() if name in job.editor.spared)
+    return wanted_holes(job.model, job.target, ports=job.editor.options.integer_io, refused={*(refused or ()), *spared})
 
 
 def _is_forced(job: Job, value: ir.Value) -> bool:
@@ -99,6 +106,17 @@ def _choose(job: Job, histograms: dict[ir.Value, Histogram]) -> tuple[dict[ir.Va
     return grids, clarity
 
 
+def _report_narrowing(job: Job, grids: dict[ir.Value, Grid]) -> None:
+    stated = [node_grid(pair).storage.bits for pair in nodes_of(job.model, PAIR)]
+    narrower = [
+        value for value, grid in grids.items() if 2 * sum(bits > grid.storage.bits for bits in stated) > len(stated)
+    ]
+    if narrower:
+        message = f"{count(len(narrower), 'measured grid')} will have fewer bits than the model's own"
+        note = f"the integer kernels of {job.target.name} take no more; the first is on `{narrower[0].name}`"
+        job.editor.find(Finding("grid-too-coarse", "warning", message, notes=(note,)))
+
+
 def _report(job: Job, verdict: Verdict, spare: set[ir.Value]) -> None:
     refused = [name_of(value) for value in verdict.refused if value not in spare]
     if refused:
@@ -109,5 +127,6 @@ def _report(job: Job, verdict: Verdict, spare: set[ir.Value]) -> None:
         return
     notes = [f"with every grid, the outputs have {verdict.all_db:.1f} dB of signal to noise on the samples"]
     notes += [f"the most harmful are {', '.join(f'`{name}`' for name in refused[:5])}"] if refused else []
-    remedy = "`--calibration mse` or `percentile` clips outliers, and `--scales FILE` sets ranges unchecked"
+    other = "percentile" if job.editor.options.calibration == "mse" else "mse"
+    remedy = f"`--calibration {other}` clips outliers in another way, and an entry in a scale table sets a range"
     job.editor.find(Finding("grid-too-coarse", "warning", message, notes=tuple(notes), help=remedy))

@@ -14,7 +14,9 @@ from requant.analysis.ranges import Ranges
 from requant.graph.constants import Stored, tensor_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, grid_of, origin_of
+from requant.graph.lower import opset_for
 from requant.graph.nodes import bodies, is_float, name_of, op_of, operand, produced_by, producer_of, readers
+from requant.graph.opset import opset_of
 from requant.grid import Grid
 from requant.ops import Kind, Rule, affine_of, picks_by_element, rule_of
 from requant.ops.control import body_edges
@@ -150,8 +152,10 @@ class _Sweep:
             if (constant := constant_on(after.grid, node, index)) is not None:
                 edit = self.job.editor.exact("grid-backward", node)
                 edit.set_constant(node, index, constant)
-        elif self.job.support.takes_any_grid:
-            self._meet(node, index, wider_demand(node))
+        elif self.job.support.takes_any_grid and (wider := wider_demand(node)) is not None:
+            # In a newer opset, other ops may run on other kernels, and give other bits.
+            too_new = self.job.editor.options.exact and opset_for(wider.grid) > opset_of(self.job.model)
+            self._meet(node, index, None if too_new else wider)
 
     def _meet(self, node: ir.Node, index: int, demand: Demand | None) -> None:
         if demand is None or not self.job.target.takes_activation(demand.grid):

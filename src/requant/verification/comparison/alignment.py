@@ -27,7 +27,7 @@ from requant.verification.regions import can_cut, has_run_time_grid
 from requant.verification.replay import Anchor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NewGrid:
     """A grid of the result that the original lacks, or has in another size."""
 
@@ -70,6 +70,14 @@ class Alignment:
     @property
     def matched_by_name(self) -> bool:
         return self._matching.by_name
+
+    @property
+    def stated_steps(self) -> int:
+        """How many different scales the original's activations have."""
+        return len(self._original.steps)
+
+    def states(self, grid: Grid) -> bool:
+        return self._original.has_step(grid)
 
     def float_anchor(self, value: ir.Value, name: str) -> Anchor | None:
         real = self._real.get(name)
@@ -141,7 +149,7 @@ class Alignment:
             if clues[0].grid is None:
                 self._anchor(value, self.float_anchor(value, clues[0].name))
             elif found := next(filter(None, map(self._on_grid, clues)), None):
-                self._anchor(value, Anchor(name_of(found[0]), found[1]))
+                self._anchor(value, Anchor(name_of(found[0]), found[1], rounded=True))
                 shared[value] = produced_by(found[0], PAIR)
             else:
                 pending[value] = clues[0]

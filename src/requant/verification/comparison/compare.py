@@ -1,58 +1,59 @@
 """Compare two versions of a model layer by layer."""
 
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from requant import progress
 from requant.errors import RunError
+from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of
 from requant.record import RegionCheck, Verification
 from requant.report.units import count
-from requant.runtimes.session import Feed, run_all
-from requant.verification.baseline import add_outputs, describe, fail
+from requant.runtimes.metrics import sqnr_db
+from requant.runtimes.session import Feed
+from requant.verification.baseline import describe, in_runtime_or_reference, new_record
 from requant.verification.comparison.alignment import Alignment
 from requant.verification.comparison.grids import judge_new_grids
 from requant.verification.comparison.version import Version
-from requant.verification.regions import check_regions, region_of
-from requant.verification.replay import Anchor, Column
+from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
+from requant.verification.kinds import after_decisions
+from requant.verification.limits import region_of
+from requant.verification.reference import Reference
+from requant.verification.regions import check_regions
+from requant.verification.replay import Anchor
 from requant.verification.runtime import REFERENCE, Runtime
+from requant.verification.whole import run_whole
+from requant.verification.yardstick import rounds_activations
 
 _LOOSE_FLOOR_DB = 20.0
 """For a region in which only one of the models rounds. A 10% error in a whole layer scores this."""
 _FAR_OFF_DB = 10.0
-_GARBAGE_DB = 3.0
 _MOST_ATTEMPTS = 2
 
 
-def compare(
-    theirs: ir.Model, ours: ir.Model, runtime: Runtime, feeds: list[Feed], wants: list[Column], *, generated: bool
-) -> Verification:
-    """`wants` are the outputs of `theirs`, the original."""
-    record = Verification("passed", runtime.name, "generated" if generated else "samples", len(feeds))
+def compare(reference: Reference, ours: ir.Model, runtime: Runtime) -> Verification:
+    theirs, record = reference.model, new_record(reference, runtime.name)
     try:
         progress.step("running the result")
-        gots = run_all(runtime.load(ours), feeds)
+        cases, runs = run_whole(record, reference, ours, runtime, reference.cases)
         record.notes += runtime.remarks(ours)
     except RunError as error:
         fail(record, f"the result does not run, though the original does. {error.message}")
         return record
-    outputs = Verification("passed")
-    add_outputs(outputs, theirs, wants, gots)
-    record.outputs_db = outputs.outputs_db
+    for value, wants, gots in zip(theirs.graph.outputs, cases.wants, runs[0], strict=True):
+        record.outputs_db[name_of(value)] = sqnr_db(wants[: cases.typical], gots[: cases.typical])
     try:
-        record, alignment = _compare_layers(record, theirs, ours, feeds, runtime)
+        compared = partial(_compare_layers, record, theirs, ours, cases.feeds)
+        record, alignment = in_runtime_or_reference(record, runtime, compared)
     except RunError as error:
         raise RunError(f"the models cannot be compared layer by layer. {error.message}") from error
     if (wrong := record.first_wrong) is not None:
         fail(record, describe(wrong))
-    if outputs.failure:
-        fail(record, outputs.failure)
-    if not (alignment.new_grids or alignment.rounded_layers or alignment.loose):
-        for (name, decibels), want in zip(record.outputs_db.items(), wants, strict=False):
-            if decibels < _GARBAGE_DB and want[0].dtype.kind == "f" and np.any(want[0]):
-                fail(record, f"each layer is right alone, but run whole, the result gives noise for `{name}`")
+    asked_for = alignment.rounded_layers or not rounds_activations(theirs)
+    for outputs in runs:
+        add_outputs(record, reference, cases, outputs, USABLE_DB if asked_for else FAITHFUL_DB)
     return record
 
 
@@ -92,11 +93,13 @@ def _add_checks(
 ) -> None:
     checks = _check(alignment, result, alignment.anchors, feeds, runtime)
     loose = [check for check in checks if not check.passed and check.tensor in alignment.loose]
-    excused = {check for check in loose if check.sqnr_db >= _LOOSE_FLOOR_DB}
+    known = values_by_name(alignment.reference)
+    decided = after_decisions(alignment.reference)  # where rounding turns decisions, the end-to-end gate judges
+    excused = {check for check in loose if check.sqnr_db >= _LOOSE_FLOOR_DB or known.get(check.tensor) in decided}
     detail = "the models round differently in this region"
     checks = [replace(check, passed=True, detail=detail) if check in excused else check for check in checks]
     position = {name_of(node): at for at, node in enumerate(result.graph)}
-    checks = [*alignment.wrong_weights, *checks, *judge_new_grids(record, alignment, feeds)]
+    checks = [*alignment.wrong_weights, *checks, *judge_new_grids(record, alignment, feeds[: record.sample_count])]
     record.regions = sorted(checks, key=lambda check: position.get(check.node, 0))
     if not alignment.matched_by_name:
         record.notes.append("the models share few names, so layers were paired by their place in the graph")

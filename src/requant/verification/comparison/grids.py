@@ -1,10 +1,13 @@
 """Judge the grids that a result adds or changes. The reference adopts them, so no region can show a bad one."""
 
+import math
+
 import numpy as np
 
+from requant.frontend.codes import same_step
 from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of
-from requant.grid import Array
+from requant.grid import Array, Grid
 from requant.record import RegionCheck, Verification
 from requant.report.units import count
 from requant.runtimes.metrics import sqnr_db
@@ -12,6 +15,7 @@ from requant.runtimes.ort import load_reference
 from requant.runtimes.segments import can_cross
 from requant.runtimes.session import Feed
 from requant.runtimes.stepper import Stepper
+from requant.targets.target import middle_code
 from requant.verification.comparison.alignment import Alignment, NewGrid
 
 _CHANGED_FLOOR_DB, _CHANGED_STEPS = 20.0, 2
@@ -28,7 +32,8 @@ def judge_new_grids(record: Verification, alignment: Alignment, feeds: list[Feed
     tensors = Stepper(alignment.reference, load_reference, feeds, [new.tensor for new in grids])
     # Generated inputs leave the ranges that were calibrated, and an added grid is to blame only if the outputs suffer.
     strict = record.inputs == "samples" and min(record.outputs_db.values()) < _ADDED_FLOOR_DB
-    checks = [_judge(new, tensors.take(new.tensor), strict) for new in grids]
+    strays = _strays(alignment)
+    checks = [_judge(new, tensors.take(new.tensor), strict, stray=new in strays) for new in grids]
     worst = min(checks, key=lambda check: check.sqnr_db)
     changed = sum(new.old is not None for new in grids)
     added = count(len(grids) - changed, "grid")
@@ -39,7 +44,27 @@ def judge_new_grids(record: Verification, alignment: Alignment, feeds: list[Feed
     return [check for check in checks if not check.passed]
 
 
-def _judge(new: NewGrid, arrays: list[Array], strict: bool) -> RegionCheck:
+def _strays(alignment: Alignment) -> list[NewGrid]:
+    """The stated grids that were changed for no reason that a tool has. A tool that measured again changes most."""
+    changed = [new for new in alignment.new_grids if new.old is not None]
+    olds = {new.old for new in changed}
+    if len(olds) > 1 and 2 * len(olds) > alignment.stated_steps:
+        return []
+
+    def has_reason(new: NewGrid, old: Grid) -> bool:
+        grid, (low, high) = new.grid, old.bounds
+        if not (grid.per_tensor and old.per_tensor) or grid.storage.bits != old.storage.bits:
+            return True
+        centred = grid.zero_point == middle_code(grid.storage) and old.zero_point != middle_code(old.storage)
+        shared = alignment.states(grid) or any(same_step(grid, other.grid) and other.old != old for other in changed)
+        fixed = math.frexp(grid.step)[0] == 0.5 != math.frexp(old.step)[0]
+        covers = grid.full.bounds[0] <= low + grid.step and grid.full.bounds[1] >= high - grid.step
+        return fixed or shared or bool(centred and covers)
+
+    return [new for new in changed if new.old is not None and not has_reason(new, new.old)]
+
+
+def _judge(new: NewGrid, arrays: list[Array], strict: bool, *, stray: bool) -> RegionCheck:
     gots = [new.grid.round(array) for array in arrays]
     if new.old is None:
         # A grid that starts at zero may stand for a Relu.
@@ -50,6 +75,6 @@ def _judge(new: NewGrid, arrays: list[Array], strict: bool) -> RegionCheck:
         wants = [new.old.round(array) for array in arrays]
         decibels, limit = sqnr_db(wants, gots), _CHANGED_STEPS * float(new.old.scale.max())
         close = all(np.abs(want - got).max(initial=0) <= limit for want, got in zip(wants, gots, strict=True))
-        passed, was = close or decibels >= _CHANGED_FLOOR_DB, f"the original's is {new.old}"
+        passed, was = (close or decibels >= _CHANGED_FLOOR_DB) and not stray, f"the original's is {new.old}"
     detail = f"its grid ({new.grid}) leaves {decibels:.1f} dB of `{new.tensor}`; {was}"
     return RegionCheck(new.tensor, name_of(new.node), new.node.op_type, passed, decibels, detail=detail)

@@ -16,6 +16,7 @@ from requant.grid import Array, Grid
 from requant.ops import before_moves
 from requant.ops.scaling import SCALE_OPS
 from requant.verification.comparison.version import Version, dequantized
+from requant.verification.regions import is_decided_on
 
 _SUFFIX = re.compile(r"(_quantized|_codes|_kernel|_QuantizeLinear_Output)+$")
 _READ_FLOATS = ("DynamicQuantize", "MatMulNBits", "FusedConv", "FusedGemm", "FusedMatMul")
@@ -46,6 +47,7 @@ def match(original: Version, result: Version) -> Matching:
     heavy = [*result.layers, *(node for node in result.model.graph if node.op_type.startswith(_READ_FLOATS))]
     # A cut after a DQ would part a layer from what a runtime fuses it with.
     floats = [v for v in map(operand, heavy) if is_float(v) and not produced_by(before_moves(v, depth=-1), *RAW_OPS)]
+    floats += [value for value in result.activations.values() if is_decided_on(value)]
     clues = {value: _named(value, grids) for value, grids in result.codes.items()}
     clues |= {value: [Clue(name_of(value))] for value in floats}
     clues = {value: found for value, found in clues.items() if value.producer() is not None}

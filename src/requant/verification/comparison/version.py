@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from requant.frontend.codes import DQ, expose_constants, grids_of
 from requant.frontend.opening import lift_model
-from requant.graph.nodes import name_of, op_of
+from requant.graph.nodes import fixed_values, name_of, op_of
 from requant.grid import Grid
 from requant.ops.layers import LAYER_OPS, layers_of
 from requant.ops.qoperators import WEIGHT_AT
@@ -22,18 +22,18 @@ class Version:
         expose_constants(model)
         self.layers = [node for node in model.graph if op_of(node) in LAYER_OPS or node.op_type in WEIGHT_AT]
         self.views = {layer.name: layer for layer in layers_of(self.lifted)}
-        fixed = _fixed_values(model)
+        fixed = fixed_values(model)
         values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
         self.activations = {name_of(value): value for value in values if value not in fixed and value.name}
         found = ((value, grids_of(value)) for value in self.activations.values() if _may_be_codes(value))
         self.codes: dict[ir.Value, list[Grid]] = {value: grids for value, grids in found if grids}
         """Each activation of codes, with the grids that its producer and its readers give it."""
-        self._steps = np.unique([grid.step for grids in self.codes.values() for grid in grids])
+        self.steps = np.unique([grid.step for grids in self.codes.values() for grid in grids])
 
     def has_step(self, grid: Grid) -> bool:
         """Whether any activation lies on a grid as fine as this one."""
-        at = np.searchsorted(self._steps, grid.step * (1 - 1e-6))
-        return bool(at < self._steps.size and self._steps[at] <= grid.step * (1 + 1e-6))
+        at = np.searchsorted(self.steps, grid.step * (1 - 1e-6))
+        return bool(at < self.steps.size and self.steps[at] <= grid.step * (1 + 1e-6))
 
     def reads_coded_constant(self, node: ir.Node) -> bool:
         makers = (value.producer() for value in node.inputs if value is not None and value.name not in self.activations)
@@ -46,13 +46,3 @@ def dequantized(codes: ir.Value) -> list[ir.Value]:
 
 def _may_be_codes(value: ir.Value) -> bool:
     return value.dtype is None or (value.dtype.is_integer() and value.dtype.bitwidth <= 16)
-
-
-def _fixed_values(model: ir.Model) -> set[ir.Value]:
-    """Constants, and what is computed from them alone."""
-    fixed = set(model.graph.initializers.values())
-    for node in model.graph:
-        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
-        if not has_body and all(value is None or value in fixed for value in node.inputs):
-            fixed.update(node.outputs)
-    return fixed

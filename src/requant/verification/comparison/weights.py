@@ -20,6 +20,8 @@ from requant.verification.comparison.version import Version
 
 _STEPS = 1.01
 """Quantizers that minimize a layer's error may round a weight away from its nearest point."""
+_CLOSE_DB = 6.0
+"""Any weight is within a step of a grid that is coarse enough. Two bits leave about this."""
 _SCALE_TOLERANCE = 0.01
 
 
@@ -85,7 +87,8 @@ def adopt_rounding(edit: Edit, layer: Layer, twin: Layer | None, theirs: Weight,
         errors = np.abs(given - wanted * column)
         if (errors <= 1e-5 * np.abs(given)).all():
             return False
-        if (errors <= _STEPS * np.maximum(ours.steps(), theirs.steps() * np.abs(column))).all():
+        within = (errors <= _STEPS * np.maximum(ours.steps(), theirs.steps() * np.abs(column))).all()
+        if within and sqnr_db([wanted * column], [given]) >= _CLOSE_DB:
 
             def unfolded(column: Array = column) -> Array:
                 return np.moveaxis(ours.values() / np.where(column == 0, 1, column), 0, theirs.axis)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.downstream_tolerance import addend_window
 from requant.backends.float16.analysis.bounds import TRUSTED_SLACK, Bounds
 from requant.backends.float16.analysis.masks import is_indicator
 from requant.backends.float16.analysis.ops import is_float32, linear_inputs, scaling_of, stated_grid
@@ -67,7 +68,7 @@ class Extents:
         self._known: dict[ir.Value, Extent] = {}
         self._steep: set[ir.Value] = set()
         nodes = [node for node in nodes_of(model) if not (node.outputs and is_constant(node.outputs[0]))]
-        self._windows = _windows(nodes)
+        self._windows = _windows(nodes, self.bounds)
         for node in nodes:
             for value in filter(is_float32, node.outputs):
                 self._known[value] = self._of_result(node, value)
@@ -174,7 +175,7 @@ class Extents:
         return [(inputs[0], _ARGUMENT)] if scaling == Scaling.NONE and inputs else []
 
 
-def _windows(nodes: list[ir.Node]) -> dict[ir.Value, Interval]:
+def _windows(nodes: list[ir.Node], bounds: Bounds) -> dict[ir.Value, Interval]:
     """For each tensor, the range outside which the grids after it cannot tell its values apart. A plain Clip starts
     none: its limits may be the ends of float32, and say nothing of a size."""
     windows: dict[ir.Value, Interval] = {}
@@ -192,6 +193,14 @@ def _windows(nodes: list[ir.Node]) -> dict[ir.Value, Interval]:
             window = rule.preimage(node, after) if after != Interval() else after
         for value in node.inputs:
             if value is not None and is_float32(value):
-                own = Interval() if value.is_graph_output() or not window.low <= window.high else window
+                seen = _addend_window(node, value, windows, bounds) if op in ("Add", "Sub") else window
+                own = Interval() if value.is_graph_output() or not seen.low <= seen.high else seen
                 windows[value] = own.hull(windows.get(value, own))
     return windows
+
+
+def _addend_window(node: ir.Node, value: ir.Value, windows: Mapping[ir.Value, Interval], bounds: Bounds) -> Interval:
+    """Where nothing else tells a term's size, the grid of the sum does."""
+    if node.outputs[0].is_graph_output() or is_constant(value) or not bounds.is_guess(value):
+        return Interval()
+    return addend_window(node, value, windows.get(node.outputs[0], Interval()), bounds.proved)

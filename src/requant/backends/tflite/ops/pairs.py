@@ -6,7 +6,7 @@ import onnx_ir as ir
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import FLOAT, Tensor
 from requant.backends.tflite.translation import Translation, recoded
-from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
+from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import operand
 from requant.grid import INT8, INT16, UINT8, Array, Grid
 
@@ -63,4 +63,9 @@ def _spread(t: Translation, grid: Grid, entries: Array, view: View) -> Array:
     return grid.spread(np.asarray(entries, FLOAT), t.fixed(view.shape) if grid.block_size else [1] * view.rank)
 
 
-TABLE = {PAIR: _pair, QUANTIZE: _quantize, DEQUANTIZE: _dequantize}
+def _barrier(t: Translation, node: ir.Node) -> None:
+    view = t.operand(operand(node), None)
+    t.give(node, view.tensor, view)
+
+
+TABLE = {BARRIER: _barrier, PAIR: _pair, QUANTIZE: _quantize, DEQUANTIZE: _dequantize}

@@ -1,0 +1,181 @@
+"""One model on its way through the passes, as often as it takes. `passes/order.py` lists them."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+from requant import progress, tuning
+from requant.backends import Format, pass_manager
+from requant.backends.backend import Artifact, Backend, OnnxArtifact
+from requant.errors import RunError
+from requant.frontend.inference import infer_operators
+from requant.frontend.load import ModelSource, display_name, load
+from requant.frontend.opening import lift_model
+from requant.graph.edit import copy_of
+from requant.graph.editor import Editor
+from requant.graph.interface import Interface, fix_input_shapes
+from requant.graph.shapes import infer_shapes, shape_doubts
+from requant.options import Options
+from requant.passes.advice import replace_spent_advice, without_spent_remedies
+from requant.passes.choices import Choices
+from requant.passes.conservative import keep_nodes
+from requant.passes.job import Job
+from requant.passes.order import COMPLETE, FIT, SIMPLIFY
+from requant.record import Fidelity, Finding, Report, Verification
+from requant.runtimes.samples import Samples, SampleSource
+from requant.verification.baseline import Baseline
+from requant.verification.comparison.compare import compare
+from requant.verification.reference import Reference
+from requant.verification.whole import run_whole
+
+
+@dataclass(frozen=True)
+class Restraint:
+    """What an attempt must leave alone, by name."""
+
+    spared: frozenset[str] = frozenset()
+    """Nodes and tensors that get no rewrite but exact ones."""
+    kept: frozenset[str] = frozenset()
+    """Nodes that stay as the input has them."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    artifact: Artifact
+    report: Report
+    baseline: Baseline | None = None
+    """With none, it is not verified."""
+    restraint: Restraint = Restraint()
+
+    @property
+    def record(self) -> Verification:
+        return self.report.verification
+
+
+class Compilation:
+    def __init__(
+        self,
+        source: ModelSource,
+        backend: Backend,
+        output: Format,
+        options: Options,
+        samples: SampleSource | None,
+        shapes: Mapping[str, tuple[int, ...]],
+        *,
+        verify: bool,
+        tune: bool,
+    ) -> None:
+        self.backend, self.output, self.options, self._verify, self._tune = backend, output, options, verify, tune
+        self._emit, self._name, self._shapes = output.emitter(backend), display_name(source), shapes
+        with _collector_paused():
+            progress.step("loading")
+            self.original = load(source)
+            self._untouched = copy_of(self.original) if verify or tune else None
+            fix_input_shapes(self.original, shapes)
+            self._interface = Interface(self.original, keep_output_shapes=not shapes)
+            infer_shapes(self.original)
+            infer_operators(self.original)
+            self.samples = None if samples is None else Samples(samples, self.original)
+            self.reference: Reference | None = None
+            if verify or tune:
+                progress.step("running the input")
+                self.reference = Reference.of(self.original, self.samples, self._untouched)
+
+    def lifted(self) -> Editor:
+        model = self.original if self.reference is None else copy_of(self.original)
+        return lift_model(model, self.options, self._new_report())
+
+    def settle(self, restraint: Restraint) -> tuple[Job, Baseline | None]:
+        """Run the passes that settle which function the result computes."""
+        progress.step("rewriting")
+        with _collector_paused():
+            job, checkpoints = self.backend.job(self.lifted(), self.samples), []
+            job.editor.spared = restraint.spared | (keep_nodes(job, restraint.kept) if restraint.kept else set())
+            if self.output.fits_target:
+                manager = pass_manager(job, self.backend, self.output)
+                checkpoints = manager.run((SIMPLIFY, COMPLETE), checkpoints=self._verify)
+        if self.reference is None:
+            return job, None
+        lossy = [rewrite for rewrite in job.editor.report.rewrites if rewrite.fidelity == Fidelity.LOSSY]
+        return job, Baseline(self.reference, self.backend.runtime, checkpoints, lossy, self.options.exact)
+
+    def attempt(self, restraint: Restraint = Restraint()) -> Attempt:
+        job, baseline = self.settle(restraint)
+        if self._tune and baseline is not None:
+            choices, finding = tuning.tune(lambda each: self._finish(_trial(job, each)), baseline, verify=self._verify)
+            job = replace(job, choices=choices)
+            job.editor.find(finding)
+        return self._verified(Attempt(self._finish(job), job.editor.report, baseline, restraint))
+
+    def as_it_came(self) -> Attempt:
+        """The input model itself, as a result."""
+        assert self.reference is not None and self._untouched is not None
+        fix_input_shapes(model := copy_of(self._untouched), self._shapes)
+        return self._verified(
+            Attempt(_Untouched(model), self._new_report(), Baseline(self.reference, self.backend.runtime))
+        )
+
+    def _new_report(self) -> Report:
+        report = Report(self._name, self.backend.target.name, self.output.name)
+        for node, cause in shape_doubts(self.original).items():
+            message = f"the shape after `{node}` is not known, so rewrites that need it are left out"
+            report.findings.append(Finding("unknown-shape", "note", message, node, (cause,)))
+        return report
+
+    def _finish(self, job: Job) -> Artifact:
+        with _collector_paused():
+            if self.output.fits_target:
+                pass_manager(job, self.backend, self.output).run(FIT)
+            if self.output.fits_target and job.target.caveat:
+                job.editor.find(Finding("not-run-on-target", "note", job.target.caveat))
+            with without_spent_remedies(job):
+                artifact = self._emit(job, self._interface)
+            job.layers.write(job.editor)
+            replace_spent_advice(job)
+        return artifact
+
+    def _verified(self, attempt: Attempt) -> Attempt:
+        if not self._verify or attempt.baseline is None:
+            return replace(attempt, baseline=None)
+        progress.step("verifying")
+        attempt.report.verification = attempt.artifact.verify(attempt.baseline)
+        return attempt
+
+
+class _Untouched(OnnxArtifact):
+    """It has no marks of where to cut, so it is compared as any two models are."""
+
+    def verify(self, baseline: Baseline) -> Verification:
+        try:
+            run_whole(
+                Verification("passed"), baseline.reference, self.model, baseline.runtime, baseline.reference.cases
+            )
+            infer_shapes(twin := copy_of(self.model), shape_doubts(baseline.original))
+            infer_operators(twin)
+            return compare(baseline.reference, twin, baseline.runtime)
+        except RunError as error:
+            return Verification("failed", failure=error.message)
+
+
+def _trial(job: Job, choices: Choices) -> Job:
+    """A job on a copy of the model as it stands, whose report is thrown away."""
+    return replace(
+        job,
+        editor=Editor(copy_of(job.model), job.editor.options, Report()),
+        choices=choices,
+        layers=deepcopy(job.layers),
+    )
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is millions of small live objects, and scanning them for cycles takes half of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

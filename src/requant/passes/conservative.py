@@ -1,0 +1,55 @@
+"""Keep regions as the input model has them: in float, out of the reach of every pass and of the runtime's fusions."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from requant.analysis.support import Cause
+from requant.graph.constants import is_constant, stored_of
+from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, keep
+from requant.graph.nodes import LIFTED, bodies, fixed_values, is_float, name_of, needs, nodes_of, op_of, operand
+from requant.ops.layers import layers_of
+from requant.passes.job import Job
+
+_CAUSE = Cause("fell-back", "its region did not verify, and is written as the input has it")
+
+
+def regions_around(model: ir.Model, names: Collection[str]) -> set[str]:
+    """The nodes of a lifted model that share a region with these nodes or tensors. A region reaches from pairs to
+    pairs, and has those that end it."""
+    fixed, found = fixed_values(model), set[ir.Node]()
+    named = [node for node in model.graph if node.name in names or any(v.name in names for v in node.outputs)]
+    inner = [node for node in model.graph if any(n.name in names for body in bodies(node) for n in body.all_nodes())]
+    pending = [*named, *inner]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            makers = (value.producer() for value in needs(node) if value not in fixed)
+            pending += [maker for maker in makers if maker is not None and op_of(maker) not in (PAIR, DEQUANTIZE)]
+    found.update(
+        after for node in list(found) if node.domain != LIFTED for after in node.successors() if op_of(after) == PAIR
+    )
+    return {name_of(each) for node in found for each in [node, *(n for body in bodies(node) for n in body.all_nodes())]}
+
+
+def keep_nodes(job: Job, names: Collection[str]) -> set[str]:
+    """Gives the names of the nodes and tensors that no lossy rewrite may touch in turn."""
+    edit, fixed = job.editor.respell(), fixed_values(job.model)
+    nodes = [node for node in nodes_of(job.model) if node.name in names and node.outputs[0] not in fixed]
+    for layer in layers_of(job.model):
+        if layer.node.name in names:
+            job.layers.decide(layer, _CAUSE)
+    inside, spared = {node for node in nodes if node.domain != LIFTED}, set(names)
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if value is None or not is_float(value):
+                continue
+            if (stored := stored_of(value)) is not None:
+                edit.set_constant(node, index, stored.as_floats())
+            elif not is_constant(value) and not (node in inside and value.producer() in inside):
+                edit.set_input(node, index, edit.at(node)[BARRIER](value, like=value))
+                spared.add(name_of(operand(node, index)))
+    for node in inside:
+        keep(node)
+        spared.update(map(name_of, node.outputs))
+    return spared

@@ -1,0 +1,1 @@
+"""What `optimize` does when its first result does not verify, or loses too much."""

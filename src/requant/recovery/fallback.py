@@ -1,0 +1,140 @@
+"""When a result is wrong, write the wrong regions again as the input has them; and failing that, the whole model."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from requant.compilation import Attempt, Compilation
+from requant.errors import InputError
+from requant.graph.nodes import LIFTED, name_of, nodes_of
+from requant.ops.qoperators import is_layer
+from requant.passes.conservative import regions_around
+from requant.record import Finding, Severity, Verification
+from requant.verification.baseline import describe
+from requant.verification.gate import describe_loss
+from requant.verification.runtime import REFERENCE
+
+_MOST_ROUNDS = 3
+_NO_WORSE_DB = 6.0
+
+
+def fall_back(compilation: Compilation, first: Attempt) -> Attempt:
+    """The first attempt that is right. With none, `first`, excused if the runtime alone is to blame."""
+    if not is_faulty(first):
+        return first
+    untouched = functools.cache(compilation.as_it_came)
+
+    @functools.cache
+    def runtime_is_to_blame() -> bool:
+        assert first.baseline is not None
+        if first.baseline.runtime is REFERENCE or not _shows_too(first.record, untouched().record):
+            return False
+        return first.artifact.verify(replace(first.baseline, runtime=REFERENCE)).passed
+
+    if first.record.first_wrong and not _touches_pairs(compilation, first.record) and runtime_is_to_blame():
+        return _excused(first, "warning")
+    for attempt, where in _conservative_attempts(compilation, first, untouched):
+        if not is_faulty(attempt):
+            message = f"{where} written in a conservative form, which is right but may be slow"
+            attempt.report.findings.insert(0, Finding("fell-back", "warning", message, notes=(first.record.failure,)))
+            return attempt
+    if not runtime_is_to_blame():
+        return first
+    return _excused(first, "error") if first.record.outputs_db else _unverified(first)
+
+
+def is_faulty(attempt: Attempt) -> bool:
+    """Whether it failed, and not just by the loss of its lossy rewrites."""
+    record = attempt.record
+    only_loss = record.failure in map(describe_loss, record.losses) and attempt.baseline and attempt.baseline.lossy
+    return record.status == "failed" and not only_loss
+
+
+def _conservative_attempts(
+    compilation: Compilation, failed: Attempt, untouched: Callable[[], Attempt]
+) -> Iterator[tuple[Attempt, str]]:
+    """Each with what it keeps, in words."""
+    if not compilation.output.falls_back:
+        return
+    lifted, kept = compilation.lifted().model, failed.restraint.kept
+    everything = frozenset(map(name_of, nodes_of(lifted)))
+    for _ in range(_MOST_ROUNDS):
+        more = regions_around(lifted, _suspects(failed.record)) - kept
+        if not more or (attempt := _tried(compilation, failed, kept := kept | more)) is None:
+            break
+        ops = [node for node in nodes_of(lifted) if node.name in kept]
+        first, number = next((n for n in ops if n.domain != LIFTED), ops[0]), sum(n.domain != LIFTED for n in ops)
+        yield attempt, f"`{first.name}` {f'and {number - 1} more nodes are' if number > 1 else 'is'}"
+        failed = attempt
+    if compilation.output.name == "qdq":
+        yield untouched(), "the whole model is"
+    if kept != everything and (attempt := _tried(compilation, failed, everything)) is not None:
+        yield attempt, "the whole model is"
+
+
+def _tried(compilation: Compilation, failed: Attempt, kept: frozenset[str]) -> Attempt | None:
+    try:
+        return compilation.attempt(replace(failed.restraint, kept=kept))
+    except InputError:  # the format cannot hold these nodes in float
+        return None
+
+
+def _suspects(record: Verification) -> set[str]:
+    """The nodes and tensors of the wrong regions, or else those that the failure names."""
+    wrong = {name for check in record.regions if not check.passed for name in (check.node, check.tensor)}
+    return wrong or set(re.findall(r"[^\s`'\"(),]+", record.failure))
+
+
+def _shows_too(ours: Verification, theirs: Verification) -> bool:
+    """Whether the runtime, given the input model, does not run either, or is about as wrong: in each of our wrong
+    regions, or where the two are cut differently, in each output."""
+    if not ours.outputs_db or not theirs.outputs_db:
+        return not ours.outputs_db and not theirs.outputs_db
+    levels = {name: c.sqnr_db for c in theirs.regions if not c.passed for name in (c.tensor, c.node)}
+    wrong = [(c.sqnr_db, levels.get(c.tensor, levels.get(c.node, math.inf))) for c in ours.regions if not c.passed]
+    outputs = [(level, theirs.outputs_db[name]) for name, level in ours.outputs_db.items()]
+    if all(level == math.inf for _, level in outputs):
+        return False
+    return bool(wrong) and any(all(a >= b - _NO_WORSE_DB for a, b in pairs) for pairs in (wrong, outputs))
+
+
+def _touches_pairs(compilation: Compilation, record: Verification) -> bool:
+    """If not, only float arithmetic differs, and one order of it is as right as another."""
+    lifted = compilation.lifted().model
+    names = regions_around(lifted, _suspects(record))
+    layers = (node for node in lifted.graph if node.name in names and is_layer(node.op_type))
+    gross = any(
+        check.steps or check.detail or check.sqnr_db == -math.inf for check in record.regions if not check.passed
+    )
+    return gross or any(before.domain == LIFTED for layer in layers for before in layer.predecessors())
+
+
+def _excused(attempt: Attempt, severity: Severity) -> Attempt:
+    """A warning is for float arithmetic in another order. After an error, the result cannot be called verified."""
+    record, runtime = attempt.record, attempt.record.runtime
+    for position, check in enumerate(record.regions):
+        if not check.passed:
+            message = f"{runtime} departs from the reference at {check.op} `{check.node}`, in the input model too"
+            attempt.report.findings.append(
+                Finding("runtime-differs", severity, message, check.node, (describe(check),))
+            )
+            record.regions[position] = replace(check, passed=True, detail=f"{runtime} differs so on the input too")
+    record.losses = [replace(loss, ruined=False) for loss in record.losses]
+    record.status, record.failure = "passed", ""
+    if severity == "error":
+        record.status, record.notes = "skipped", [_only_in_reference(runtime)]
+    return attempt
+
+
+def _only_in_reference(runtime: str) -> str:
+    return f"not verified in {runtime}, but right in the reference"
+
+
+def _unverified(attempt: Attempt) -> Attempt:
+    runtime, cause = attempt.record.runtime, attempt.record.failure.partition(". ")[2]
+    message = f"{runtime} runs neither the input model nor the result"
+    attempt.report.findings.append(Finding("runtime-differs", "error", message, notes=(cause,)))
+    attempt.report.verification = Verification("skipped", notes=[_only_in_reference(runtime)])
+    return attempt

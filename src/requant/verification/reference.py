@@ -1,0 +1,114 @@
+"""Run the user's model, as it is, on the inputs that a verdict rests on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.errors import RunError
+from requant.frontend.inference import infer_operators
+from requant.graph.interface import fed_inputs
+from requant.graph.shapes import infer_shapes
+from requant.runtimes.samples import Samples
+from requant.runtimes.segments import can_cross
+from requant.runtimes.session import Feed
+from requant.verification.replay import Column
+from requant.verification.variations import Case, Variations
+from requant.verification.watcher import Watcher
+from requant.verification.yardstick import Yardstick
+
+MOST_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Cases:
+    """The first `typical` are samples, or stand for them, and measure the loss. The others only look for faults."""
+
+    all: Sequence[Case] = ()
+    typical: int = 0
+    hollow: Sequence[Feed] = ()
+    """Inputs for which every output is empty. There is nothing to compare, but they should run."""
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [case.feed for case in self.all]
+
+    @property
+    def wants(self) -> list[Column]:
+        """By output."""
+        return [list(column) for column in zip(*(case.outputs for case in self.all), strict=True)]
+
+    def keeping(self, wanted: Callable[[Feed], bool]) -> "Cases":
+        """All the typical ones, and some of the others."""
+        return replace(self, all=[case for at, case in enumerate(self.all) if at < self.typical or wanted(case.feed)])
+
+    def without_empty(self) -> "Cases":
+        return replace(self.keeping(lambda feed: all(array.size for array in feed.values())), hollow=())
+
+
+@dataclass
+class Reference:
+    model: ir.Model
+    """With types, and with the inferred shapes that the runs bear out."""
+    sampled: bool
+    cases: Cases = Cases()
+    error: RunError | None = None
+    """Why there are no cases."""
+    disproved: list[str] = field(default_factory=list)
+    """The nodes whose inferred shapes the runs contradict."""
+    unexercised: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(
+        model: ir.Model,
+        samples: Samples | None,
+        untouched: ir.Model | None = None,
+        *,
+        vary: bool = True,
+        shown: ir.Model | None = None,
+    ) -> "Reference":
+        """What runs is the `untouched` model, unless it holds stale shapes that stop it."""
+        reference = Reference(model, samples is not None)
+        if not all(map(can_cross, [*fed_inputs(model), *model.graph.outputs])):
+            return replace(
+                reference, error=RunError("Its inputs or outputs are not all arrays that NumPy can hand over.")
+            )
+        chosen = [] if samples is None else samples.spread(MOST_SAMPLES)
+        for runnable in filter(None, (untouched, model)):
+            try:
+                reference._run(Watcher(runnable, model), chosen, vary, shown)
+            except RunError as error:
+                reference.error = reference.error or error
+            else:
+                if reference.disproved:
+                    infer_shapes(model, reference.disproved)
+                    infer_operators(model)
+                return replace(reference, error=None)
+        return reference
+
+    def require(self) -> Cases:
+        if self.error is not None:
+            raise self.error
+        return self.cases
+
+    @cached_property
+    def yardstick(self) -> Yardstick:
+        return Yardstick(self.model, self.cases.feeds[: self.cases.typical])
+
+    def _run(self, watcher: Watcher, samples: Sequence[Feed], vary: bool, shown: ir.Model | None) -> None:
+        variations, hollow = Variations(watcher, self.model, samples, shown), list[Feed]()
+        cases = [Case(feed, watcher(feed, given=True)) for feed in samples] or [variations.usual()]
+        cases += variations.other() if vary or not samples else []
+        typical = len(samples) or len(cases)
+        if vary:
+            edges = variations.edges()
+            cases += [case for case in edges if any(map(np.size, case.outputs))]
+            hollow += [case.feed for case in edges if not any(map(np.size, case.outputs))]
+            missing, more = len(watcher.untaken), variations.branching() if watcher.untaken else iter(())
+            while watcher.untaken and (case := next(more, None)):
+                cases += [case] * (len(watcher.untaken) < missing)
+                missing = len(watcher.untaken)
+        self.cases, self.disproved = Cases(cases, typical, hollow), list(watcher.disproved)
+        self.unexercised = [*variations.unvaried(self.cases.feeds), *watcher.unseen_branches()]

@@ -1,0 +1,88 @@
+"""How much of a model's outputs is its own rounding noise."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.errors import RunError
+from requant.frontend.lift import RAW_OPS, read_grid
+from requant.graph.edit import Edit
+from requant.graph.names import values_by_name
+from requant.graph.nodes import CONTRIB, fixed_values, is_float, nodes_of, op_of, operand
+from requant.grid import Array
+from requant.ops import Kind, before_moves
+from requant.runtimes.session import Feed, run_all
+from requant.runtimes.stepper import reference_session
+from requant.verification.parts import Parts
+from requant.verification.replay import Column
+
+ROUNDING_OPS = (
+    "QuantizeLinear",
+    "DynamicQuantizeLinear",
+    *(f"{CONTRIB}.{op}" for op in ("QuantizeLinear", "DynamicQuantizeMatMul")),
+)
+_FLOAT_NOISE = 2.0**-22
+_BOUNDED_OPS = ("Sigmoid", "HardSigmoid", "Softmax", "Tanh")
+
+
+class Yardstick:
+    """Each of its parts costs a run, and is made when it is first asked for."""
+
+    def __init__(self, model: ir.Model, feeds: Sequence[Feed]) -> None:
+        self._model, self._feeds = model, feeds
+
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts(self._model, self._feeds)
+
+    @cached_property
+    def shaken(self) -> list[Column] | None:
+        """The outputs when every value is moved by up to half a step before it is rounded: another rounding, as
+        right as the model's own."""
+        edit, rng = Edit(copy := self._model.clone()), np.random.default_rng(0)
+        fixed = fixed_values(copy)
+        for seed, node in enumerate(nodes_of(copy, *ROUNDING_OPS)):
+            if operand(node) not in fixed and is_float(operand(node)):
+                _shake(edit, node, seed)
+        feeds = [{name: _nudged(array, rng) for name, array in feed.items()} for feed in self._feeds]
+        try:
+            return run_all(reference_session(copy), feeds)
+        except RunError:
+            return None
+
+    def resolution(self, name: str) -> float:
+        """An error that says nothing of a tensor, however faint these inputs leave it: a step of the grid that it
+        lies on, or of 8 bits for a probability."""
+        value = self._values.get(name)
+        node = None if value is None else before_moves(value, (Kind.MOVE,)).producer()
+        if op_of(node) in RAW_OPS and node is not None and not isinstance(grid := read_grid(node), str):
+            return float(np.abs(grid.scale).max())
+        return 2.0**-8 if op_of(node) in _BOUNDED_OPS else 0.0
+
+    @cached_property
+    def _values(self) -> dict[str, ir.Value]:
+        return values_by_name(self._model)
+
+
+def _shake(edit: Edit, node: ir.Node, seed: int) -> None:
+    x, build = operand(node), edit.at(node)
+    if node.op_type == "QuantizeLinear":
+        step = build.Cast(build.ReduceMean(build.Abs(operand(node, 1)), keepdims=0), to=x.dtype)
+    else:
+        step = build.Div(build.Sub(build.ReduceMax(x, keepdims=0), build.ReduceMin(x, keepdims=0)), 255)
+    noise = build.RandomUniformLike(x, low=-0.5, high=0.5, seed=float(seed))
+    edit.set_input(node, 0, build.Add(x, build.Mul(noise, step)))
+
+
+def _nudged(array: Array, rng: np.random.Generator) -> Array:
+    """Float32 has its own noise, which an ill-conditioned model magnifies."""
+    if array.dtype != np.float32:
+        return array
+    return np.asarray(array * (1 + _FLOAT_NOISE * rng.standard_normal(array.shape, np.float32)), np.float32)
+
+
+def rounds_activations(model: ir.Model) -> bool:
+    fixed = fixed_values(model)
+    return any(operand(node) not in fixed for node in nodes_of(model, *ROUNDING_OPS, *RAW_OPS))

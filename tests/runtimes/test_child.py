@@ -1,0 +1,40 @@
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from graphs import graph
+
+from requant.errors import RunError
+from requant.runtimes.child import call
+from requant.runtimes.ort import load_reference
+
+
+def negation():
+    return load_reference(ir.from_proto(graph("(float[2] x) => (float[2] y) { y = Neg(x) }")))
+
+
+def test_a_crash_is_an_error_and_sessions_outlive_it():
+    session = negation()
+    with pytest.raises(RunError, match="the runtime crashed: Abort"):
+        call("the runtime", os.abort)
+    assert session({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+
+
+def test_threads_get_their_own_answers():
+    session = negation()
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda n: session({"x": np.float32([n, 0])})[0][0], range(64)))
+    assert answers == [-n for n in range(64)]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_gets_a_child_of_its_own():
+    ours, context = call("", os.getpid), multiprocessing.get_context("fork")
+    theirs = context.SimpleQueue()
+    process = context.Process(target=lambda: theirs.put(call("", os.getpid)))
+    process.start()
+    process.join()
+    assert theirs.get() != ours == call("", os.getpid)
