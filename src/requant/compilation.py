@@ -5,13 +5,16 @@ import gc
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 
 from requant import progress, tuning
 from requant.backends import Format, pass_manager
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
 from requant.errors import RunError
+from requant.frontend.dialects import standardize
 from requant.frontend.inference import infer_operators
 from requant.frontend.load import ModelSource, display_name, load
+from requant.frontend.mend import mending_notes
 from requant.frontend.opening import lift_model
 from requant.graph.edit import copy_of
 from requant.graph.editor import Editor
@@ -27,6 +30,7 @@ from requant.record import Fidelity, Finding, Report, Verification
 from requant.runtimes.samples import Samples, SampleSource
 from requant.verification.baseline import Baseline
 from requant.verification.comparison.compare import compare
+from requant.verification.reading import Reading
 from requant.verification.reference import Reference
 from requant.verification.whole import run_whole
 
@@ -77,15 +81,22 @@ class Compilation:
             self._interface = Interface(self.original, keep_output_shapes=not shapes)
             infer_shapes(self.original)
             infer_operators(self.original)
+            source_model, self._read = self.original, Report()
+            calibrates = samples is not None and "calibrate" in options.allow
+            keeps = partial(backend.kernel_support(backend.target).keeps, options=options, calibrates=calibrates)
+            self.original = standardize(source_model, keeps, options, self._read)
+            self._reading: Reading | None = None
             self.samples = None if samples is None else Samples(samples, self.original)
             self.reference: Reference | None = None
             if verify or tune:
                 progress.step("running the input")
                 self.reference = Reference.of(self.original, self.samples, self._untouched)
+                if self.original is not source_model:
+                    self._reading = Reading(source_model, self.reference, self._read.rewrites)
 
     def lifted(self) -> Editor:
         model = self.original if self.reference is None else copy_of(self.original)
-        return lift_model(model, self.options, self._new_report())
+        return lift_model(model, self.options, self._new_report(self._read))
 
     def settle(self, restraint: Restraint) -> tuple[Job, Baseline | None]:
         """Run the passes that settle which function the result computes."""
@@ -99,7 +110,9 @@ class Compilation:
         if self.reference is None:
             return job, None
         lossy = [rewrite for rewrite in job.editor.report.rewrites if rewrite.fidelity == Fidelity.LOSSY]
-        return job, Baseline(self.reference, self.backend.runtime, checkpoints, lossy, self.options.exact)
+        return job, Baseline(
+            self.reference, self.backend.runtime, checkpoints, lossy, self.options.exact, self._reading
+        )
 
     def attempt(self, restraint: Restraint = Restraint()) -> Attempt:
         job, baseline = self.settle(restraint)
@@ -113,12 +126,14 @@ class Compilation:
         """The input model itself, as a result."""
         assert self.reference is not None and self._untouched is not None
         fix_input_shapes(model := copy_of(self._untouched), self._shapes)
-        return self._verified(
-            Attempt(_Untouched(model), self._new_report(), Baseline(self.reference, self.backend.runtime))
-        )
+        reference = replace(self.reference, model=self._reading.source) if self._reading else self.reference
+        baseline = Baseline(reference, self.backend.runtime)
+        return self._verified(Attempt(_Untouched(model), self._new_report(Report()), baseline))
 
-    def _new_report(self) -> Report:
+    def _new_report(self, reading: Report) -> Report:
         report = Report(self._name, self.backend.target.name, self.output.name)
+        report.rewrites, report.withheld = list(reading.rewrites), list(reading.withheld)
+        report.findings = [*mending_notes(self.original), *reading.findings]
         for node, cause in shape_doubts(self.original).items():
             message = f"the shape after `{node}` is not known, so rewrites that need it are left out"
             report.findings.append(Finding("unknown-shape", "note", message, node, (cause,)))

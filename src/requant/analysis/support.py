@@ -1,7 +1,9 @@
 """Which layers a target's integer kernels take, and why not the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import onnx_ir as ir
 
 from requant.analysis.accumulator import accumulator_load
 from requant.graph.constants import is_constant
@@ -9,6 +11,7 @@ from requant.graph.lifted import PAIR, grid_after, grid_of
 from requant.graph.nodes import dims, name_of, op_of, readers
 from requant.grid import Grid
 from requant.ops.layers import Layer
+from requant.options import Options
 from requant.record import Finding
 from requant.targets import Target
 
@@ -48,6 +51,18 @@ class KernelSupport:
     def splits_leaky_relus(self) -> bool:
         return self.target.integer_only
 
+    @property
+    def takes_run_time_scales(self) -> bool:
+        return replace(self.target, complete="all").unlimited
+
+    def keeps(self, node: ir.Node, options: Options, calibrates: bool) -> bool:
+        """Whether a fused, packed or integer op is best left as it is, and not spelled in standard ops."""
+        return self.takes_any_grid and op_of(node) in ("Attention", "RotaryEmbedding")
+
+    def runs(self, node: ir.Node) -> bool:
+        """Whether it can run such an op, if one is left."""
+        return self.takes_any_grid and not node.domain and node.op_type != "SimplifiedLayerNormalization"
+
     def wants_fitting(self, layer: Layer) -> bool:
         """Whether to fit the layer's bias to its accumulator."""
         return True
@@ -72,6 +87,8 @@ class KernelSupport:
         if grid is None or weight_grid is None:
             value = layer.input if grid is None else layer.weight
             source = value.producer()
+            if source is not None and any(op_of(node) == "DynamicQuantizeLinear" for node in source.predecessors()):
+                return Cause("no-input-grid", "its input is rounded on a scale that is found at run time", _CALIBRATE)
             origin = "is a graph input" if source is None else f"comes from {source.op_type} `{source.name}`"
             return Cause("no-input-grid", f"its input `{name_of(value)}` {origin}, and has no grid", _CALIBRATE)
         return self.operand_cause(layer, grid, weight_grid) or self._sum_cause(layer) or self._output_cause(layer)

@@ -13,6 +13,7 @@ from requant.graph.lifted import DEQUANTIZE, node_grid
 from requant.graph.lower import lower
 from requant.graph.nodes import name_of, nodes_of
 from requant.ops.qoperators import multiplies_codes
+from requant.passes.dynamic import spell_out_measuring
 from requant.passes.job import Job
 from requant.record import Finding, Verification
 from requant.verification.baseline import Baseline
@@ -20,7 +21,7 @@ from requant.verification.baseline import Baseline
 
 class _ExactArtifact(OnnxArtifact):
     def verify(self, baseline: Baseline) -> Verification:
-        record = super().verify(replace(baseline, exact=True))
+        record = super().verify(replace(baseline, exact=baseline.reading is None or baseline.reading.exact))
         record.failure = record.failure.replace("`--exact`", "`--format primitives`")
         return record
 
@@ -28,10 +29,11 @@ class _ExactArtifact(OnnxArtifact):
 def emit(job: Job, interface: Interface) -> Artifact:
     editor = job.editor
     report_overflow(editor)
+    spell_out_measuring(editor)
     lower(editor.respell(), contrib=True)
     expand_qdq(editor)
     for node in nodes_of(job.model):
-        if multiplies_codes(node.op_type, accuracy_level=4) or node.op_type == "DynamicQuantizeLinear":
+        if multiplies_codes(node.op_type, accuracy_level=4):
             message = f"{node.op_type} `{node.name}` is a quantized op that is no Q or DQ, and stays"
             editor.find(Finding("quantized-op", "warning", message, name_of(node), help="export the model as QDQ"))
     interface.restore(editor.respell())

@@ -35,6 +35,8 @@ def lift(editor: Editor) -> None:
             _narrow(editor, node)
             continue
         grid = read_grid(node, opset_of(editor.model))
+        if isinstance(grid, str) and produced_by(node.inputs[1], "DynamicQuantizeLinear"):
+            continue
         if isinstance(grid, str):
             message = f"{node.op_type} `{node.name}` is left as it is"
             editor.find(Finding("opaque-grid", "note", message, name_of(node), (grid,)))

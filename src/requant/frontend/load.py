@@ -11,8 +11,10 @@ import onnx
 import onnx_ir as ir
 
 from requant.errors import InputError, RequantError, RunError
+from requant.frontend.mend import mend
 from requant.frontend.parse import parse, refuse_other_formats
 from requant.frontend.validate import AGAIN, check_versions, graphs_of, refuse_if_inconsistent, validate
+from requant.frontend.vendors import define_vendor_ops
 from requant.graph.names import name_nodes
 from requant.graph.nodes import name_of, nodes_of
 from requant.graph.opset import strip_weights
@@ -22,7 +24,9 @@ ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 
 def load(source: ModelSource) -> ir.Model:
-    """A sorted model with named nodes. It shares nothing that requant changes with `source`."""
+    """A sorted model with named nodes, in a form that ONNX Runtime can run as the reference. It shares nothing that
+    requant changes with `source`."""
+    misfits: dict[tuple[str, ...], int] = {}
     if isinstance(source, ir.Model):
         check_versions(source.ir_version, source.opset_imports)
         try:
@@ -30,16 +34,19 @@ def load(source: ModelSource) -> ir.Model:
         except RuntimeError as error:
             remedy = "call `model.graph.sort()`, and check that something makes every input of a node"
             raise InputError("the model reads a value before it is made", remedy) from error
+        model.meta.update({key: source.meta[key] for key in ("mended", "vendors") if key in source.meta})
         _borrow_tensors(model)
     elif isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
-        model = _from_proto(proto, None)
+        model, misfits = _from_proto(proto, None)
     elif isinstance(source, str | os.PathLike):
-        model = _from_proto(parse(Path(source)), Path(source).absolute())
+        model, misfits = _from_proto(parse(Path(source)), Path(source).absolute())
     else:
         raise InputError(f"a {type(source).__name__} is not a model", "pass a path, a ModelProto or an onnx_ir.Model")
     _check_connections(model)
+    model.meta["mended"] = (*model.meta.get("mended", ()), *mend(model, misfits))
+    define_vendor_ops(model)
     return model
 
 
@@ -64,10 +71,10 @@ def refuse_invalid(source: ModelSource) -> None:
     refuse_if_inconsistent(onnx.load_model_from_string(serialize(model)))
 
 
-def _from_proto(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
+def _from_proto(proto: onnx.ModelProto, path: Path | None) -> tuple[ir.Model, dict[tuple[str, ...], int]]:
     if not proto.graph.output:
         raise InputError(f"{path or 'the model'} holds no graph with outputs", "export or copy it again")
-    validate(proto)
+    misfits = validate(proto)
     try:
         for graph in graphs_of(proto.graph):
             graph.initializer.extend(map(_densified, graph.sparse_initializer))  # onnx-ir would drop them
@@ -80,7 +87,7 @@ def _from_proto(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
     model.meta["data_files"] = _locate_external_data(model, path)
-    return model
+    return model, misfits
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -6,15 +6,16 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftSubgraphInitializersToMainGraphPass, NameFixPass
 
-from requant.graph.constants import LAZY_FROM, array_of, computed, read, tensor_of
+from requant.graph.constants import LAZY_FROM, array_of, computed, declared_constant, read, tensor_of
 from requant.graph.editor import Editor
 from requant.graph.evaluate import Evaluator
 from requant.graph.names import name_nodes
-from requant.graph.nodes import attribute, bodies, dims, name_of, nodes_of, op_of, operand, static_shape
+from requant.graph.nodes import FLOATS, attribute, bodies, dims, name_of, nodes_of, op_of, operand, static_shape
 from requant.graph.opset import opset_of, upgrade
 from requant.graph.shapes import infer_shapes
 from requant.ops import Trait, has_trait
 from requant.ops.layers import LAYER_OPS
+from requant.ops.qoperators import multiplies_codes
 from requant.record import Finding
 
 OLDEST_OPSET = 13
@@ -43,10 +44,8 @@ def flatten(model: ir.Model) -> None:
 
 def normalize(editor: Editor) -> None:
     model, edit = editor.model, editor.respell()
-    _freeze_weights(editor)
-    for node in nodes_of(model, reverse=True):
-        if node.outputs:
-            edit.prune(node.outputs[0])
+    freeze_weights(editor)
+    edit.prune_all()
     for node in nodes_of(model):
         if node.outputs and node.outputs[0].is_graph_output():
             continue
@@ -60,16 +59,17 @@ def normalize(editor: Editor) -> None:
 
 def _is_identity(node: ir.Node) -> bool:
     if op_of(node) == "Cast":  # of float16, it tells a runtime where to round
-        return bool(operand(node).dtype == attribute(node, "to") == ir.DataType.FLOAT)
+        dtype = operand(node).dtype
+        return dtype == attribute(node, "to") and (dtype == ir.DataType.FLOAT or dtype not in FLOATS)
     return op_of(node) == "Identity"
 
 
-def _freeze_weights(editor: Editor) -> None:
+def freeze_weights(editor: Editor) -> None:
     """Some exporters list every initializer as an input. Runtimes then fold and pack none of them."""
     graph = editor.model.graph
     listed = [value for value in graph.inputs if value.is_initializer()]
     if len(listed) < len(graph.initializers):
-        listed = [value for value in listed if any(node.op_type in _WEIGHT_READERS for node in value.consumers())]
+        listed = [value for value in listed if any(map(_reads_weights, value.consumers()))]
     if listed:
         frozen = set(listed)
         kept = [value for value in graph.inputs if value not in frozen]
@@ -79,10 +79,14 @@ def _freeze_weights(editor: Editor) -> None:
         editor.find(Finding("frozen-inputs", "note", message, notes=(f"the first is `{name_of(listed[0])}`",)))
 
 
+def _reads_weights(node: ir.Node) -> bool:
+    return node.op_type in _WEIGHT_READERS or multiplies_codes(node.op_type, accuracy_level=4)
+
+
 def _constant_outputs(node: ir.Node, opset: int) -> list[ir.TensorProtocol] | None:
     op = op_of(node)
     if op == "Constant":
-        tensor = ir.convenience.get_const_tensor(node.outputs[0]) if "sparse_value" not in node.attributes else None
+        tensor = declared_constant(node.outputs[0])
         return None if tensor is None else [ir.Tensor(read(tensor)) if tensor.size < LAZY_FROM else tensor]
     if op in ("Shape", "Gather") and (sizes := _known_sizes(node)) is not None:
         return [ir.Tensor(sizes)]

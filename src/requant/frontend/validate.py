@@ -8,17 +8,20 @@ import onnx
 import onnx_ir as ir
 
 from requant.errors import InputError
+from requant.frontend.mend import first_valid_opset
 from requant.graph.limits import MOST_ELEMENTS, check_nesting, check_node_count, check_size
+from requant.graph.opset import NEWEST_KNOWN_OPSET
 
 AGAIN = "export the model again"
 _OLDEST_OPSET = 7
-_NEWEST_KNOWN_OPSET = 27
-"""The oldest ONNX Runtime that requant takes runs Q and DQ up to here."""
+_RUN_EARLY = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
+"""ONNX Runtime takes these in opsets that lack them."""
 _MOST_SPARSE_ELEMENTS = 2**28
 """Sparse tensors are made dense, so a few bytes could ask for any amount of memory."""
 
 
-def validate(proto: onnx.ModelProto) -> None:
+def validate(proto: onnx.ModelProto) -> dict[tuple[str, ...], int]:
+    """Gives the nodes that only a later opset has, by the names of their outputs, each with that opset."""
     opsets = {("" if entry.domain == "ai.onnx" else entry.domain): entry.version for entry in proto.opset_import}
     for domain in opsets:
         _check_text(domain)
@@ -28,6 +31,7 @@ def validate(proto: onnx.ModelProto) -> None:
     check_node_count(_Census(proto.functions).nodes_in(proto.graph.node, 0))
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = max(proto.ir_version, 3), opsets
+    misfits = {}
     for graph in graphs_of(proto.graph):
         for name in [value.name for value in (*graph.input, *graph.output)]:
             _check_text(name)
@@ -36,19 +40,21 @@ def validate(proto: onnx.ModelProto) -> None:
         for sparse in graph.sparse_initializer:
             check_size(sparse.values.name, sparse.dims, _MOST_SPARSE_ELEMENTS)
         for node in graph.node:
-            _check_node(node, context)
+            if later := _check_node(node, context):
+                misfits[tuple(node.output)] = later
+    return misfits
 
 
 def check_versions(ir_version: int, opsets: Mapping[str, int]) -> None:
-    opset = opsets.get("", _NEWEST_KNOWN_OPSET)
+    opset = opsets.get("", NEWEST_KNOWN_OPSET)
     if ir_version > onnx.IR_VERSION:
         message = f"the model's IR version {ir_version} is newer than {onnx.IR_VERSION}, the last that onnx knows"
         raise InputError(message, "upgrade onnx and onnxruntime, or export it with an older exporter")
     if opset < _OLDEST_OPSET:
         raise InputError(f"the model's opset {opset} is older than any that runtimes still run", AGAIN)
-    if opset > _NEWEST_KNOWN_OPSET and not _runtime_knows(opset):
+    if opset > NEWEST_KNOWN_OPSET and not _runtime_knows(opset):
         message = f"the model's opset {opset} is too new for the installed ONNX Runtime"
-        raise InputError(message, f"export it at opset {_NEWEST_KNOWN_OPSET} or older, or upgrade onnxruntime and onnx")
+        raise InputError(message, f"export it at opset {NEWEST_KNOWN_OPSET} or older, or upgrade onnxruntime and onnx")
 
 
 @functools.cache
@@ -121,20 +127,26 @@ def _check_tensor(tensor: onnx.TensorProto) -> None:
         raise InputError(f"the data of `{tensor.name}` does not fill its shape {list(tensor.dims)}", AGAIN)
 
 
-def _check_node(node: onnx.NodeProto, context: onnx.checker.C.CheckerContext) -> None:
-    """Ops that the standard does not know are left to the runtime."""
+def _check_node(node: onnx.NodeProto, context: onnx.checker.C.CheckerContext) -> int | None:
+    """Gives the later opset that the node needs, if any. Ops that no opset knows are left to the runtime."""
     for name in (node.name, node.op_type, node.domain, *node.input, *node.output):
         _check_text(name)
     tensors = [attr.t for attr in node.attribute if attr.HasField("t")]
     for tensor in tensors:
         _check_tensor(tensor)
-    known = not node.domain and onnx.defs.has(node.op_type, context.opset_imports.get("", 0))
-    if known and not tensors and not _bodies(node):
-        try:
-            onnx.checker.check_node(node, context)
-        except (onnx.checker.ValidationError, UnicodeError) as error:
+    if node.domain or tensors or _bodies(node):
+        return None
+    opset = context.opset_imports.get("", 0)
+    if not onnx.defs.has(node.op_type, opset):
+        return None if node.op_type in _RUN_EARLY else first_valid_opset(node, opset)
+    try:
+        onnx.checker.check_node(node, context)
+    except (onnx.checker.ValidationError, UnicodeError) as error:
+        if (later := first_valid_opset(node, opset)) is None:
             cause = str(error).strip().splitlines()[0]
             raise InputError(f"the {node.op_type} `{node.name}` is malformed: {cause}", AGAIN) from error
+        return later
+    return None
 
 
 def refuse_if_inconsistent(proto: onnx.ModelProto) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -67,8 +67,28 @@ class Builder:
         self.edit.insert(node, self.before)
         return output
 
-    def reduce_max(self, x: ir.Value, axes: list[int]) -> ir.Value:
-        return self.ReduceMax(x, axes=axes) if opset_of(self.edit.model) < 18 else self.ReduceMax(x, axes)
+    def reduce(self, op: str, x: ir.Value, axes: list[int]) -> ir.Value:
+        """Any reduction but ReduceSum, whose axes became an input earlier."""
+        return self[op](x, axes=axes) if opset_of(self.edit.model) < 18 else self[op](x, axes)
+
+    def cast(self, x: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        return x if x.dtype == dtype else self.Cast(x, to=dtype)
+
+    def outputs(
+        self,
+        op: str,
+        inputs: Sequence[ir.Value | None],
+        like: Sequence[ir.Value],
+        dtype: ir.DataType | None,
+        attributes: Mapping[str, Any],
+    ) -> Sequence[ir.Value]:
+        """A node with several outputs, each shaped like another value."""
+        kind = None if dtype is None else ir.TensorType(dtype)
+        names = (self.edit.names.value(f"{self.hint or name_of(value)}_{op.lower()}") for value in like)
+        outputs = [ir.Value(name=name, type=kind, shape=value.shape) for name, value in zip(names, like, strict=True)]
+        node = ir.node(op, inputs, attributes, outputs=outputs, name=self.edit.names.node(name_of(outputs[0])))
+        self.edit.insert(node, self.before)
+        return outputs
 
     def _value(self, data: Input, dtype: ir.DataType | None, hint: str) -> ir.Value | None:
         if data is None or isinstance(data, ir.Value):

@@ -24,6 +24,14 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None if value is None or value.is_graph_input() else value.const_value
 
 
+def declared_constant(value: ir.Value) -> ir.TensorProtocol | None:
+    """Before a model is normalized: the tensor of a Constant, or of an initializer that may be an input too."""
+    node = produced_by(value, "Constant")
+    if node is None:
+        return value.const_value
+    return None if "sparse_value" in node.attributes else ir.convenience.get_const_tensor(value)
+
+
 def read(tensor: ir.TensorProtocol) -> Array:
     if not isinstance(tensor, ir.ExternalTensor):
         return np.asarray(tensor.numpy())

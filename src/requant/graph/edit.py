@@ -10,7 +10,7 @@ from requant.graph.builder import Builder
 from requant.graph.constants import Stored
 from requant.graph.lifted import DEQUANTIZE, PAIR, Origin, node_grid
 from requant.graph.names import Names
-from requant.graph.nodes import LIFTED, bodies, name_of, operand, producer_of
+from requant.graph.nodes import LIFTED, bodies, name_of, nodes_of, operand, producer_of
 from requant.grid import Array, Grid, Interval
 
 
@@ -166,6 +166,11 @@ class Edit:
                 continue
             pending += _detach(node)
             node.graph.remove(node)
+
+    def prune_all(self) -> None:
+        for node in nodes_of(self.model, reverse=True):
+            if node.outputs:
+                self.prune(node.outputs[0])
 
     def expose(self, values: Iterable[ir.Value]) -> None:
         """Make copies of these values the only outputs."""

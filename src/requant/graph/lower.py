@@ -79,6 +79,7 @@ def lower(edit: Edit, *, contrib: bool = False) -> None:
     wide = {name_of(node) for node in nodes_of(model, QUANTIZE)}
     for node in nodes_of(model, QUANTIZE, DEQUANTIZE):
         needed = max(needed, version := opset_for(node_grid(node)))
+        contrib = contrib and not node_grid(node).block_size  # its own nodes have no blocks
         _spell_out(edit, node, CONTRIB if version > opset_of(model) else "")
     tidy(model)
     if needed > opset_of(model) and not contrib:

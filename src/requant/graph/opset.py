@@ -1,5 +1,6 @@
 """Move a model to a newer opset."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
@@ -12,6 +13,9 @@ from requant.graph.save import serialize
 
 DIVIDES_AS_SCALE_FROM = 23
 """From this opset on, QuantizeLinear divides in the type of its scale unless its `precision` says otherwise."""
+NEWEST_KNOWN_OPSET = 27
+"""The oldest ONNX Runtime that requant takes runs Q and DQ up to here."""
+_HIDDEN = "requant.hidden"
 _SMALL = 64
 _COORDINATES, _SHIFTED = "coordinate_transformation_mode", "tf_half_pixel_for_nn"
 
@@ -32,8 +36,9 @@ def strip_weights(model: ir.Model) -> dict[str, ir.TensorProtocol]:
     return weights
 
 
-def upgrade(model: ir.Model, version: int) -> None:
-    """Raise the standard opset to at least `version`. Values keep their names, and what is noted on them."""
+def upgrade(model: ir.Model, version: int, as_they_are: Iterable[ir.Node] = ()) -> None:
+    """Raise the standard opset to at least `version`. Values keep their names, and what is noted on them.
+    Nodes that the old opset lacks stay `as_they_are`."""
     old = opset_of(model)
     if old >= version:
         return
@@ -41,6 +46,10 @@ def upgrade(model: ir.Model, version: int) -> None:
     skeleton = model.clone()
     inputs = {name_of(value) for value in model.graph.inputs}
     weights = strip_weights(skeleton)
+    spared = {node.name for node in as_they_are}
+    for node in nodes_of(skeleton):
+        if not node.domain and (node.name in spared or not onnx.defs.has(node.op_type, old)):
+            node.domain, skeleton.opset_imports[_HIDDEN] = _HIDDEN, 1
     shifted = {
         name_of(node.outputs[0]): node
         for node in nodes_of(skeleton, "Resize")
@@ -64,6 +73,9 @@ def upgrade(model: ir.Model, version: int) -> None:
             graph.initializers[name_of(value)] = value
     graph.metadata_props.update(model.graph.metadata_props)
     model.graph = graph
+    if model.opset_imports.pop(_HIDDEN, None):
+        for node in nodes_of(model):
+            node.domain = "" if node.domain == _HIDDEN else node.domain
     model.ir_version = max(
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     )

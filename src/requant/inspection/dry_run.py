@@ -1,12 +1,15 @@
 """Try the passes of `optimize` on a copy."""
 
 from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 
 from requant.backends import find_format, load_backend, pass_manager
 from requant.backends.backend import Backend
+from requant.frontend.dialects import standardize
 from requant.frontend.opening import lift_model
+from requant.graph.edit import copy_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.options import Options
@@ -20,7 +23,9 @@ from requant.record import Report
 
 def lifted_copy(model: ir.Model, backend: Backend) -> Job:
     """A job whose model is lifted, and not yet changed in any other way."""
-    return backend.job(lift_model(model.clone(), Options(allow=frozenset(backend.target.implies)), Report()))
+    options, report = Options(allow=frozenset(backend.target.implies)), Report()
+    keeps = partial(backend.kernel_support(backend.target).keeps, options=options, calibrates=False)
+    return backend.job(lift_model(copy_of(standardize(model, keeps, options, report)), options, report))
 
 
 def dry_run(job: Job, backend: Backend) -> Report:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from requant import progress
+from requant.analysis.dynamic import dynamic_convolutions
 from requant.analysis.holes import describe_hole, holes_of
 from requant.analysis.ranges import Ranges
 from requant.backends import load_backend, overflow_findings
@@ -14,6 +15,7 @@ from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
 from requant.errors import RequantError
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, refuse_invalid
+from requant.frontend.mend import mending_notes
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import name_of, nodes_of
@@ -100,10 +102,11 @@ def examine(
         add_layers(report, model, standing, backend, kernels)
     if future is not None:
         add_forecast(report, future)
+    report.findings += mending_notes(model)
     report.findings += _other_findings(model, job, backend, kernels)
     report.holes = [describe_hole(value) for value in holes_of(job.model)]
     unrounded = any(finding.code == "unrounded-weights" for finding in report.findings)
-    report.before = survey = describe_model(source, model, job.model, unrounded=unrounded)
+    report.before = survey = describe_model(source, model, job.editor, unrounded=unrounded)
     survey.integer_layers = sum(layer.integer for layer in report.layers)
     survey.float_layers = len(report.layers) - survey.integer_layers
     survey.nodes = node_statuses(
@@ -134,7 +137,7 @@ def _other_findings(model: ir.Model, job: Job, backend: Backend, kernels: Kernel
     yield from hazards.bad_scales(lifted, job.target)
     yield from waste.requantizations(lifted, backend)
     yield from waste.flattened_branches(lifted, Ranges(lifted))
-    yield from waste.dynamic_convolutions(lifted)
+    yield from dynamic_convolutions(model, "`requant optimize --samples FILE --allow calibrate` makes it static")
     yield from waste.unrounded_weights(model, lifting)
     if kernels is not None:
         yield from waste.dequantized_tables(lifted, kernels, set(map(name_of, nodes_of(model))))

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from requant.analysis.dynamic import operator_cause
 from requant.analysis.ranges import Ranges
 from requant.analysis.support import Cause
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import Kernel, KernelGraph
-from requant.graph.nodes import attribute, name_of, nodes_of
+from requant.graph.nodes import name_of, nodes_of
 from requant.inspection import hazards
 from requant.ops.layers import Layer, layers_of
-from requant.ops.qoperators import is_layer, multiplies_codes
+from requant.ops.qoperators import is_layer
 from requant.passes.job import Job
 from requant.record import Finding, LayerStatus, NodeStatus, Report
 
@@ -46,11 +47,7 @@ def _cause(
     if kernel is not None and kernel.arithmetic == "integer":
         return None
     if layer is None:
-        if kernel is None and multiplies_codes(node.op_type, attribute(node, "accuracy_level", 0)):
-            return None
-        if node.op_type == "MatMulNBits":
-            return Cause("no-input-grid", "its weights stay packed, but its input is float")
-        return Cause("no-kernel", f"{node.op_type} computes in float")
+        return operator_cause(node)
     predicted = job.why_float(layer)
     return predicted if kernels is None or kernel is None else kernels.layer_cause(layer, kernel, predicted)
 

@@ -7,23 +7,26 @@ from pathlib import Path
 import onnx_ir as ir
 
 from requant.backends.kernel_graph import Kernel, KernelGraph
+from requant.frontend.dialects import FUSED_OPS
 from requant.frontend.load import ModelSource, display_name
 from requant.frontend.opening import file_bytes
+from requant.frontend.vendors import vendors_of
 from requant.graph.constants import is_constant, tensor_of
+from requant.graph.editor import Editor
 from requant.graph.lifted import PAIR, QUANTIZE, grid_after, grid_of, node_grid
-from requant.graph.nodes import nodes_of
+from requant.graph.nodes import nodes_of, op_of
 from requant.graph.opset import opset_of
 from requant.grid import Grid, storage_of
-from requant.ops.layers import layers_of
+from requant.ops.layers import LAYER_OPS, Layer, layers_of
 from requant.ops.qoperators import is_layer, multiplies_codes
 from requant.record import Arithmetic, KernelTime, Survey
 
 
-def describe_model(source: ModelSource, model: ir.Model, lifted: ir.Model, *, unrounded: bool) -> Survey:
-    ops = Counter(node.op_type for node in nodes_of(model))
+def describe_model(source: ModelSource, model: ir.Model, lifting: Editor, *, unrounded: bool) -> Survey:
+    ops, lifted = Counter(node.op_type for node in nodes_of(model)), lifting.model
     return Survey(
         display_name(source),
-        dialect=_dialect(ops, lifted, unrounded),
+        dialect=_dialect(model, ops, lifting, unrounded),
         producer=f"{model.producer_name or ''} {model.producer_version or ''}".strip(),
         opset=opset_of(model),
         node_count=ops.total(),
@@ -33,24 +36,29 @@ def describe_model(source: ModelSource, model: ir.Model, lifted: ir.Model, *, un
     )
 
 
-def _dialect(ops: Counter[str], lifted: ir.Model, unrounded: bool) -> str:
+def _dialect(model: ir.Model, ops: Counter[str], lifting: Editor, unrounded: bool) -> str:
     dynamic = any(op.startswith("DynamicQuantize") for op in ops)
-    operators = any(map(multiplies_codes, ops)) or "MatMulNBits" in ops
-    layers = list(layers_of(lifted))
-    reading = [layer for layer in layers if grid_of(layer.input)]
-    parts = []
-    if reading:
+    operators, vendors = any(map(multiplies_codes, ops)), vendors_of(model)
+    spelled = any(rewrite.name == "read-rounding" for rewrite in lifting.report.rewrites)
+    packed = "MatMulNBits" in ops or "GatherBlockQuantized" in ops
+    parts = [f"{vendor} quantizers" for vendor in vendors] or ["rounding spelled out in arithmetic"] * spelled
+    if not vendors and ("QuantizeLinear" in ops or "DequantizeLinear" in ops):
+        written = {node.name for node in nodes_of(model, *LAYER_OPS)}
+        layers = [layer for layer in layers_of(lifting.model) if layer.name in written]
+        parts += _placement(layers) or ["QDQ"] * (not operators and not dynamic)
+    parts += ["dynamic quantization"] if dynamic else ["integer operators"] if operators else []
+    parts += ["packed weights"] * packed + ["weights stored as floats"] * unrounded
+    parts += ["BatchNorm not folded"] * bool(parts and "BatchNormalization" in ops)
+    fused = any(op_of(node) in FUSED_OPS and op_of(node) != node.op_type for node in nodes_of(model))
+    return "; ".join([*(parts or ["float, not quantized"]), *["ONNX Runtime's fused ops"] * fused])
+
+
+def _placement(layers: list[Layer]) -> list[str]:
+    if reading := [layer for layer in layers if grid_of(layer.input)]:
         writing = sum(grid_after(layer.output) is not None for layer in reading)
         sides = "inputs and outputs" if writing == len(reading) else "inputs" + " and some outputs" * bool(writing)
-        parts.append(f"QDQ on the {sides} of layers")
-    elif any(layer.stored for layer in layers):
-        parts.append("QDQ on weights only")
-    elif ("QuantizeLinear" in ops or "DequantizeLinear" in ops) and not operators:
-        parts.append("QDQ")
-    parts += ["dynamic quantization"] if dynamic else ["integer operators"] if operators else []
-    parts += ["weights stored as floats"] * unrounded
-    parts += ["BatchNorm not folded"] * bool(parts and "BatchNormalization" in ops)
-    return "; ".join(parts) or "float, not quantized"
+        return [f"QDQ on the {sides} of layers"]
+    return ["QDQ on weights only"] * any(layer.stored for layer in layers)
 
 
 def _kind(grid: Grid) -> str:

@@ -58,15 +58,6 @@ def _grid_after_moves(value: ir.Value) -> Grid | None:
     return grid_after(value)
 
 
-def dynamic_convolutions(model: ir.Model) -> Iterator[Finding]:
-    for node in nodes_of(model, "ConvInteger"):
-        if produced_by(operand(node), "DynamicQuantizeLinear") is not None:
-            message = f"ConvInteger `{node.name}` is quantized dynamically, which is often slower than float"
-            note = "each inference measures its input, rounds it, and scales the int32 output in separate passes"
-            remedy = "quantize convolutions statically, or only the MatMuls dynamically"
-            yield Finding("dynamic-conv", "warning", message, name_of(node), (note,), remedy)
-
-
 def unrounded_weights(model: ir.Model, lifting: Report) -> Iterator[Finding]:
     """`model` is the one that was given, and `lifting` the record of lifting a copy of it."""
     rounded = {rewrite.node for rewrite in lifting.rewrites if rewrite.name == "round-constant"}

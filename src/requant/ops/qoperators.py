@@ -19,6 +19,10 @@ class Signature(NamedTuple):
     bias: int | None = None
     domain: str = CONTRIB
 
+    def places(self, count: int) -> tuple[tuple[int, int, int], ...]:
+        """The operands of a node with `count` inputs."""
+        return self.operands or tuple((at, at + 1, at + 2) for at in range(2, count, 3))
+
     def operand_at(self, index: int) -> tuple[int, int, int] | None:
         return next((places for places in self.operands if places[0] == index), None)
 

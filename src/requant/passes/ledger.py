@@ -8,7 +8,7 @@ import onnx_ir as ir
 from requant.analysis.support import Cause
 from requant.graph.editor import Editor
 from requant.graph.nodes import name_of, op_of
-from requant.ops.layers import Layer
+from requant.ops.layers import LAYER_OPS, Layer
 from requant.record import LayerStatus
 
 
@@ -35,7 +35,8 @@ class LayerLedger:
     def revise(self, integer: Collection[str], otherwise: Cause) -> None:
         """A writer that chooses the kernels itself has the last word."""
         for name, (op, cause) in self.decided.items():
-            self.decided[name] = op, None if name in integer else cause or otherwise
+            if op in LAYER_OPS:
+                self.decided[name] = op, None if name in integer else cause or otherwise
 
     def write(self, editor: Editor) -> None:
         for name, (op, cause) in self.decided.items():

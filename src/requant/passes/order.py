@@ -1,7 +1,12 @@
 """The order of the passes, for every target. A pass does nothing where the target sets no limit for it to meet."""
 
+from requant.analysis.dynamic import operator_cause
 from requant.analysis.holes import describe_hole, holes_of
+from requant.frontend.dialects import READERS
+from requant.graph.nodes import name_of, nodes_of
 from requant.ops.layers import layers_of
+from requant.ops.qoperators import is_layer
+from requant.passes.dynamic import drop_dynamic_rounding, fit_leftovers, report_leftovers
 from requant.passes.job import Job
 from requant.passes.legalize.activations import encode_activations
 from requant.passes.legalize.bias import quantize_biases
@@ -38,6 +43,9 @@ def _lossy(run: Run, then: Step = ()) -> Pass:
 def _decide_layers(job: Job) -> None:
     for layer in layers_of(job.model):
         job.layers.decide(layer, job.why_float(layer))
+    for node in nodes_of(job.model, *READERS):
+        if is_layer(node.op_type):
+            job.layers.decided.setdefault(name_of(node), (node.op_type, operator_cause(node)))
     job.editor.report.holes = [describe_hole(value) for value in holes_of(job.model)]
 
 
@@ -69,7 +77,8 @@ SIMPLIFY: Step = (
 """Everything that follows from the model itself."""
 
 COMPLETE: Step = (
-    _ADMIT,  # first, so that calibration measures with the grids that the target will have
+    _lossy(drop_dynamic_rounding, then=_SPREAD),
+    _ADMIT,  # early, so that calibration measures with the grids that the target will have
     Pass(
         (read_scale_table, _lossy(apply_encodings, then=(simplify_pairs, _FOLD, propagate))),
         when=lambda job: job.editor.options.scales,
@@ -103,6 +112,8 @@ FIT: Step = (
     dequantize_biases,
     Hook.ENCODED,
     unshare_codes,
+    fit_leftovers,
+    report_leftovers,
     report_unmet_limits,
     quantize_biases,
     Hook.BIASED,

@@ -1,20 +1,24 @@
 """ONNX Runtime on the CPU."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from requant.graph.edit import Edit
 from requant.graph.nodes import CONTRIB, attribute, nodes_of
 from requant.graph.save import serialize, weight_bytes
 from requant.grid import Array
 from requant.ops import Trait, ops_with
+from requant.ops.unsigned import may_saturate, unsign_weights
 from requant.runtimes.child import Remote
 from requant.runtimes.session import Feed, Session, as_run_error, on_disk
 
@@ -54,8 +58,21 @@ def load_reference(model: ir.Model, threads: int = 0) -> Session:
     # Packing constant weights reorders sums, so results would depend on which weights are constants.
     # But only packed does MatMulNBits round its input as it says it will.
     packs = any(attribute(node, "accuracy_level") == 4 for node in nodes_of(model, f"{CONTRIB}.MatMulNBits"))
+    if saturates() and any(map(may_saturate, nodes_of(model))):
+        edit = Edit(model := model.clone())
+        for node in filter(may_saturate, nodes_of(model)):
+            unsign_weights(edit, node)
     entries = {} if packs else {"session.disable_prepacking": "1"}
     return open_session(model, Settings(threads, "ORT_DISABLE_ALL", entries=entries))
+
+
+@functools.cache
+def saturates() -> bool:
+    """Whether this machine's kernels add two products of uint8 and int8 in 16 bits."""
+    probe = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
+        probe (uint8[8, 8] x, int8[8, 8] w) => (int32[8, 8] y) { y = MatMulInteger(x, w) }""")
+    feed = {"x": np.full((8, 8), 255, np.uint8), "w": np.full((8, 8), 127, np.int8)}
+    return bool(_open(probe.SerializeToString(), Settings(1))(feed)[0].min() < 8 * 255 * 127)
 
 
 def load_optimized(model: ir.Model, threads: int = 0) -> Session:

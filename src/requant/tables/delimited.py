@@ -112,6 +112,6 @@ def _without_header(rows: list[Row], delimiter: str) -> _Layout | None:
 
 
 def _name_and_numbers(words: list[str]) -> list[str]:
-    """Between spaces, a name may have spaces of its own."""
+    """Between spaces, a name may have spaces of its own. Paddle2ONNX ends it with a colon."""
     count = next((count for count in (2, 1) if len(words) > count and all(map(is_numeral, words[-count:]))), 0)
-    return [" ".join(words[: len(words) - count]), *words[len(words) - count :]]
+    return [" ".join(words[: len(words) - count]).removesuffix(":").rstrip(), *words[len(words) - count :]]

@@ -16,6 +16,7 @@ from requant.runtimes.metrics import same_bits
 from requant.runtimes.session import Feed, run_all
 from requant.runtimes.stepper import reference_session
 from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
+from requant.verification.reading import Reading
 from requant.verification.reference import Cases, Reference
 from requant.verification.regions import anchors_of, changed_regions, check_regions
 from requant.verification.replay import Column
@@ -41,6 +42,8 @@ class Baseline:
     checkpoints: Sequence[ir.Model] = ()
     lossy: Sequence[Rewrite] = ()
     exact: bool = False
+    reading: Reading | None = None
+    """If the user's model is in another dialect, the original is its translation."""
 
     @property
     def original(self) -> ir.Model:
@@ -73,6 +76,8 @@ class Baseline:
         add_outputs(record, self.reference, cases, gots, self.needed_db)
 
     def _check_stages(self, record: Verification) -> None:
+        if self.reading is not None:
+            add_checks(record, [check for check in self.reading.checks if not check.passed])
         starts, ends = self.checkpoints[::2], self.checkpoints[1::2]
         for end, start, next_end in zip([None, *ends], starts, ends, strict=False):
             earlier, later = self.original if end is None else lowered_copy(end), lowered_copy(start)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.dynamic import MEASURES, unrounded
 from requant.graph.constants import is_constant, stored_of, tensor_of, values_of
 from requant.graph.lifted import PAIR, node_grid, origin_of
 from requant.graph.nodes import LIFTED, fixed_values, name_of, nodes_of, op_of, operand, produced_by
@@ -23,16 +24,21 @@ class _Edge(NamedTuple):
     @staticmethod
     def to(value: ir.Value) -> "_Edge":
         pairs = []
-        while not is_constant(value) and (node := produced_by(value, PAIR, "Identity")) is not None:
-            pairs += [node] * (node.op_type == PAIR)
-            value = operand(node)
+        while not is_constant(value):
+            if (node := produced_by(value, PAIR, "Identity")) is not None:
+                pairs += [node] * (node.op_type == PAIR)
+                value = operand(node)
+            elif (source := unrounded(value)) is not None:
+                value = source
+            else:
+                break
         return _Edge(value, pairs)
 
 
 def more_than_rounding(before: ir.Model, after: ir.Model, lossy: Sequence[Rewrite]) -> Iterator[RegionCheck]:
     """A failed check for each node that changed in a way that these rewrites do not record."""
     record = "\n".join(f"{rewrite.detail} " for rewrite in lossy)
-    replaced = {rewrite.node for rewrite in lossy if rewrite.name == "round-inputs"}
+    replaced = {rewrite.node for rewrite in lossy if rewrite.name in ("round-inputs", "drop-dynamic")}
     twins, fixed = {node.name: node for node in nodes_of(after)}, fixed_values(after)
 
     def faults(old: ir.Value | None, new: ir.Value | None, reader: ir.Node | None) -> Iterator[str]:
@@ -52,7 +58,7 @@ def more_than_rounding(before: ir.Model, after: ir.Model, lossy: Sequence[Rewrit
                 yield f"`{old.name}` {'gained' if grid in news else 'lost'} a grid ({grid}) with no record of it"
 
     for node in nodes_of(before):
-        if node.domain == LIFTED or node.op_type == "Identity" or node.name in replaced:
+        if node.domain == LIFTED or node.op_type in ("Identity", MEASURES) or node.name in replaced:
             continue
         twin = twins.get(node.name)
         if twin is None or _spelling(twin) != _spelling(node):

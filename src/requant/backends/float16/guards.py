@@ -35,7 +35,7 @@ def guard_arguments(job: Job, windows: Windows) -> None:
 def _below_largest(job: Job, windows: Windows, softmax: ir.Node) -> ir.Value:
     """Softmax is not scale-invariant, but it does ignore an offset."""
     edit, logits = job.editor.exact("subtract-largest-logit", softmax), operand(softmax)
-    largest = edit.at(softmax).reduce_max(logits, [attribute(softmax, "axis", -1)])
+    largest = edit.at(softmax).reduce("ReduceMax", logits, [attribute(softmax, "axis", -1)])
     below = edit.at(softmax).Sub(logits, largest, like=logits)
     extent = windows.extents[logits]
     windows.extents[largest], windows.extents[below] = extent, replace(extent, top=2 * extent.top, saturates=True)

@@ -12,7 +12,7 @@ from requant.backends.onnxruntime.empty_sums import pad_empty_sums
 from requant.backends.onnxruntime.float_ops import shape_float_ops
 from requant.backends.onnxruntime.floats import prepare_float_ops
 from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
-from requant.backends.onnxruntime.matmul_nbits import round_inputs_at_run_time
+from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, round_inputs_at_run_time
 from requant.backends.onnxruntime.matrix import write_matrix_kernels
 from requant.backends.onnxruntime.narrow_convs import widen_narrow_convs
 from requant.backends.onnxruntime.pooling import drop_idle_pool_attributes, means_to_global_pools, use_depthwise_kernels
@@ -95,6 +95,7 @@ class OnnxRuntime(Backend):
         drop_idle_ops(editor)
         split_pairs(editor.respell())
         drop_idle_pool_attributes(editor)
+        pack_small_tables(editor)
         gather_before_dequantizing(editor)
         collapse_scale_ops(editor)
         move_codes(editor)

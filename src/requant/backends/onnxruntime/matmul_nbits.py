@@ -1,13 +1,15 @@
-"""Keep the weights of a MatMul with a float input packed, in ONNX Runtime's MatMulNBits."""
+"""Keep narrow weights packed, in ONNX Runtime's MatMulNBits and GatherBlockQuantized."""
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import Stored, computed
+from requant.backends.qoperator.codes import coded
+from requant.graph.constants import Stored, computed, stored_of
 from requant.graph.edit import Edit
 from requant.graph.editor import Editor
 from requant.graph.lifted import grid_of
-from requant.graph.nodes import CONTRIB, name_of
+from requant.graph.lower import parameters
+from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of, operand
 from requant.grid import Array
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
@@ -29,6 +31,23 @@ def round_inputs_at_run_time(job: Job) -> None:
         if job.why_float(layer) and (edit := job.editor.lossy("round-inputs", layer.node, allow="calibrate")):
             job.layers.decide(layer, None)
             _pack(edit, layer, stored, _INT8_PRODUCTS)
+    for node in nodes_of(job.model, f"{CONTRIB}.MatMulNBits"):
+        slow = attribute(node, "accuracy_level", 0) != _INT8_PRODUCTS and operand(node).dtype == ir.DataType.FLOAT
+        if slow and (edit := job.editor.lossy("round-inputs", node, allow="calibrate")):
+            edit.set_attributes(node, accuracy_level=_INT8_PRODUCTS)
+
+
+def pack_small_tables(editor: Editor) -> None:
+    """A Gather from 4-bit blocks reads them as they are stored."""
+    for node in () if editor.options.standard_ops else nodes_of(editor.model, "Gather"):
+        table, source, result = stored_of(node.inputs[0]), coded(node.inputs[0]), node.outputs[0]
+        if table is None or source is None or table.grid.storage.bits != 4 or table.grid.block_size not in _BLOCK_SIZES:
+            continue
+        edit, grid = editor.exact("gather-codes", node, "GatherBlockQuantized"), table.grid
+        scale, zero_point = parameters(edit, grid, name_of(source.codes))
+        inputs = [source.codes, operand(node, 1), scale, *[zero_point] * bool(grid.zero_point.any())]
+        flags = {"gather_axis": attribute(node, "axis", 0), "quantize_axis": grid.axis, "block_size": grid.block_size}
+        edit.rebuild(node, edit.at(node)[f"{CONTRIB}.GatherBlockQuantized"](*inputs, like=result, **flags))
 
 
 def pack_small_weights(editor: Editor, layer: Layer) -> None:

@@ -1,14 +1,19 @@
 """What ONNX Runtime's CPU kernels take. It computes all else in float, so only their layers are encoded for them."""
 
 import numpy as np
+import onnx_ir as ir
 
 from requant.analysis.accumulator import bias_joins_accumulator
+from requant.analysis.dynamic import is_dynamic
 from requant.analysis.support import Cause, KernelSupport
-from requant.graph.constants import stored_of
+from requant.frontend.vendors import VENDORS
+from requant.graph.constants import declared_constant, stored_of
 from requant.graph.lifted import grid_after
-from requant.graph.nodes import attribute
+from requant.graph.nodes import attribute, is_float
 from requant.grid import Grid
 from requant.ops.layers import Layer, layers_of
+from requant.ops.qoperators import SIGNATURES, is_layer
+from requant.options import Options
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 from requant.passes.legalize.weight_codes import encode_weight
@@ -17,6 +22,24 @@ from requant.passes.legalize.weight_codes import encode_weight
 class CpuKernels(KernelSupport):
     takes_any_grid = False
     refines_weights = splits_leaky_relus = True
+    takes_run_time_scales = True
+
+    def keeps(self, node: ir.Node, options: Options, calibrates: bool) -> bool:
+        """A matrix product that measures its input is as fast as a static one, and more precise. A Conv is not."""
+        if options.standard_ops and (node.domain or node.op_type == "SimplifiedLayerNormalization"):
+            return False
+        if node.op_type.startswith("Fused"):
+            return "weights" not in options.allow
+        if is_dynamic(node):
+            static = node.op_type == "ConvInteger" or (self.target.complete != "layers" and is_layer(node.op_type))
+            return not (calibrates and static)
+        if node.op_type not in (*SIGNATURES, "ConvInteger", "MatMulInteger"):
+            return True
+        scales = [declared_constant(value) for value in node.inputs if value is not None and is_float(value)]
+        return any(scale is None or scale.dtype != ir.DataType.FLOAT for scale in scales)
+
+    def runs(self, node: ir.Node) -> bool:
+        return node.domain not in VENDORS
 
     def wants_fitting(self, layer: Layer) -> bool:
         cause = self.why_float(layer)

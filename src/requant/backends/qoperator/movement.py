@@ -137,7 +137,7 @@ def spell_global_max_pools(editor: Editor) -> None:
     edit = editor.respell()
     for node in nodes_of(editor.model, "GlobalMaxPool"):
         if axes := reduced_axes(node):
-            edit.rebuild(node, edit.at(node, like=node.outputs[0]).reduce_max(operand(node), axes))
+            edit.rebuild(node, edit.at(node, like=node.outputs[0]).reduce("ReduceMax", operand(node), axes))
 
 
 def align_joins(editor: Editor) -> None:

@@ -87,7 +87,7 @@ def write_softmaxes(editor: Editor) -> None:
         if not has_kernels(grid) or grid.step < _FINEST_STEP or not (edit := editor.bounded("integer-softmax", node)):
             continue
         at, axis, wide = edit.at(quantize, hint=name_of(node)), [attribute(node, "axis", -1)], ir.DataType.INT64
-        under = at.Sub(at.Cast(at.reduce_max(source.codes, axis), to=wide), at.Cast(source.codes, to=wide))
+        under = at.Sub(at.Cast(at.reduce("ReduceMax", source.codes, axis), to=wide), at.Cast(source.codes, to=wide))
         powers = np.exp(-np.arange(256) * source.grid.step) * _ONE
         total = at.ReduceSum(at.Gather(np.rint(powers).astype(np.int64), under), axis)
         shares = at.Gather(np.rint(powers / grid.step).astype(np.int64), under)

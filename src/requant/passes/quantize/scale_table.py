@@ -13,9 +13,9 @@ from requant.analysis.ranges import Ranges
 from requant.graph.constants import Stored, is_constant, tensor_of
 from requant.graph.lifted import Origin
 from requant.graph.names import values_by_name
-from requant.graph.nodes import dims, is_float, name_of
+from requant.graph.nodes import dims, is_float, name_of, op_of
 from requant.grid import Grid, Interval, grid_for_range
-from requant.ops.layers import layers_of
+from requant.ops.layers import LAYER_OPS, Layer
 from requant.passes.job import Job, Offer
 from requant.passes.quantize.fill import usual_storage
 from requant.record import Finding
@@ -28,18 +28,24 @@ def apply_encodings(job: Job) -> None:
     """Encodings are part of the model's function, as training saw it, so the target's wishes do not count."""
     values = values_by_name(job.model)
     encodings = {values[n]: e for n, e in job.scales.items() if isinstance(e, Encoding) and n in values}
-    for layer in layers_of(job.model):
-        weight, tensor = layer.weight, tensor_of(layer.weight)
-        if tensor is None or weight not in encodings:
-            continue
-        grid = _fitted(job, weight, encodings[weight], layer.weight_axis)
-        if grid is not None and (edit := job.editor.lossy("scale-table", weight, str(grid), allow="")):
-            edit.set_constant(layer.node, 1, Stored.rounding(tensor, grid))
-            job.unused_scales.pop(name_of(weight), None)
+    for value, encoding in encodings.items():
+        if (tensor := tensor_of(value)) is not None and is_float(value):
+            _round_constant(job, value, tensor, encoding)
     for value, encoding in encodings.items():
         grid = _fitted(job, value, encoding, None) if is_hole(value) else None
         if grid is not None and (edit := job.editor.lossy("scale-table", value, str(grid), allow="")):
             edit.pair_for_all(value, grid, Origin("table"))
+
+
+def _round_constant(job: Job, value: ir.Value, tensor: ir.TensorProtocol, encoding: Encoding) -> None:
+    """Channels lie where a layer has them, and otherwise on the one axis that is as long."""
+    fitting = [axis for axis, size in enumerate(dims(value) or ()) if size == encoding.grid.scale.size]
+    for node, index in value.uses():
+        weighs = op_of(node) in LAYER_OPS and index == 1
+        grid = _fitted(job, value, encoding, Layer(node).weight_axis if weighs else next(iter(fitting), None))
+        if grid is not None and (edit := job.editor.lossy("scale-table", value, str(grid), allow="")):
+            edit.set_constant(node, index, Stored.rounding(tensor, grid))
+            job.unused_scales.pop(name_of(value), None)
 
 
 def offer_table_ranges(job: Job) -> None:
@@ -94,7 +100,7 @@ def read_scale_table(job: Job) -> None:
         elif value is not None and not is_float(value):
             job.unused_scales[name] = "it is not a float tensor"
         elif value is not None and is_constant(value):
-            job.unused_scales[name] = "of constants, only a layer's float weights take an entry, and only an encoding"
+            job.unused_scales[name] = "a constant takes only an encoding, and only if it is stored as floats"
         elif name in ever and (value is None or not is_hole(value)):
             job.unused_scales[name] = "the model gives it a grid, or it needs none"
     if unknown := [name for name in job.scales if name not in ever]:

@@ -3,12 +3,16 @@
 import onnx_ir as ir
 
 from requant.frontend.lift import join_pairs
-from requant.graph.constants import tensor_of
+from requant.graph.constants import array_of, tensor_of
+from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, STATED, grid_of, node_grid
-from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, optional_operand, produced_by
 from requant.grid import Grid
-from requant.ops import Kind, Trait, has_trait, rule_of
+from requant.ops import rule_of
 from requant.passes.job import Job
+
+_KNOW_ZERO = ("Relu", "Abs", "Trilu")
+"""On codes they mean something else than on values."""
 
 
 def pair_boundaries(job: Job) -> None:
@@ -29,35 +33,54 @@ def pair_boundaries(job: Job) -> None:
 def _raise_movement(job: Job) -> None:
     """Q, Transpose, DQ becomes Q, DQ, Transpose, and so a pair."""
     edit = job.editor.respell()
-    raised: dict[ir.Value, ir.Value] = {}
+    reals: dict[tuple[ir.Value, Grid], ir.Value] = {}
     for node in nodes_of(job.model, DEQUANTIZE):
         grid = node_grid(node)
         moves = _moves_since_quantize(operand(node), grid) if grid.per_tensor and grid.stable else []
-        if not moves:
-            continue
-        codes = operand(moves[0])
-        if codes not in raised:
-            raised[codes] = edit.lifted(DEQUANTIZE, codes, grid)
-        value = raised[codes]
-        for move in moves:
-            codes = move.outputs[0]
-            if codes not in raised:
-                inputs, hint = [value, *move.inputs[1:]], f"{name_of(codes)}_real"
-                raised[codes] = edit.at(move)[move.op_type](
-                    *inputs, name=hint, like=codes, dtype=value.dtype, **move.attributes
-                )
-            value = raised[codes]
-        edit.rebuild(node, edit.pair(value, grid, STATED))
+        for move in (move for move in moves if (move.outputs[0], grid) not in reals):
+            inputs = list(move.inputs)
+            for index, codes in _moved(move):
+                if (codes, grid) not in reals:
+                    reals[codes, grid] = _real(edit, codes, grid, move)
+                inputs[index] = reals[codes, grid]
+            if op_of(move) == "Pad" and optional_operand(move, 2) is None:
+                inputs[2:3] = [edit.constant(grid.dequantize(0), f"{name_of(move)}_fill")]
+            real = ir.DataType.from_numpy(grid.scale.dtype)
+            outputs = edit.at(move).outputs(move.op_type, inputs, move.outputs, real, move.attributes)
+            reals.update({(codes, grid): value for codes, value in zip(move.outputs, outputs, strict=True)})
+        if moves:
+            edit.rebuild(node, edit.pair(reals[operand(node), grid], grid, STATED))
     join_pairs(job.editor)
 
 
+def _real(edit: Edit, codes: ir.Value, grid: Grid, reader: ir.Node) -> ir.Value:
+    if (array := array_of(codes)) is not None and array.size == 1:
+        return edit.constant(grid.dequantize(array), f"{name_of(codes)}_real")
+    return edit.lifted(DEQUANTIZE, codes, grid, reader if array is not None else None)
+
+
+def _moved(node: ir.Node) -> list[tuple[int, ir.Value]]:
+    """The inputs whose elements may reach the output."""
+    rule = rule_of(node)
+    literals = [(index, value) for index in rule.literals if (value := optional_operand(node, index)) is not None]
+    return [*rule.data_inputs(node), *literals]
+
+
 def _moves_since_quantize(codes: ir.Value, grid: Grid) -> list[ir.Node]:
-    moves: list[ir.Node] = []
-    while (node := codes.producer()) is not None and op_of(node) != QUANTIZE:
-        rule = rule_of(node)
-        plain = rule.kind == Kind.MOVE and rule.data == (0,) and not has_trait(node, Trait.FILLS)
-        if len(node.outputs) > 1 or not (plain or op_of(node) == "MaxPool"):
+    """In running order. None, unless all that they move are constants and codes that were rounded to this grid."""
+    moves: dict[ir.Node, None] = {}
+    pending, rounded = [(codes, False)], False
+    while pending:
+        value, visited = pending.pop()
+        node = value.producer()
+        if tensor_of(value) is not None or node in moves:
+            continue
+        if node is not None and op_of(node) == QUANTIZE and node_grid(node).full == grid:
+            rounded = True
+        elif node is None or not rule_of(node).commutes or op_of(node) in _KNOW_ZERO:
             return []
-        moves.insert(0, node)
-        codes = operand(node)
-    return moves if node is not None and node_grid(node).full == grid else []
+        elif visited:
+            moves[node] = None
+        else:
+            pending += [(value, True), *((source, False) for _, source in _moved(node))]
+    return list(moves) if rounded else []

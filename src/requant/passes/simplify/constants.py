@@ -5,7 +5,17 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import LAZY_FROM, Stored, computed, is_constant, read, stored_of, tensor_of, values_of
+from requant.graph.constants import (
+    LAZY_FROM,
+    Stored,
+    as_tensor,
+    computed,
+    is_constant,
+    read,
+    stored_of,
+    tensor_of,
+    values_of,
+)
 from requant.graph.evaluate import Evaluator
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import name_of, nodes_of, op_of, operand, static_shape
@@ -83,6 +93,7 @@ def _move_ahead(job: Job, node: ir.Node) -> None:
         sources = [(stored.grid, rule.links(node, index, position)) for index, stored in data.items()]
         grid = carry(sources, list(shape), gaps=False)
         if grid is None:
+            _move_values_ahead(job, node, shape)
             return
 
         def codes(position: int = position) -> np.ndarray:
@@ -94,3 +105,15 @@ def _move_ahead(job: Job, node: ir.Node) -> None:
     for old, new in zip(tuple(node.outputs), values, strict=True):
         edit.supersede(old, new)
         edit.prune(new)
+
+
+def _move_values_ahead(job: Job, node: ir.Node, shape: tuple[int, ...]) -> None:
+    """A weight that no grid can follow, as where blocks are reshaped, can still be rounded anew."""
+    result, tensors = node.outputs[0], [as_tensor(value) for value in node.inputs]
+    if len(node.outputs) > 1 or result.dtype is None or not {"weights", "regrid"} <= job.editor.options.allow:
+        return
+    run, edit = Evaluator(node, opset_of(job.model)), job.editor.exact("dequantize-ahead", node)
+    values = computed(
+        lambda: run([None if each is None else read(each) for each in tensors])[0], result.dtype.numpy(), shape
+    )
+    edit.supersede(result, edit.constant(values, name_of(result)))

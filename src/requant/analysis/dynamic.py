@@ -1,0 +1,42 @@
+"""Quantized ops that are left as the model has them: those that measure their input, or keep their weights packed."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from requant.analysis.support import Cause
+from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, produced_by
+from requant.ops.qoperators import multiplies_codes
+from requant.record import Finding
+
+MEASURES = "DynamicQuantizeLinear"
+
+
+def unrounded(value: ir.Value) -> ir.Value | None:
+    """What a value was before it was rounded on its own range."""
+    node = produced_by(value, "DequantizeLinear")
+    quantize = None if node is None else produced_by(operand(node), MEASURES)
+    return operand(quantize) if node and quantize and tuple(node.inputs) == tuple(quantize.outputs) else None
+
+
+def is_dynamic(node: ir.Node) -> bool:
+    return node.op_type.startswith("DynamicQuantize") or any(
+        op_of(before) == MEASURES for before in node.predecessors()
+    )
+
+
+def operator_cause(node: ir.Node) -> Cause | None:
+    """Why a layer that is one of a runtime's own ops computes in float."""
+    if multiplies_codes(node.op_type, attribute(node, "accuracy_level", 0)):
+        return None
+    if node.op_type == "MatMulNBits":
+        remedy = "`--allow calibrate` lets it round its input at run time"
+        return Cause("no-input-grid", "its weights stay packed, but its input is float", remedy)
+    return Cause("no-kernel", f"{node.op_type} computes in float")
+
+
+def dynamic_convolutions(model: ir.Model, remedy: str) -> Iterator[Finding]:
+    for node in filter(is_dynamic, nodes_of(model, "ConvInteger")):
+        message = f"ConvInteger `{node.name}` is quantized dynamically, which is often slower than float"
+        note = "each inference measures its input, rounds it, and scales the int32 output in separate passes"
+        yield Finding("dynamic-conv", "warning", message, name_of(node), (note,), remedy)

@@ -1,0 +1,94 @@
+"""Weights that are packed into bytes become a DequantizeLinear in blocks."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.frontend.dialects.operators import biased
+from requant.frontend.dialects.reader import Reader, Unreadable, inputs, known, require_defaults, results
+from requant.graph.builder import Builder
+from requant.graph.constants import Stored, array_of, computed, read, shape_of, tensor_of
+from requant.graph.nodes import CONTRIB, attribute, name_of, operand
+from requant.grid import STORAGES, Array, Grid, storage_of
+
+_VARIES = "its weights are computed at run time"
+
+
+def _unpacked(packed: Array, bits: int, count: int) -> Array:
+    """The first `count` codes of each row. A byte has its first code in its lowest bits."""
+    codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return np.asarray(codes.reshape(*packed.shape[:-1], -1)[..., :count])
+
+
+def _in_blocks(
+    at: Builder, node: ir.Node, codes: Callable[[], Array], shape: Sequence[int], grid: Grid, bits: int
+) -> ir.Value:
+    """Unsigned codes around their middle are written as signed ones, which more runtimes take."""
+    shift = 2 ** (bits - 1) if not grid.storage.signed and (grid.zero_point == 2 ** (bits - 1)).all() else 0
+    grid = grid.shifted(STORAGES[f"int{grid.storage.bits}"], -shift).full if shift else grid
+    tensor = computed(lambda: codes().astype(np.int16) - shift, grid.storage.dtype, shape)
+    return at.edit.stored(Stored(tensor, grid), node, f"{name_of(node)}_weight")
+
+
+def _bits(node: ir.Node) -> int:
+    if (bits := attribute(node, "bits", 4)) not in (2, 4, 8):
+        raise Unreadable(f"its weights have {bits} bits")
+    return int(bits)
+
+
+def _matmul(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
+    require_defaults(node, weight_prepacked=0)
+    x, (_, weights, scales, zero_points, groups, bias) = operand(node), inputs(node, 6)
+    depth, columns, size = (attribute(node, name) for name in ("K", "N", "block_size"))
+    packed, blocks, bits = known(tensor_of(weights), _VARIES), -(-depth // size), _bits(node)
+    if not packed.size:
+        raise Unreadable("it has no weights")
+    scale = known(array_of(scales), _VARIES).reshape(columns, blocks).T
+    zero = np.full(scale.shape, 2 ** (bits - 1))
+    if zero_points is not None:
+        zero = known(array_of(zero_points), _VARIES).reshape(columns, -1)
+        zero = (_unpacked(zero, bits, blocks) if zero.dtype == np.uint8 else zero).T
+    block, order = np.arange(depth) // size, np.arange(depth)
+    if groups is not None:  # rows of one block may lie anywhere, so the input is put in their order
+        given = known(array_of(groups), _VARIES)[:depth]
+        if (given[order := np.argsort(given, kind="stable")] != block).any():
+            raise Unreadable("its groups differ in size")
+        x = x if (given == block).all() else at.Gather(x, order, axis=-1)
+
+    def codes() -> Array:
+        return np.asarray(_unpacked(read(packed).reshape(columns, -1), bits, depth).T[order])
+
+    storage = STORAGES[f"uint{max(bits, 4)}"]
+    if (zero % 1 == 0).all() and 0 <= zero.min() <= zero.max() <= storage.highest:
+        weight = _in_blocks(at, node, codes, (depth, columns), Grid.of(storage, scale, zero, 0, size), bits)
+    else:  # no grid has its zero between two codes
+        floats = computed(
+            lambda: (codes() - zero[block].astype(np.float32)) * scale[block], scale.dtype, (depth, columns)
+        )
+        weight = at.edit.constant(floats, f"{name_of(node)}_weight")
+    return results(node, biased(at, at.MatMul(x, weight), bias))
+
+
+def _gather(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
+    table, _, scales, zero_points = inputs(node, 4)
+    packed, scale = known(tensor_of(table), _VARIES), known(array_of(scales), _VARIES)
+    storage, shape = known(storage_of(packed.dtype.numpy()), "its table holds floats"), list(shape_of(packed))
+    zero = np.zeros(()) if zero_points is None else known(array_of(zero_points), _VARIES)
+    bits, in_bytes = storage.bits, storage.bits == 8
+    if in_bytes:
+        shape[-1] *= 8 // (bits := _bits(node))
+        zero = np.asarray(2 ** (bits - 1)) if zero_points is None else _unpacked(zero, bits, scale.shape[-1])
+        storage = STORAGES[f"uint{max(bits, 4)}"]
+
+    def codes() -> Array:
+        return _unpacked(read(packed), bits, shape[-1]) if in_bytes else read(packed)
+
+    grid = Grid.of(
+        storage, scale, zero, attribute(node, "quantize_axis", 1) % len(shape), attribute(node, "block_size", 128)
+    )
+    values = _in_blocks(at, node, codes, shape, grid, bits)
+    return results(node, at.Gather(values, operand(node, 1), axis=attribute(node, "gather_axis", 0)))
+
+
+PACKED: dict[str, Reader] = {f"{CONTRIB}.MatMulNBits": _matmul, f"{CONTRIB}.GatherBlockQuantized": _gather}

@@ -1,0 +1,37 @@
+"""Give integer ops uint8 weights. Without VNNI, x86 kernels saturate where uint8 meets int8."""
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.graph.constants import computed, declared_constant, read, shape_of
+from requant.graph.edit import Edit
+from requant.graph.nodes import name_of, optional_operand
+
+_WEIGHTS = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), ((3, 5),)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul"), ((1, 3),)),
+    "MatMulIntegerToFloat": ((1, 5),),
+    "QAttention": ((1, 7),),
+    "DynamicQuantizeLSTM": ((1, 9), (2, 11)),
+}
+"""The input indices of each weight and its zero point."""
+_SAFE = 64
+"""Two products of such a weight and a uint8 fit 16 bits."""
+
+
+def may_saturate(node: ir.Node) -> bool:
+    places = _WEIGHTS.get(node.op_type, ())
+    given = [value for pair in places for index in pair if (value := optional_operand(node, index)) is not None]
+    tensors = [tensor for value in given if (tensor := declared_constant(value)) and tensor.dtype == ir.DataType.INT8]
+    if not tensors or len(tensors) < len(given) or node.inputs[0] is None or node.inputs[0].dtype == ir.DataType.INT8:
+        return False
+    return any(codes.max(initial=0) > _SAFE or codes.min(initial=0) < -_SAFE for codes in map(read, tensors))
+
+
+def unsign_weights(edit: Edit, node: ir.Node) -> None:
+    """Every product stays what it was."""
+    for index in (index for pair in _WEIGHTS[node.op_type] for index in pair):
+        value = optional_operand(node, index)
+        tensor = (value and declared_constant(value)) or ir.Tensor(np.zeros((), np.int8))
+        shifted = computed(lambda t=tensor: read(t).view(np.uint8) ^ 128, np.uint8, shape_of(tensor))  # type: ignore[misc]
+        edit.set_input(node, index, edit.constant(shifted, f"{name_of(value or node)}_uint8"))

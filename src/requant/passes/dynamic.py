@@ -1,0 +1,65 @@
+"""What becomes of dynamic quantization, and of the ops that the front end left as they came."""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.analysis.dynamic import MEASURES, dynamic_convolutions, unrounded
+from requant.frontend.dialects import READERS, why_unread
+from requant.frontend.lift import RAW_OPS
+from requant.frontend.vendors import VENDORS
+from requant.graph.editor import Editor
+from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand
+from requant.ops.unsigned import may_saturate, unsign_weights
+from requant.passes.job import Job
+from requant.record import Finding
+
+
+def drop_dynamic_rounding(job: Job) -> None:
+    """The tensor becomes a hole, which calibration may fill."""
+    if job.support.takes_run_time_scales and not job.calibrates:
+        return
+    allow = "calibrate" if job.support.takes_run_time_scales else ""
+    for node in nodes_of(job.model, "DequantizeLinear"):
+        if (source := unrounded(node.outputs[0])) and (edit := job.editor.lossy("drop-dynamic", node, allow=allow)):
+            edit.replace(node.outputs[0], source)
+
+
+def spell_out_measuring(editor: Editor) -> None:
+    """DynamicQuantizeLinear, as the standard defines it by QuantizeLinear."""
+    for node in nodes_of(editor.model, MEASURES):
+        x, edit = operand(node), editor.exact("replace-op", node, MEASURES)
+        at = edit.at(node, hint=name_of(node))
+        low, high = at.Min(at.ReduceMin(x, keepdims=0), 0), at.Max(at.ReduceMax(x, keepdims=0), 0)
+        blank = at.Equal(low, high, dtype=ir.DataType.BOOL)
+        scale = at.Where(blank, np.float32(1), at.Div(at.Sub(high, low), 255), dtype=x.dtype, shape=[])
+        zero = at.QuantizeLinear(at.Neg(low), scale, dtype=ir.DataType.UINT8, shape=[])
+        codes = at.QuantizeLinear(x, scale, zero, like=node.outputs[0])
+        for old, new in reversed(list(zip(node.outputs, (codes, scale, zero), strict=True))):
+            edit.supersede(old, new)
+        edit.prune(codes)
+
+
+def fit_leftovers(job: Job) -> None:
+    if job.support.takes_any_grid:
+        spell_out_measuring(job.editor)
+    for node in filter(may_saturate, nodes_of(job.model)) if job.target.saturating_pairs else ():
+        unsign_weights(job.editor.exact("avoid-saturation", node, "not proved safe"), node)
+    for finding in dynamic_convolutions(job.model, "`--samples FILE --allow calibrate` makes it static"):
+        job.editor.find(finding)
+
+
+def report_leftovers(job: Job) -> None:
+    """One finding for each op and cause."""
+    found: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for node in nodes_of(job.model):
+        op = op_of(node)
+        foreign = op in READERS or (node.domain in (CONTRIB, *VENDORS) and op not in RAW_OPS)
+        if (foreign and not job.support.runs(node)) or (op == MEASURES and not job.support.takes_run_time_scales):
+            cause = why_unread(job.model, node) or "requant knows no spelling of it in standard ops"
+            found[node.op_type, "its scale is found at run time" if op == MEASURES else cause].append(name_of(node))
+    for (op, cause), (first, *others) in found.items():
+        message = f"{job.target.name} cannot take {op} `{first}`" + f" and {len(others)} more" * bool(others)
+        remedy = "leave out `--exact`" if job.editor.options.exact else "export the model with standard ops there"
+        job.editor.find(Finding("unsupported-op", "error", message, first, (cause,), remedy))
