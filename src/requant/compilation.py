@@ -7,7 +7,10 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 
+import onnx_ir as ir
+
 from requant import progress, tuning
+from requant.analysis.accumulator import may_wrap
 from requant.backends import Format, pass_manager
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
 from requant.errors import RunError
@@ -19,6 +22,7 @@ from requant.frontend.opening import lift_model
 from requant.graph.edit import copy_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface, fix_input_shapes
+from requant.graph.nodes import nodes_of
 from requant.graph.shapes import infer_shapes, shape_doubts
 from requant.options import Options
 from requant.passes.advice import replace_spent_advice, without_spent_remedies
@@ -27,6 +31,7 @@ from requant.passes.conservative import keep_nodes
 from requant.passes.job import Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.record import Fidelity, Finding, Report, Verification
+from requant.report.units import count
 from requant.runtimes.samples import Samples, SampleSource
 from requant.verification.baseline import Baseline
 from requant.verification.comparison.compare import compare
@@ -81,7 +86,8 @@ class Compilation:
             self._interface = Interface(self.original, keep_output_shapes=not shapes)
             infer_shapes(self.original)
             infer_operators(self.original)
-            source_model, self._read = self.original, Report()
+            self._read = Report()
+            source_model = self._without_wrapping(self.original)
             calibrates = samples is not None and "calibrate" in options.allow
             keeps = partial(backend.kernel_support(backend.target).keeps, options=options, calibrates=calibrates)
             self.original = standardize(source_model, keeps, options, self._read)
@@ -93,6 +99,18 @@ class Compilation:
                 self.reference = Reference.of(self.original, self.samples, self._untouched)
                 if self.original is not source_model:
                     self._reading = Reading(source_model, self.reference, self._read.rewrites)
+
+    def _without_wrapping(self, model: ir.Model) -> ir.Model:
+        """A kernel whose sums wrap around is no reference. What its op means is."""
+        if not any(map(may_wrap, nodes_of(model))):
+            return model
+        meant = standardize(model, lambda node: not may_wrap(node), self.options, self._read)
+        if names := [rewrite.node for rewrite in self._read.rewrites if rewrite.name == "read-operator"]:
+            message = f"the input's sums may overflow in {count(len(names), 'layer')}, and are read as if they did not"
+            note = f"the first is `{names[0]}`, whose bias nearly fills the accumulator"
+            self._read.findings.append(Finding("accumulator-overflow", "note", message, names[0], (note,)))
+            self._untouched = self._untouched and copy_of(meant)
+        return meant
 
     def lifted(self) -> Editor:
         model = self.original if self.reference is None else copy_of(self.original)

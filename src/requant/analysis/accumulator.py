@@ -3,12 +3,14 @@
 import math
 
 import numpy as np
+import onnx_ir as ir
 
-from requant.graph.constants import stored_of
+from requant.graph.constants import declared_constant, read, stored_of
 from requant.graph.lifted import grid_of
-from requant.graph.nodes import attribute, static_shape
+from requant.graph.nodes import attribute, optional_operand, static_shape
 from requant.grid import INT32, Array
 from requant.ops.layers import Layer
+from requant.ops.qoperators import SIGNATURES
 
 
 def largest_input(layer: Layer) -> int:
@@ -61,3 +63,13 @@ def bias_joins_accumulator(layer: Layer) -> bool:
         return False
     scales = bias.grid.scale.astype(np.float64) * attribute(layer.node, "beta", 1.0)
     return bool(np.allclose(scales, units, rtol=3e-7, atol=0))
+
+
+def may_wrap(node: ir.Node) -> bool:
+    """Whether an integer op's own bias leaves its sums too little room, as it does in a dead channel."""
+    at = SIGNATURES[node.op_type].bias if node.op_type in ("QLinearConv", "QGemm") else None
+    value = None if at is None else optional_operand(node, at)
+    bias, weights = value and declared_constant(value), node.inputs[3] if value else None
+    if bias is None or not bias.size or weights is None or (shape := static_shape(weights)) is None:
+        return False
+    return bool(np.abs(read(bias).astype(np.int64)).max() + math.prod(shape) / bias.size * 255**2 > INT32.highest)

@@ -107,7 +107,7 @@ def _constant_outputs(node: ir.Node, opset: int) -> list[ir.TensorProtocol] | No
     folded = []
     for position, (shape, value) in enumerate(zip(shapes, node.outputs, strict=True)):
         assert shape is not None and value.dtype is not None
-        if math.prod(shape) > max(size_before, LAZY_FROM) or _widens_weights(node):
+        if math.prod(shape) > max(size_before, LAZY_FROM) or _widens_weights(node) or _ties_weights(node):
             return None
         folded.append(computed(lambda at=position: results()[at], value.dtype.numpy(), shape))  # type: ignore[misc]
     return folded
@@ -121,6 +121,12 @@ def _widens_weights(node: ir.Node) -> bool:
         and source.size >= LAZY_FROM
         and result.itemsize > source.dtype.itemsize
     )
+
+
+def _ties_weights(node: ir.Node) -> bool:
+    """A table that is another view of a layer's packed weights would be stored twice."""
+    packed = all(reader.op_type == "GatherBlockQuantized" for reader in node.successors())
+    return op_of(node) == "Reshape" and packed and len(operand(node).uses()) > 1
 
 
 def _known_sizes(node: ir.Node) -> np.ndarray | None:

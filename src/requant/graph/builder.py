@@ -54,7 +54,7 @@ class Builder:
         first, like = self._value(inputs[0], None, self.hint), like or self.like
         assert first is not None
         hint = name or f"{self.hint or name_of(first)}_{op.lower()}"
-        values = [first, *(self._value(each, first.dtype, hint) for each in inputs[1:])]
+        values = _trimmed([first, *(self._value(each, first.dtype, hint) for each in inputs[1:])])
         dtype = dtype or (ir.DataType.INT64 if op == "Shape" else attributes.get("to")) or (like or first).dtype
         output = ir.Value(name=self.edit.names.value(hint), type=None if dtype is None else ir.TensorType(dtype))
         if shape is not None:
@@ -86,7 +86,9 @@ class Builder:
         kind = None if dtype is None else ir.TensorType(dtype)
         names = (self.edit.names.value(f"{self.hint or name_of(value)}_{op.lower()}") for value in like)
         outputs = [ir.Value(name=name, type=kind, shape=value.shape) for name, value in zip(names, like, strict=True)]
-        node = ir.node(op, inputs, attributes, outputs=outputs, name=self.edit.names.node(name_of(outputs[0])))
+        node = ir.node(
+            op, _trimmed(inputs), attributes, outputs=outputs, name=self.edit.names.node(name_of(outputs[0]))
+        )
         self.edit.insert(node, self.before)
         return outputs
 
@@ -96,3 +98,7 @@ class Builder:
         if not isinstance(data, np.ndarray | np.generic):
             data = np.array(data, np.int64 if isinstance(data, Sequence) or dtype is None else dtype.numpy())
         return self.edit.constant(data, f"{hint}_constant")
+
+
+def _trimmed(inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value | None]:
+    return inputs[: max(index for index, value in enumerate(inputs) if value is not None) + 1]

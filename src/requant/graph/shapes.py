@@ -83,6 +83,8 @@ def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
         infer(context, node)
     except Exception as error:  # it raises every built-in kind
         doubts.setdefault(name_of(node), _cause(error))
+    if op_of(node) == f"{CONTRIB}.QGemm" and (zero_point := optional_operand(node, 8)) is not None:
+        node.outputs[0].type = zero_point.type  # the library takes it for floats
     for position, value in enumerate(node.outputs):
         if value.shape is None:
             continue

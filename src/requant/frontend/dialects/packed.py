@@ -9,7 +9,7 @@ from requant.frontend.dialects.operators import biased
 from requant.frontend.dialects.reader import Reader, Unreadable, inputs, known, require_defaults, results
 from requant.graph.builder import Builder
 from requant.graph.constants import Stored, array_of, computed, read, shape_of, tensor_of
-from requant.graph.nodes import CONTRIB, attribute, name_of, operand
+from requant.graph.nodes import CONTRIB, attribute, name_of, operand, produced_by, static_shape
 from requant.grid import STORAGES, Array, Grid, storage_of
 
 _VARIES = "its weights are computed at run time"
@@ -70,11 +70,19 @@ def _matmul(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     return results(node, biased(at, at.MatMul(x, weight), bias))
 
 
+def _viewed(value: ir.Value | None) -> ir.TensorProtocol:
+    """A constant, which may be a Reshape of the weights that it is tied to."""
+    if (node := produced_by(value, "Reshape")) is None:
+        return known(tensor_of(value), _VARIES)
+    tensor, shape = known(tensor_of(node.inputs[0]), _VARIES), known(static_shape(node.outputs[0]), _VARIES)
+    return computed(lambda: read(tensor), tensor.dtype.numpy(), shape)
+
+
 def _gather(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     table, _, scales, zero_points = inputs(node, 4)
-    packed, scale = known(tensor_of(table), _VARIES), known(array_of(scales), _VARIES)
+    packed, scale = _viewed(table), read(_viewed(scales))
     storage, shape = known(storage_of(packed.dtype.numpy()), "its table holds floats"), list(shape_of(packed))
-    zero = np.zeros(()) if zero_points is None else known(array_of(zero_points), _VARIES)
+    zero = np.zeros(()) if zero_points is None else read(_viewed(zero_points))
     bits, in_bytes = storage.bits, storage.bits == 8
     if in_bytes:
         shape[-1] *= 8 // (bits := _bits(node))
