@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from graphs import SHARED, codes, feeds, finding_codes, floats, graph, grid, ops, optimized, run
+from graphs import SHARED, codes, feeds, finding_codes, floats, graph, grid, largest_error, ops, optimized, run
 
 import requant
 from requant.graph.builder import Builder
@@ -166,10 +166,18 @@ def test_overflow_of_float16_is_reported():
     assert run(result, inputs)[0][0] == np.inf and "infinite-values" in finding_codes(report)
 
 
+def test_a_measured_scale_becomes_arithmetic_too():
+    model = graph("(float[9] x) => (float[9] y) { q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z) }")
+    result, report = optimized(model, format="primitives")
+    assert not any("uantize" in op for op in ops(result)) and not report.findings
+    one_sided = [{"x": x} for x in (np.zeros(9, "f"), np.arange(1, 10, dtype="f"), -np.arange(1, 10, dtype="f"))]
+    assert largest_error(model, result, feeds(model) + one_sided) == 0
+
+
 def test_other_quantized_ops_are_reported():
-    text = "(float[9] x) => (float[9] y) { q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z) }"
-    result, report = optimized(graph(text), format="primitives")
-    assert "DequantizeLinear" not in ops(result) and "quantized-op" in finding_codes(report)
+    model = graph("(uint8[2,9] x) => (int32[2,4] y) { y = MatMulInteger(x, w) }", w=codes(9, 4))
+    result, report = optimized(model, format="primitives")
+    assert "MatMulInteger" in ops(result) and "quantized-op" in finding_codes(report)
 
 
 def test_one_wrong_step_fails_verification(monkeypatch):

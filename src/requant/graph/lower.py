@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from requant.graph.builder import Builder
 from requant.graph.edit import Edit
 from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, QUANTIZE, node_grid, origin_of, release
-from requant.graph.nodes import CONTRIB, LIFTED, name_of, nodes_of, operand, produced_by, producer_of
+from requant.graph.nodes import CONTRIB, LIFTED, name_of, nodes_of, operand, produced_by, producer_of, rank
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of, upgrade
 from requant.graph.shapes import CONTRIB_PAIR_OPS, forget_inferred_symbols
 from requant.grid import Grid
@@ -127,6 +128,14 @@ def opset_for(grid: Grid) -> int:
     return 13 if grid.scale.dtype == np.float32 else 19
 
 
+def _clamp_values(at: Builder, source: ir.Value, grid: Grid) -> ir.Value:
+    if grid.per_tensor:
+        return at.Clip(source, *grid.dequantize([grid.qmin, grid.qmax]))
+    shape = grid.spread(grid.scale, [1] * (rank(source) or 0)).shape
+    ends = [grid.but(axis=0).dequantize(np.full(shape, code)) for code in (grid.qmin, grid.qmax)]
+    return at.Min(at.Max(source, np.minimum(*ends)), np.maximum(*ends))
+
+
 def _spell_out(edit: Edit, node: ir.Node, domain: str) -> None:
     grid, source, result = node_grid(node), operand(node), node.outputs[0]
     attributes = {} if grid.axis is None else {"axis": grid.axis}
@@ -134,9 +143,10 @@ def _spell_out(edit: Edit, node: ir.Node, domain: str) -> None:
         attributes["block_size"] = grid.block_size
     quantizes = node.op_type == QUANTIZE
     # Runtimes clip 8-bit integers, and few other sizes.
-    clips_codes = quantizes and (grid.storage.bits == 8 or not grid.per_tensor)
+    spreads = grid.per_tensor or (not grid.block_size and source.shape is not None)
+    clips_codes = quantizes and (grid.storage.bits == 8 or not spreads)
     if quantizes and grid.narrowed and not clips_codes:
-        source = edit.at(node).Clip(source, *grid.dequantize([grid.qmin, grid.qmax]), like=source)
+        source = _clamp_values(edit.at(node, like=source), source, grid)
     inputs = [source, *parameters(edit, grid, name_of(result))]
     if not (quantizes and grid.narrowed):  # the common case is done in place
         node.domain, node.op_type = domain, f"{node.op_type}Linear"

@@ -77,7 +77,11 @@ class Baseline:
 
     def _check_stages(self, record: Verification) -> None:
         if self.reading is not None:
-            add_checks(record, [check for check in self.reading.checks if not check.passed])
+            add_checks(record, [check for check in self.reading.checks or () if not check.passed])
+            if self.reading.checks is None:
+                record.notes.append(
+                    "ONNX Runtime cannot run the input, so its spelling in standard ops is the reference"
+                )
         starts, ends = self.checkpoints[::2], self.checkpoints[1::2]
         for end, start, next_end in zip([None, *ends], starts, ends, strict=False):
             earlier, later = self.original if end is None else lowered_copy(end), lowered_copy(start)

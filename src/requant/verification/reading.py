@@ -6,7 +6,8 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from requant.frontend.lift import RAW_OPS, read_grid
+from requant.errors import RunError
+from requant.frontend.lift import read_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import CONTRIB, fixed_values, name_of, needs, nodes_of, produced_by
 from requant.grid import Grid
@@ -33,7 +34,8 @@ class Reading:
         return all(rewrite.fidelity == Fidelity.EXACT for rewrite in self.rewrites)
 
     @cached_property
-    def checks(self) -> list[RegionCheck]:
+    def checks(self) -> list[RegionCheck] | None:
+        """None if only the translation runs."""
         source, model = self.source.clone(), self.reference.model
         read = {rewrite.node: rewrite for rewrite in self.rewrites}
         for node in nodes_of(source, f"{CONTRIB}.MatMulNBits"):
@@ -52,7 +54,12 @@ class Reading:
         }
         anchors = {value: _anchor(value, read) for value in common if value in near}
         feeds = self.reference.cases.without_empty().feeds
-        checks = check_regions(source, model, anchors, feeds, REFERENCE, only=changed)
+        try:
+            checks = check_regions(source, model, anchors, feeds, REFERENCE, only=changed)
+        except RunError:
+            if self.reference.untouched:
+                raise
+            return None
         loose = {value.name for node in nodes_of(source, f"{CONTRIB}.DynamicQuantizeLSTM") for value in node.outputs}
         return [
             replace(check, passed=True) if check.tensor in loose and check.sqnr_db >= _STATE_ROUNDING_DB else check
@@ -62,14 +69,9 @@ class Reading:
 
 def _anchor(value: ir.Value, read: dict[str, Rewrite]) -> Anchor:
     """Where spelled rounding may turn ties the other way, floats are compared in steps."""
-    node = produced_by(value, *RAW_OPS)
+    node = produced_by(value, "DequantizeLinear", f"{CONTRIB}.DequantizeLinear")
     rewrite = None if node is None else read.get(name_of(node))
-    if node is None or rewrite is None or rewrite.name != "read-rounding" or rewrite.fidelity == Fidelity.EXACT:
-        return Anchor(name_of(value))
-    grid = read_grid(node)
-    on_grid = isinstance(grid, Grid) and "Dequantize" in node.op_type
-    return (
-        Anchor(name_of(value), grid, real=grid.scale.dtype)
-        if on_grid and isinstance(grid, Grid)
-        else Anchor(name_of(value))
-    )
+    turns = rewrite is not None and rewrite.name == "read-rounding" and rewrite.fidelity != Fidelity.EXACT
+    if node is not None and turns and isinstance(grid := read_grid(node), Grid):
+        return Anchor(name_of(value), grid, real=grid.scale.dtype)
+    return Anchor(name_of(value))

@@ -59,6 +59,8 @@ class Reference:
     disproved: list[str] = field(default_factory=list)
     """The nodes whose inferred shapes the runs contradict."""
     unexercised: list[str] = field(default_factory=list)
+    untouched: bool = False
+    """Whether the untouched model is what ran."""
 
     @staticmethod
     def of(
@@ -85,7 +87,7 @@ class Reference:
                 if reference.disproved:
                     infer_shapes(model, reference.disproved)
                     infer_operators(model)
-                return replace(reference, error=None)
+                return replace(reference, error=None, untouched=runnable is untouched)
         return reference
 
     def require(self) -> Cases:

@@ -21,7 +21,7 @@ from requant.backends.onnxruntime.support import CpuKernels, dequantize_misfit_b
 from requant.backends.onnxruntime.transposed_convs import expand_transposed_convs
 from requant.backends.onnxruntime.wide_inputs import claim_byte_products
 from requant.backends.onnxruntime.widen import widen_half_precision
-from requant.backends.onnxruntime.zero_points import halve_wide_weights
+from requant.backends.onnxruntime.zero_points import center_weights, halve_wide_weights
 from requant.backends.qoperator.embeddings import gather_before_dequantizing
 from requant.backends.qoperator.movement import move_codes
 from requant.backends.qoperator.pointwise import (
@@ -72,7 +72,7 @@ class OnnxRuntime(Backend):
         Hook.START: widen_half_precision,
         Hook.FOLDED: means_to_global_pools,
         Hook.PROPAGATED: expand_transposed_convs,
-        Hook.COMPLETED: Pass(round_inputs_at_run_time, lossy=True),
+        Hook.COMPLETED: Pass((round_inputs_at_run_time, center_weights), lossy=True),
         Hook.ENCODED: Pass(halve_wide_weights, when=lambda job: job.target.negative_weight_scales),
         Hook.BIASED: (
             dequantize_misfit_biases,

@@ -1,7 +1,4 @@
-"""Run a Conv whose weight zero points differ by channel on integers, by reading its input twice.
-
-The kernel takes one zero point. Less their own, the weights need nine bits, and so are the sum of two int8 halves.
-"""
+"""Conv weights with zero points. The kernel takes only one, and is a fifth faster with none."""
 
 import numpy as np
 import onnx_ir as ir
@@ -12,9 +9,28 @@ from requant.graph.nodes import rank, sizes_of
 from requant.grid import INT8
 from requant.ops.layers import layers_of
 from requant.passes.job import Job
+from requant.targets.target import middle_code
+
+
+def center_weights(job: Job) -> None:
+    """Only the channels that reach further than int8 does from the zero point are rounded again."""
+    for layer in layers_of(job.model, "Conv") if not job.target.saturating_pairs else ():
+        stored, cause = layer.stored, job.why_float(layer)
+        if stored is None or stored.grid.storage.bits != 8 or (cause and cause.code != "weight-zero-points"):
+            continue
+        if not stored.grid.stable or (stored.grid.zero_point == middle_code(stored.grid.storage)).all():
+            continue
+        rows = layer.by_channel(stored.centered())
+        excess = np.maximum(rows.max(1) / INT8.highest, rows.min(1) / INT8.lowest).clip(1)
+        if (excess > 1).any() and (
+            edit := job.editor.lossy("regrid", layer.node, "weights, to no zero point", allow="regrid")
+        ):
+            grid = stored.grid.but(storage=INT8, scale=stored.grid.scale * excess, zero_point=0, axis=0)
+            edit.set_constant(layer.node, 1, Stored.rounding(stored.as_floats(), grid))
 
 
 def halve_wide_weights(job: Job) -> None:
+    """Less their own zero points, weights need nine bits. They are the sum of two int8 halves, on the input twice."""
     for layer in layers_of(job.model, "Conv"):
         stored, grid = layer.stored, layer.input_grid
         if stored is None or grid is None or np.unique(stored.grid.zero_point).size == 1 or layer.groups > 1:

@@ -22,6 +22,8 @@ from requant.frontend.dialects.reader import (
 from requant.frontend.dialects.rotary import join_heads, positions_from, rotated, split_heads
 from requant.graph.builder import Builder, Input
 from requant.graph.nodes import CONTRIB, attribute, operand, rank
+from requant.graph.opset import opset_of
+from requant.grid import Array
 
 _BOOL, _INT64 = ir.DataType.BOOL, ir.DataType.INT64
 
@@ -54,9 +56,14 @@ def _attend(
 
 def _penalty(at: Builder, seen: ir.Value, like: ir.Value, fill: float | None = None) -> ir.Value:
     """What to add to the scores: nothing where a key is `seen`, and elsewhere `fill` or the lowest number."""
+    lowest = _lowest(like)
+    filled = np.asarray(max(fill or -math.inf, float(lowest)), lowest.dtype)
+    return at.Where(seen, np.zeros_like(lowest), filled, dtype=like.dtype)
+
+
+def _lowest(like: ir.Value) -> Array:
     real = known(like.dtype, "its types are unknown").numpy()
-    lowest = float(ml_dtypes.finfo(real).min)  # type: ignore[no-untyped-call]
-    return at.Where(seen, np.zeros((), real), np.asarray(max(fill or lowest, lowest), real), dtype=like.dtype)
+    return np.asarray(ml_dtypes.finfo(real).min, real)  # type: ignore[no-untyped-call]
 
 
 def _columns(at: Builder, key: ir.Value) -> ir.Value:
@@ -144,9 +151,17 @@ def _standard(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     biases = [_causal(at, query, key, old_key) if attribute(node, "is_causal") else None]
     if mask is not None:
         mask = _penalty(at, mask, query) if mask.dtype == _BOOL else mask
-        biases.append(mask)
+        biases.append(_lengthened(at, mask, key, operand(node, 3)))
     result = _attend(at, node, (query, key, value), sizes[0], biases)
     return results(node, join_heads(at, result, counts[0] * sizes[2]) if flat else result, key, value)
+
+
+def _lengthened(at: Builder, bias: ir.Value, key: ir.Value, mask: ir.Value) -> ir.Value:
+    """From opset 24 on, a mask may end before the keys do, and hides the rest."""
+    if opset_of(at.edit.model) < 24:
+        return bias
+    missing = at.Unsqueeze(at.Sub(length(at, key, 2), length(at, mask, -1)), [0])
+    return at.Pad(bias, at.Concat([0], missing, axis=0), _lowest(bias), [-1])
 
 
 def _group_query(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:

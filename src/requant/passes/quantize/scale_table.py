@@ -22,6 +22,8 @@ from requant.record import Finding
 from requant.tables import Encoding, Unusable, read_table
 
 _MOST_NAMED = 10
+_PADDLE_TWIN = ".quantized.dequantized"
+"""Paddle lists each tensor again, as it is after rounding."""
 
 
 def apply_encodings(job: Job) -> None:
@@ -93,6 +95,8 @@ def read_scale_table(job: Job) -> None:
     assert job.editor.options.scales is not None
     job.scales.update(read_table(job.editor.options.scales))
     values, ever = values_by_name(job.model), job.editor.used_names
+    for name in [name for name in job.scales if name.endswith(_PADDLE_TWIN) and name not in ever]:
+        job.scales.setdefault(name.removesuffix(_PADDLE_TWIN), job.scales.pop(name))
     for name, entry in job.scales.items():
         value = values.get(name)
         if isinstance(entry, Unusable) and name in ever:

@@ -15,6 +15,7 @@ from requant.runtimes.metrics import sqnr_db
 from requant.runtimes.session import Feed
 from requant.verification.baseline import describe, in_runtime_or_reference, new_record
 from requant.verification.comparison.alignment import Alignment
+from requant.verification.comparison.dialect import as_static_as, spelled_like
 from requant.verification.comparison.grids import judge_new_grids
 from requant.verification.comparison.version import Version
 from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
@@ -34,6 +35,7 @@ _MOST_ATTEMPTS = 2
 
 
 def compare(reference: Reference, ours: ir.Model, runtime: Runtime) -> Verification:
+    reference = replace(reference, model=spelled_like(reference.model, ours))
     theirs, record = reference.model, new_record(reference, runtime.name)
     try:
         progress.step("running the result")
@@ -45,7 +47,7 @@ def compare(reference: Reference, ours: ir.Model, runtime: Runtime) -> Verificat
     for value, wants, gots in zip(theirs.graph.outputs, cases.wants, runs[0], strict=True):
         record.outputs_db[name_of(value)] = sqnr_db(wants[: cases.typical], gots[: cases.typical])
     try:
-        compared = partial(_compare_layers, record, theirs, ours, cases.feeds)
+        compared = partial(_compare_layers, record, as_static_as(theirs, ours), ours, cases.feeds)
         record, alignment = in_runtime_or_reference(record, runtime, compared)
     except RunError as error:
         raise RunError(f"the models cannot be compared layer by layer. {error.message}") from error
