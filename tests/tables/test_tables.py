@@ -207,3 +207,30 @@ def test_an_encoding_of_the_wrong_size_is_reported(table):
     model = graph("(float[1,4,5,5] x) => (float[1,3,5,5] c) { c = Conv(x, w) }", w=floats(3, 4, 1, 1))
     _, report = optimized(model, target="generic", scales=table(AIMET["1.0.0"]))
     assert "does not fit" in next(one for one in report.findings if one.code == "unused-range").notes[0]
+
+
+def test_paddle_ends_each_name_with_a_colon_and_lists_it_twice(table):
+    path = table("conv_out: 5.100000\nconv_out.quantized.dequantized: 5.100000\n")
+    result, report = optimized(conv(), scales=path)
+    assert runs_on_integers(result) and "unknown-tensor" not in finding_codes(report)
+    assert read_table(table("x:0: 2.5\n")) == {"x:0": Interval(-2.5, 2.5)}
+
+
+@pytest.mark.parametrize(("scale", "want"), [([0.1], [0, 0.1, 0.3, 0.7]), ([0.1, 0.1, 0.25, 0.5], [0, 0.1, 0.25, 0.5])])
+def test_an_encoding_rounds_any_constant(table, scale, want):
+    text = "(float[2,4] x) => (float[2,4] y) { y = PRelu(x, slope) }"
+    encoding = {"name": "slope", "bw": 8, "scale": scale, "offset": [-128] * len(scale)}
+    path = table({"version": "1.0.0", "param_encodings": [encoding]})
+    result, report = optimized(graph(text, slope=[0.04, 0.14, 0.26, 0.66]), target="generic", scales=path)
+    assert largest_error(graph(text, slope=want), result) < 1e-6 and "unused-range" not in finding_codes(report)
+
+
+def test_blocks_raise_an_older_opset(table):
+    text, scales = "(float[2,32] x) => (float[2,4] y) {{ {} }}", np.abs(floats(2, 4)) + 0.1
+    encoding = {"name": "w", "output_dtype": "int8", "y_scale": scales.tolist(), "axis": 0, "block_size": 16}
+    path, w = table({"version": "2.0.0", "encodings": [encoding]}), floats(32, 4)
+    result, report = optimized(graph(text.format("y = MatMul(x, w)"), 17, w=w), target="generic", scales=path)
+    described = graph(
+        text.format("v = Pair<axis=0, block_size=16>(w, g) y = MatMul(x, v)"), w=w, g=grid(scales, 0, np.int8)
+    )
+    assert report.verification.passed and largest_error(described, result) == 0

@@ -1,7 +1,8 @@
 import numpy as np
+import onnx
 import pytest
 from dialects import decibels, standard
-from graphs import codes, finding_codes, floats, graph, grid, kernels, ops, optimized, rewrites, runs_on_integers
+from graphs import codes, finding_codes, floats, graph, grid, kernels, ops, optimized, rewrites, run, runs_on_integers
 
 import requant
 
@@ -80,3 +81,23 @@ def test_a_dynamic_lstm_becomes_an_lstm_with_stored_weights(direction, count, by
     assert ops(optimized(model)[0]) == ops(model)
     result, _ = standard(model)
     assert ops(result)["LSTM"] == 1 and ops(result)["DequantizeLinear"] == 2 and decibels(model, result) > 35
+
+
+def test_regrid_takes_the_zero_point_off_unsigned_conv_weights():
+    k = codes(4, 8, 3, 3, low=40, high=140, dtype=np.uint8)
+    k[0, 0, 0, 0] = 255
+    model = graph(
+        "(float[1,8,10,10] x) => (float[1,4,8,8] y) {"
+        "a = Pair(x, g)   w = Weight(k, h)   c = Conv(a, w)   y = Pair(c, g) }",
+        g=grid(0.03, 128), k=k, h=grid(0.002, 90),
+    )  # fmt: skip
+    assert "regrid" in {each.name for each in optimized(model, target="ort-x86-vnni")[1].withheld}
+    result, report = optimized(model, target="ort-x86-vnni", allow=["regrid"])
+    zero_points = [
+        onnx.numpy_helper.to_array(t)
+        for t in result.graph.initializer
+        if t.data_type == onnx.TensorProto.INT8 and len(t.dims) < 2
+    ]
+    assert rewrites(report)["regrid"] == 1 and zero_points and not np.any(zero_points)
+    (want,), (got,) = (run(each, [{"x": SAMPLES["x"][0]}])[0] for each in (model, result))
+    assert np.abs(want - got)[:, 1:].max() == 0 and np.abs(want - got).max() < 0.061
