@@ -8,7 +8,7 @@ import pytest
 from graphs import graph
 
 from requant.errors import RunError
-from requant.runtimes.child import call
+from requant.runtimes.child import _Keeper, call
 from requant.runtimes.ort import load_reference
 
 
@@ -38,3 +38,12 @@ def test_a_forked_process_gets_a_child_of_its_own():
     process.start()
     process.join()
     assert theirs.get() != ours == call("", os.getpid)
+
+
+def test_where_no_interpreter_can_be_started_runtimes_run_in_this_process(monkeypatch):
+    monkeypatch.setattr("requant.runtimes.child._keeper", _Keeper())
+    monkeypatch.setattr("sys.executable", "/no/such/python")
+    assert call("", os.getpid) == os.getpid()
+    assert negation()({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+    with pytest.raises(RunError, match="cannot run"):
+        negation()({"x": np.float32([1, 2, 3])})

@@ -69,7 +69,7 @@ def may_wrap(node: ir.Node) -> bool:
     """Whether an integer op's own bias leaves its sums too little room, as it does in a dead channel."""
     at = SIGNATURES[node.op_type].bias if node.op_type in ("QLinearConv", "QGemm") else None
     value = None if at is None else optional_operand(node, at)
-    bias, weights = value and declared_constant(value), node.inputs[3] if value else None
+    bias, weights = (None, None) if value is None else (declared_constant(value), node.inputs[3])
     if bias is None or not bias.size or weights is None or (shape := static_shape(weights)) is None:
         return False
     return bool(np.abs(read(bias).astype(np.int64)).max() + math.prod(shape) / bias.size * 255**2 > INT32.highest)

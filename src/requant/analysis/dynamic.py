@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.analysis.support import Cause
-from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, produced_by
-from requant.ops.qoperators import multiplies_codes
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by
 from requant.record import Finding
 
 MEASURES = "DynamicQuantizeLinear"
@@ -23,16 +21,6 @@ def is_dynamic(node: ir.Node) -> bool:
     return node.op_type.startswith("DynamicQuantize") or any(
         op_of(before) == MEASURES for before in node.predecessors()
     )
-
-
-def operator_cause(node: ir.Node) -> Cause | None:
-    """Why a layer that is one of a runtime's own ops computes in float."""
-    if multiplies_codes(node.op_type, attribute(node, "accuracy_level", 0)):
-        return None
-    if node.op_type == "MatMulNBits":
-        remedy = "`--allow calibrate` lets it round its input at run time"
-        return Cause("no-input-grid", "its weights stay packed, but its input is float", remedy)
-    return Cause("no-kernel", f"{node.op_type} computes in float")
 
 
 def dynamic_convolutions(model: ir.Model, remedy: str) -> Iterator[Finding]:

@@ -8,14 +8,17 @@ import onnx_ir as ir
 from requant.analysis.accumulator import accumulator_load
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, grid_after, grid_of
-from requant.graph.nodes import dims, name_of, op_of, readers
+from requant.graph.nodes import attribute, dims, name_of, op_of, operand, readers
 from requant.grid import Grid
+from requant.ops import Trait, before_moves, has_trait
 from requant.ops.layers import Layer
+from requant.ops.qoperators import multiplies_codes
 from requant.options import Options
 from requant.record import Finding
 from requant.targets import Target
 
 _CALIBRATE = "`--samples FILE --allow calibrate` measures one"
+AT_RUN_TIME = "`--allow calibrate` lets it round its input at run time"
 _REGRID = "`--allow regrid` replaces the grid with one that the target takes"
 _REQUANTIZE = "quantize the weights symmetrically, with one scale per output channel"
 
@@ -50,6 +53,11 @@ class KernelSupport:
     @property
     def splits_leaky_relus(self) -> bool:
         return self.target.integer_only
+
+    @property
+    def wraps(self) -> bool:
+        """Whether -128 * -128 twice wraps around in its kernels."""
+        return False
 
     @property
     def takes_run_time_scales(self) -> bool:
@@ -92,6 +100,24 @@ class KernelSupport:
             origin = "is a graph input" if source is None else f"comes from {source.op_type} `{source.name}`"
             return Cause("no-input-grid", f"its input `{name_of(value)}` {origin}, and has no grid", _CALIBRATE)
         return self.operand_cause(layer, grid, weight_grid) or self._sum_cause(layer) or self._output_cause(layer)
+
+    def operator_cause(self, node: ir.Node) -> Cause | None:
+        """Why a recurrent layer, or one that is a runtime's own op, computes in float."""
+        if multiplies_codes(node.op_type, attribute(node, "accuracy_level", 0)):
+            return None
+        if node.op_type == "MatMulNBits":
+            return Cause("no-input-grid", "its weights stay packed, but its input is float", AT_RUN_TIME)
+        if not has_trait(node, Trait.RECURRENT):
+            return Cause("no-kernel", f"{node.op_type} computes in float")
+        if not all(grid_of(before_moves(operand(node, index))) for index in (1, 2)):
+            return Cause("float-weights", "its weights are floats", "`--allow weights` rounds them")
+        return self.recurrence_cause(node)
+
+    def recurrence_cause(self, node: ir.Node) -> Cause | None:
+        """For one whose weights are integers."""
+        if not self.takes_any_grid:
+            return Cause("no-kernel", f"{self.target.name} has no integer {node.op_type}")
+        return None if grid_of(node.inputs[0]) else Cause("no-input-grid", "its input has no grid", _CALIBRATE)
 
     def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
         if not self.has_kernel_for(grid):

@@ -83,11 +83,18 @@ class Builder:
         attributes: Mapping[str, Any],
     ) -> Sequence[ir.Value]:
         """A node with several outputs, each shaped like another value."""
-        kind = None if dtype is None else ir.TensorType(dtype)
+        kind, (domain, _, op) = None if dtype is None else ir.TensorType(dtype), op.rpartition(".")
+        if domain:
+            self.edit.model.opset_imports.setdefault(domain, 1)
         names = (self.edit.names.value(f"{self.hint or name_of(value)}_{op.lower()}") for value in like)
         outputs = [ir.Value(name=name, type=kind, shape=value.shape) for name, value in zip(names, like, strict=True)]
         node = ir.node(
-            op, _trimmed(inputs), attributes, outputs=outputs, name=self.edit.names.node(name_of(outputs[0]))
+            op,
+            _trimmed(inputs),
+            attributes,
+            domain=domain,
+            outputs=outputs,
+            name=self.edit.names.node(name_of(outputs[0])),
         )
         self.edit.insert(node, self.before)
         return outputs

@@ -1,6 +1,6 @@
 """Ways to change a graph. A pass gets them from the gate in `editor.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -155,6 +155,13 @@ class Edit:
         """Put the producer of `new` in the place and under the name of `node`, whose work ends in `result`."""
         producer_of(new).name = node.name
         self.supersede(node.outputs[0] if result is None else result, new)
+
+    def rebuild_all(self, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        """The same for a new node with as many outputs."""
+        producer_of(outputs[0]).name = node.name
+        for old, new in zip(tuple(node.outputs), outputs, strict=True):
+            if old.name:
+                self.supersede(old, new)
 
     def prune(self, value: ir.Value | None) -> None:
         """Remove the nodes that served only to make `value`, if nothing reads it."""

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.analysis.dynamic import operator_cause
 from requant.analysis.ranges import Ranges
 from requant.analysis.support import Cause
 from requant.backends.backend import Backend
@@ -13,7 +12,7 @@ from requant.backends.kernel_graph import Kernel, KernelGraph
 from requant.graph.nodes import name_of, nodes_of
 from requant.inspection import hazards
 from requant.ops.layers import Layer, layers_of
-from requant.ops.qoperators import is_layer
+from requant.ops.qoperators import is_counted, is_layer
 from requant.passes.job import Job
 from requant.record import Finding, LayerStatus, NodeStatus, Report
 
@@ -21,13 +20,13 @@ from requant.record import Finding, LayerStatus, NodeStatus, Report
 def add_layers(report: Report, model: ir.Model, job: Job, backend: Backend, kernels: KernelGraph | None) -> None:
     ranges = Ranges(job.model)
     views = {layer.name: layer for layer in layers_of(job.model)}
-    alive = set(map(name_of, nodes_of(job.model)))
-    for node in (node for node in nodes_of(model) if is_layer(node.op_type)):
+    alive = {name_of(node): node for node in nodes_of(job.model)}
+    for node in (node for node in nodes_of(model) if is_counted(node.op_type)):
         name = name_of(node)
         layer, kernel = views.get(name), None if kernels is None else kernels.of(name)
         if kernel is None and (kernels is not None or name not in alive):
             continue  # it is dead, or a constant
-        cause = _cause(node, layer, job, kernels, kernel)
+        cause = _cause(alive.get(name, node), layer, job, kernels, kernel)
         status = LayerStatus(
             name, node.op_type, cause is None, cause.code if cause else "", kernel.op if kernel else ""
         )
@@ -47,7 +46,7 @@ def _cause(
     if kernel is not None and kernel.arithmetic == "integer":
         return None
     if layer is None:
-        return operator_cause(node)
+        return job.support.operator_cause(node)
     predicted = job.why_float(layer)
     return predicted if kernels is None or kernel is None else kernels.layer_cause(layer, kernel, predicted)
 

@@ -50,6 +50,11 @@ def is_layer(op: str) -> bool:
     return _LAYER.search(op) is not None
 
 
+def is_counted(op: str) -> bool:
+    """Whether reports list an op among the layers, as they do a recurrent one."""
+    return is_layer(op) or op.endswith(("LSTM", "GRU", "RNN"))
+
+
 def multiplies_codes(op: str, accuracy_level: int = 0) -> bool:
     """MatMulNBits holds integer weights, but only at level 4 does it compute on integers."""
     return _ON_CODES.search(op) is not None or (op == "MatMulNBits" and accuracy_level == 4)

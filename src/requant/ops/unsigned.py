@@ -1,11 +1,14 @@
-"""Give integer ops uint8 weights. Without VNNI, x86 kernels saturate where uint8 meets int8."""
+"""Give integer ops uint8 weights. With int8 ones, the kernels of older x86 and Arm cores overflow 16 bits."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import computed, declared_constant, read, shape_of
 from requant.graph.edit import Edit
-from requant.graph.nodes import name_of, optional_operand
+from requant.graph.nodes import name_of, operand, optional_operand
+from requant.grid import Array
 
 _WEIGHTS = {
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), ((3, 5),)),
@@ -20,12 +23,21 @@ _SAFE = 64
 
 
 def may_saturate(node: ir.Node) -> bool:
+    signed = node.op_type in _WEIGHTS and operand(node).dtype == ir.DataType.INT8
+    return not signed and any(codes.max(initial=0) > _SAFE or codes.min(initial=0) < -_SAFE for codes in _signed(node))
+
+
+def may_wrap_on_arm(node: ir.Node) -> bool:
+    signed = node.op_type in _WEIGHTS and operand(node).dtype == ir.DataType.INT8
+    return not signed and any(np.count_nonzero(codes == -128) > 1 for codes in _signed(node))
+
+
+def _signed(node: ir.Node) -> Iterator[Array]:
+    """Its weights and their zero points, if all are int8 constants."""
     places = _WEIGHTS.get(node.op_type, ())
     given = [value for pair in places for index in pair if (value := optional_operand(node, index)) is not None]
     tensors = [tensor for value in given if (tensor := declared_constant(value)) and tensor.dtype == ir.DataType.INT8]
-    if not tensors or len(tensors) < len(given) or node.inputs[0] is None or node.inputs[0].dtype == ir.DataType.INT8:
-        return False
-    return any(codes.max(initial=0) > _SAFE or codes.min(initial=0) < -_SAFE for codes in map(read, tensors))
+    return map(read, tensors if len(tensors) == len(given) else ())
 
 
 def unsign_weights(edit: Edit, node: ir.Node) -> None:

@@ -11,7 +11,7 @@ from requant.frontend.lift import RAW_OPS
 from requant.frontend.vendors import VENDORS
 from requant.graph.editor import Editor
 from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand
-from requant.ops.unsigned import may_saturate, unsign_weights
+from requant.ops.unsigned import may_saturate, may_wrap_on_arm, unsign_weights
 from requant.passes.job import Job
 from requant.record import Finding
 
@@ -46,6 +46,8 @@ def fit_leftovers(job: Job) -> None:
         spell_out_measuring(job.editor)
     for node in filter(may_saturate, nodes_of(job.model)) if job.target.saturating_pairs else ():
         unsign_weights(job.editor.exact("avoid-saturation", node, "not proved safe"), node)
+    for node in filter(may_wrap_on_arm, nodes_of(job.model)) if job.support.wraps else ():
+        unsign_weights(job.editor.exact("avoid-wrapping", node), node)
     for finding in dynamic_convolutions(job.model, "`--samples FILE --allow calibrate` makes it static"):
         job.editor.find(finding)
 

@@ -1,11 +1,11 @@
 """The order of the passes, for every target. A pass does nothing where the target sets no limit for it to meet."""
 
-from requant.analysis.dynamic import operator_cause
 from requant.analysis.holes import describe_hole, holes_of
 from requant.frontend.dialects import READERS
 from requant.graph.nodes import name_of, nodes_of
+from requant.ops import Trait, ops_with
 from requant.ops.layers import layers_of
-from requant.ops.qoperators import is_layer
+from requant.ops.qoperators import is_counted
 from requant.passes.dynamic import drop_dynamic_rounding, fit_leftovers, report_leftovers
 from requant.passes.job import Job
 from requant.passes.legalize.activations import encode_activations
@@ -43,9 +43,9 @@ def _lossy(run: Run, then: Step = ()) -> Pass:
 def _decide_layers(job: Job) -> None:
     for layer in layers_of(job.model):
         job.layers.decide(layer, job.why_float(layer))
-    for node in nodes_of(job.model, *READERS):
-        if is_layer(node.op_type):
-            job.layers.decided.setdefault(name_of(node), (node.op_type, operator_cause(node)))
+    for node in nodes_of(job.model, *READERS, *ops_with(Trait.RECURRENT)):
+        if is_counted(node.op_type):
+            job.layers.decided.setdefault(name_of(node), (node.op_type, job.support.operator_cause(node)))
     job.editor.report.holes = [describe_hole(value) for value in holes_of(job.model)]
 
 

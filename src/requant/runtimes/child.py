@@ -83,6 +83,26 @@ class _Child:
                 stream.close()
 
 
+class _InProcess:
+    """Stands in where no interpreter can be started, as under an emulator. A crash then ends the process."""
+
+    alive = True
+
+    def __init__(self) -> None:
+        self.dropped: list[int] = []
+
+    def ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
+        result: T
+        result, error = _answer(dropped, function, pickle.loads(pickle.dumps(arguments)))
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        _held.clear()
+
+
 class _Keeper:
     """Starts a child when there is none, or the last has died."""
 
@@ -92,13 +112,16 @@ class _Keeper:
     def forget(self) -> None:
         """A forked process must leave its parent's child alone."""
         self.lock = threading.RLock()
-        self.current: _Child | None = None
+        self.current: _Child | _InProcess | None = None
 
-    def child(self) -> _Child:
+    def child(self) -> _Child | _InProcess:
         with self.lock:
             if self.current is None or not self.current.alive:
                 self.stop()
-                self.current = _Child()
+                try:
+                    self.current = _Child()
+                except OSError:
+                    self.current = _InProcess()
             return self.current
 
     def stop(self) -> None:
@@ -135,7 +158,7 @@ class Remote:
     ) -> None:
         self.runtime, self._make, self._arguments = runtime, make, arguments
         self._key = next(_keys)
-        self._home: _Child | None = None
+        self._home: _Child | _InProcess | None = None
         self.revive()
 
     def revive(self) -> None:

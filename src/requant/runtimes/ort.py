@@ -68,15 +68,20 @@ def load_reference(model: ir.Model, threads: int = 0) -> Session:
 
 @functools.cache
 def saturates() -> bool:
-    """Whether this machine's kernels add two products of uint8 and int8 in 16 bits."""
+    """Whether this machine's kernels add two products with int8 weights in 16 bits, as older x86 and Arm cores do."""
     probe = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
         probe (uint8[8, 8] x, int8[8, 8] w) => (int32[8, 8] y) { y = MatMulInteger(x, w) }""")
-    feed = {"x": np.full((8, 8), 255, np.uint8), "w": np.full((8, 8), 127, np.int8)}
-    return bool(_open(probe.SerializeToString(), Settings(1))(feed)[0].min() < 8 * 255 * 127)
+    x, w = np.tile(np.array([[255], [0]], np.uint8), (4, 8)), np.full((8, 8), -128, np.int8)
+    return bool((_open(probe.SerializeToString(), Settings(1))({"x": x, "w": w})[0] != x.astype(int) @ w).any())
 
 
 def load_optimized(model: ir.Model, threads: int = 0) -> Session:
     return open_session(model, Settings(threads))
+
+
+def load_signed(model: ir.Model, threads: int = 0) -> Session:
+    """With the fusions that it makes on Arm, which keep int8 activations."""
+    return open_session(model, Settings(threads, entries={"session.qdqisint8allowed": "1"}))
 
 
 def load_file(path: Path, threads: int = 0) -> Session:

@@ -41,6 +41,8 @@ def more_than_rounding(before: ir.Model, after: ir.Model, lossy: Sequence[Rewrit
     replaced = {rewrite.node for rewrite in lossy if rewrite.name in ("round-inputs", "drop-dynamic")}
     twins, fixed = {node.name: node for node in nodes_of(after)}, fixed_values(after)
 
+    constant = fixed_values(before)
+
     def faults(old: ir.Value | None, new: ir.Value | None, reader: ir.Node | None) -> Iterator[str]:
         if old is None or new is None:
             yield from ["an input came or went"] * (old is not new)
@@ -61,6 +63,8 @@ def more_than_rounding(before: ir.Model, after: ir.Model, lossy: Sequence[Rewrit
         if node.domain == LIFTED or node.op_type in ("Identity", MEASURES) or node.name in replaced:
             continue
         twin = twins.get(node.name)
+        if twin is None and constant.issuperset(node.outputs):
+            continue  # its readers tell
         if twin is None or _spelling(twin) != _spelling(node):
             found = iter(["the node was removed or changed"])
         else:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
 from requant.backends.kernel_graph import KernelGraph
+from requant.backends.onnxruntime.arm import ArmArtifact, prevent_wrapping
 from requant.backends.onnxruntime.causes import CpuGraph
 from requant.backends.onnxruntime.empty_sums import pad_empty_sums
 from requant.backends.onnxruntime.float_ops import shape_float_ops
@@ -16,9 +17,11 @@ from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, round_i
 from requant.backends.onnxruntime.matrix import write_matrix_kernels
 from requant.backends.onnxruntime.narrow_convs import widen_narrow_convs
 from requant.backends.onnxruntime.pooling import drop_idle_pool_attributes, means_to_global_pools, use_depthwise_kernels
+from requant.backends.onnxruntime.recurrent import round_lstms_at_run_time
 from requant.backends.onnxruntime.resize import upsample_by_copying
 from requant.backends.onnxruntime.support import CpuKernels, dequantize_misfit_biases, encode_kernel_weights
 from requant.backends.onnxruntime.transposed_convs import expand_transposed_convs
+from requant.backends.onnxruntime.versions import report_version
 from requant.backends.onnxruntime.wide_inputs import claim_byte_products
 from requant.backends.onnxruntime.widen import widen_half_precision
 from requant.backends.onnxruntime.zero_points import center_weights, halve_wide_weights
@@ -72,13 +75,13 @@ class OnnxRuntime(Backend):
         Hook.START: widen_half_precision,
         Hook.FOLDED: means_to_global_pools,
         Hook.PROPAGATED: expand_transposed_convs,
-        Hook.COMPLETED: Pass((round_inputs_at_run_time, center_weights), lossy=True),
+        Hook.COMPLETED: Pass((round_inputs_at_run_time, round_lstms_at_run_time, center_weights), lossy=True),
         Hook.ENCODED: Pass(halve_wide_weights, when=lambda job: job.target.negative_weight_scales),
         Hook.BIASED: (
             dequantize_misfit_biases,
             Pass(widen_narrow_convs, when=lambda job: job.target.complete == "layers"),
         ),
-        Hook.DECIDED: (pad_empty_sums, claim_byte_products),
+        Hook.DECIDED: (pad_empty_sums, claim_byte_products, prevent_wrapping),
     }
     substitutes: ClassVar[Mapping[Run, Step]] = {
         encode_weights: encode_kernel_weights,
@@ -110,6 +113,9 @@ class OnnxRuntime(Backend):
         prepare_float_ops(job)
         lower(edit := editor.respell(), contrib=True)
         interface.restore(edit)
+        report_version(job)
+        if job.support.wraps:
+            return ArmArtifact(job.model, {name for name, (_, cause) in job.layers.decided.items() if cause is None})
         return OnnxArtifact(job.model)
 
     def read_kernels(self, model: ir.Model) -> KernelGraph:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from requant.analysis.accumulator import bias_joins_accumulator
 from requant.analysis.dynamic import is_dynamic
-from requant.analysis.support import Cause, KernelSupport
+from requant.analysis.support import AT_RUN_TIME, Cause, KernelSupport
 from requant.frontend.vendors import VENDORS
 from requant.graph.constants import declared_constant, stored_of
 from requant.graph.lifted import grid_after
@@ -23,6 +23,10 @@ class CpuKernels(KernelSupport):
     takes_any_grid = False
     refines_weights = splits_leaky_relus = True
     takes_run_time_scales = True
+
+    @property
+    def wraps(self) -> bool:
+        return "uint8" not in self.target.activation_types
 
     def keeps(self, node: ir.Node, options: Options, calibrates: bool) -> bool:
         """A matrix product that measures its input is as fast as a static one, and more precise. A Conv is not."""
@@ -58,6 +62,11 @@ class CpuKernels(KernelSupport):
     def takes_zero_points(self, layer: Layer, grid: Grid) -> bool:
         by_column = layer.op != "Conv" and self.target.weight_zero_points == "shared"
         return by_column or super().takes_zero_points(layer, grid)
+
+    def recurrence_cause(self, node: ir.Node) -> Cause | None:
+        if node.op_type == "LSTM" and not attribute(node, "layout"):
+            return Cause("no-input-grid", "its state has no grid", AT_RUN_TIME)
+        return super().recurrence_cause(node)
 
     def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
         if layer.op == "ConvTranspose":

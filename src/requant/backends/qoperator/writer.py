@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from requant.backends.backend import Artifact, OnnxArtifact
 from requant.backends.onnxruntime.floats import prepare_float_ops
+from requant.backends.onnxruntime.versions import report_version
 from requant.backends.qoperator.arithmetic import write_arithmetic
 from requant.backends.qoperator.codes import coded, quantizer_of
 from requant.backends.qoperator.embeddings import gather_before_dequantizing
@@ -64,10 +65,10 @@ def emit(job: Job, interface: Interface) -> Artifact:
     requantize_by_table(editor)  # only what has no table is left, and gets a fence
     prepare_float_ops(job)
     if not editor.options.integer_io:
-        return OnnxArtifact(_finished(editor.respell(), editor, interface))
-    twin = _finished(Edit(job.model.clone()), editor, interface)
+        return OnnxArtifact(_finished(editor.respell(), job, interface))
+    twin = _finished(Edit(job.model.clone()), job, interface)
     grids = open_ports(editor, interface.output_names)
-    return _CodedArtifact(_finished(editor.respell(), editor, interface), twin, *grids)
+    return _CodedArtifact(_finished(editor.respell(), job, interface), twin, *grids)
 
 
 def _write_integer_ops(job: Job) -> dict[ir.Node, bool]:
@@ -91,14 +92,16 @@ def _write_integer_ops(job: Job) -> dict[ir.Node, bool]:
     return scaling
 
 
-def _finished(edit: Edit, editor: Editor, interface: Interface) -> ir.Model:
-    standard = editor.options.standard_ops
+def _finished(edit: Edit, job: Job, interface: Interface) -> ir.Model:
+    standard = job.editor.options.standard_ops
     lower(edit, contrib=not standard)
     interface.restore(edit)
     for node in nodes_of(edit.model) if standard else ():
         if node.domain not in _STANDARD_DOMAINS:
             message = f"{op_of(node)} `{node.name}` came with the model, and is not a standard op"
             raise InputError(message, "export the model with standard ops, or leave out `--standard-ops`")
+    if edit.model is job.model:
+        report_version(job)
     return edit.model
 
 

@@ -1,0 +1,54 @@
+"""Run an LSTM on integers, in the kernel that rounds its input and its state at each step."""
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.graph.constants import stored_of
+from requant.graph.nodes import (
+    CONTRIB,
+    attribute,
+    name_of,
+    nodes_of,
+    operand,
+    optional_operand,
+    produced_by,
+    static_shape,
+)
+from requant.grid import INT8, Array
+from requant.passes.job import Job
+
+
+def round_lstms_at_run_time(job: Job) -> None:
+    for node in () if job.editor.options.standard_ops else nodes_of(job.model, "LSTM"):
+        matrices = [found for index in (1, 2) if (found := _gate_columns(operand(node, index))) is not None]
+        if len(matrices) < 2 or attribute(node, "layout") or operand(node).dtype != ir.DataType.FLOAT:
+            continue
+        if (edit := job.editor.lossy("round-inputs", node, allow="calibrate")) is None:
+            continue
+        weights, grids = [], list[ir.Value]()
+        for index, (codes, scales) in enumerate(matrices, 1):
+            hint = name_of(operand(node, index))
+            weights.append(edit.constant(codes, f"{hint}_columns"))
+            grids += [
+                edit.constant(scales, f"{hint}_scales"),
+                edit.constant(np.zeros_like(scales, np.int8), f"{hint}_zero_points"),
+            ]
+        inputs = [operand(node), *weights, *(optional_operand(node, index) for index in range(3, 8)), *grids]
+        attributes = {name: attr for name, attr in node.attributes.items() if name != "layout"}
+        outputs = edit.at(node).outputs(
+            f"{CONTRIB}.DynamicQuantizeLSTM", inputs, node.outputs, ir.DataType.FLOAT, attributes
+        )
+        edit.rebuild_all(node, outputs)
+
+
+def _gate_columns(weight: ir.Value) -> tuple[Array, Array] | None:
+    """Symmetric int8 codes with a column for each row of the gates, and each direction's scales."""
+    reshape, shape = produced_by(weight, "Reshape"), static_shape(weight)
+    stored = stored_of(weight if reshape is None else operand(reshape))
+    if stored is None or shape is None or stored.grid.block_size or stored.shape[-1] != shape[-1]:
+        return None
+    grid, codes = stored.grid, stored.centered().reshape(shape)
+    if grid.axis == len(stored.shape) - 1 or codes.min() < INT8.lowest or codes.max() > INT8.highest:
+        return None
+    scales = np.broadcast_to(grid.spread(grid.scale, stored.shape), (*stored.shape[:-1], 1)).reshape(shape[:2])
+    return codes.astype(np.int8).transpose(0, 2, 1), scales.astype(np.float32)
