@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import codes, feeds, graph, grid, largest_error, optimized, rewrites
+from graphs import codes, feeds, floats, graph, grid, largest_error, optimized, rewrites
 
 import requant
 
@@ -59,3 +59,23 @@ def test_verification_knows_the_kernels_on_any_cpu(kind, monkeypatch):
     monkeypatch.setattr("requant.backends.onnxruntime.arm._unsign_layer", lambda job, layer: None)
     with pytest.raises(requant.VerificationError, match="is wrong"):
         requant.optimize(layer(kind), target="ort-arm64")
+
+
+def test_the_bytes_of_a_16_bit_input_meet_unsigned_weights():
+    model = graph(
+        "(float[8,32] x) => (float[8,16] y) { a = Pair(x, g)   w = Weight(k, h)   y = MatMul(a, w) }",
+        g=grid(1e-4, 0, np.uint16), h=grid(0.01, 0, np.int8), k=codes(32, 16, **CLIPPED).clip(-128).astype(np.int8),
+    )  # fmt: skip
+    result, _ = optimized(model, target="ort-arm64")
+    assert (
+        types_of_weights(result) == {"uint8"} and largest_error(model, result, feeds(model, 1), optimized=True) < 1e-4
+    )
+
+
+def test_a_float_matmul_after_int8_loads_on_any_cpu():
+    model = graph(
+        """(float[2,3,4,8] x) => (float[2,3,4] y) { a = Pair(x, g)   r = Reshape(a, shape)   b = Pair(r, h)
+            c = MatMul(b, w)   d = Add(c, row)   y = Softplus(d) }""",
+        g=grid(0.03, 0, np.int8), h=grid(0.02, 0, np.int8), shape=[0, 0, -1], w=floats(32, 4), row=floats(4),
+    )  # fmt: skip
+    assert largest_error(model, optimized(model, target="ort-arm64")[0], optimized=True) < 1e-4

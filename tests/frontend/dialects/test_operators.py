@@ -37,6 +37,12 @@ CASES = {
         "1,2,3,3",
         f"com.microsoft.QLinearAveragePool<kernel_shape=[2,2], strides=[2,2]>({X}, {Y})",
     ),
+    "AveragePool overhanging": (
+        "1,2,6,5",
+        "1,2,4,3",
+        "com.microsoft.QLinearAveragePool<kernel_shape=[3,2], strides=[2,2], "
+        f"pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>({X}, {Y})",
+    ),
     "GlobalAveragePool": ("1,5,5,3", "1,1,1,3", f"com.microsoft.QLinearGlobalAveragePool<channels_last=1>({X}, {Y})"),
     "LeakyRelu": ("4,6", "4,6", f"com.microsoft.QLinearLeakyRelu<alpha=0.2>({X}, {Y})"),
     "Sigmoid": ("4,6", "4,6", f"com.microsoft.QLinearSigmoid({X}, {Y})"),

@@ -9,6 +9,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from requant.backends.backend import OnnxArtifact
+from requant.errors import RunError
 from requant.frontend.dialects import standardize
 from requant.frontend.opening import lift_model, open_model
 from requant.graph.constants import stored_of
@@ -22,12 +23,13 @@ from requant.passes.job import Job
 from requant.record import RegionCheck, Report, Verification
 from requant.runtimes import ort
 from requant.verification.baseline import Baseline, add_checks
+from requant.verification.gate import fail
 
 
 def can_wrap(layer: Layer) -> bool:
-    """The model of the kernels. It takes any two weights of a channel for neighbours, and any input for possible."""
-    grid, weights, stored = layer.input_grid, grid_of(layer.weight), layer.stored
-    if grid is None or weights is None or grid.storage.bits != 8 or weights.storage != INT8:
+    """For an integer layer. Any two weights of a channel count as neighbours, and any input as possible."""
+    weights, stored = grid_of(layer.weight), layer.stored
+    if weights is None or weights.storage != INT8:
         return False
     if stored is None:
         return True
@@ -82,9 +84,13 @@ class ArmArtifact(OnnxArtifact):
     integer_layers: Container[str]
 
     def verify(self, baseline: Baseline) -> Verification:
-        if baseline.runtime.load is not ort.load_optimized:
+        if baseline.runtime.load is not ort.load_optimized or baseline.reference.error is not None:
             return super().verify(baseline)
         record = super().verify(replace(baseline, runtime=replace(baseline.runtime, load=ort.load_signed)))
+        try:
+            ort.load_optimized(self.model)
+        except RunError as error:
+            fail(record, f"the result does not load on this machine. {error.message}")
         model = standardize(open_model(self.model), lambda node: False, Options(), Report())
         layers = layers_of(lift_model(model, Options(), Report()).model)
         wrapping = (layer for layer in layers if layer.name in self.integer_layers and can_wrap(layer))

@@ -54,7 +54,9 @@ def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:
     if node.op_type == "AveragePool":
         return eight_bits and not has_integer_pool(node) and _goes_to_codes(node.outputs[0])
     if is_constant(node.inputs[1]):  # it would round the weights, whatever the input's type
-        return _goes_to_codes(node.outputs[0])
+        # On x86 it fails to load an int8 DQ that it has moved into the Gemm of a MatMul and its bias.
+        signed = eight_bits and node_grid(source).storage.signed and node.op_type == "MatMul"
+        return signed or _goes_to_codes(node.outputs[0])
     return eight_bits
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.frontend.codes import written_grid
-from requant.frontend.dialects.reader import Reader, Unreadable, known, results
+from requant.frontend.dialects.reader import Reader, Unreadable, known, results, size_at
 from requant.graph.builder import Builder, Input
 from requant.graph.constants import array_of
 from requant.graph.nodes import (
@@ -24,6 +24,7 @@ from requant.graph.nodes import (
 )
 from requant.grid import Array
 from requant.ops import Kind, before_moves
+from requant.ops.geometry import Window
 from requant.ops.qoperators import SIGNATURES
 
 _FLOAT = ir.DataType.FLOAT
@@ -85,8 +86,8 @@ def _integer_bias(at: Builder, node: ir.Node) -> ir.Value | None:
     return dequantized(at, bias, units, None)
 
 
-def _in_layout(at: Builder, node: ir.Node, op: str, x: ir.Value, *others: ir.Value | None) -> ir.Value:
-    attributes: dict[str, Any] = {**node.attributes, "channels_last": None}
+def _in_layout(at: Builder, node: ir.Node, op: str, x: ir.Value, *others: ir.Value | None, **changes: Any) -> ir.Value:
+    attributes: dict[str, Any] = {**node.attributes, "channels_last": None, **changes}
     if not attribute(node, "channels_last"):
         return at[op](x, *others, **attributes)
     count = known(rank(x), "the rank of its input is unknown")
@@ -104,9 +105,21 @@ def _plain(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     op, sources = node.op_type.removeprefix("QLinear"), _operands(at, node)
     if op == "Where":
         return _rounded(at, node, at.Where(operand(node), *sources, dtype=_FLOAT))
-    if op == "AveragePool" and attribute(node, "ceil_mode") and attribute(node, "count_include_pad"):
-        raise Unreadable("it counts the cells beyond its padding, and AveragePool does not")
-    return _rounded(at, node, _in_layout(at, node, op, *sources))
+    whole = op == "AveragePool" and attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+    return _rounded(at, node, _in_layout(at, node, op, *sources, **(_overhang_as_padding(node) if whole else {})))
+
+
+def _overhang_as_padding(node: ir.Node) -> dict[str, Any]:
+    """The kernel counts the cells that a last window has beyond the padding, and AveragePool does not."""
+    window, fronts, backs = Window.of(node), [], []
+    for axis, (reach, stride) in enumerate(zip(window.reaches, window.strides, strict=True)):
+        size = size_at(operand(node), axis + (1 if attribute(node, "channels_last") else 2))
+        front, back = window.padding(axis, size)
+        overhang = -(size + front + back - reach) % stride
+        starts_inside = back + overhang < reach
+        fronts.append(front)
+        backs.append(back + overhang * starts_inside)
+    return {"ceil_mode": None, "auto_pad": None, "pads": fronts + backs}
 
 
 def _softmax(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
