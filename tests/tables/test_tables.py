@@ -234,3 +234,9 @@ def test_blocks_raise_an_older_opset(table):
         text.format("v = Pair<axis=0, block_size=16>(w, g) y = MatMul(x, v)"), w=w, g=grid(scales, 0, np.int8)
     )
     assert report.verification.passed and largest_error(described, result) == 0
+
+
+@pytest.mark.parametrize("suffix", ["json", "cache", "flatbuffers"])
+def test_a_table_of_maxima_alone_gets_a_warning(onnxruntime_tables, tmp_path, suffix):
+    _, report = optimized(conv(), scales=tmp_path / f"calibration.{suffix}")
+    assert ("one-sided-table" in finding_codes(report)) == (suffix != "json")

@@ -9,11 +9,11 @@ from requant.graph.constants import computed, declared_constant, read, shape_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import name_of, operand, optional_operand
 from requant.grid import Array
+from requant.ops.qoperators import SIGNATURES, WEIGHT_AT
 
-_WEIGHTS = {
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), ((3, 5),)),
+_WEIGHTS: dict[str, tuple[tuple[int, ...], ...]] = {
+    **{op: (SIGNATURES[op].operands[1][::2],) for op in WEIGHT_AT},
     **dict.fromkeys(("ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul"), ((1, 3),)),
-    "MatMulIntegerToFloat": ((1, 5),),
     "QAttention": ((1, 7),),
     "DynamicQuantizeLSTM": ((1, 9), (2, 11)),
 }

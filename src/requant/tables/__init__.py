@@ -7,7 +7,7 @@ from requant.errors import InputError
 from requant.tables import calibration_caches, delimited, json_tables
 from requant.tables.entry import Encoding, Entries, Entry, Unusable
 
-__all__ = ["Encoding", "Entry", "Unusable", "read_table"]
+__all__ = ["Encoding", "Entry", "Unusable", "holds_signed_maxima", "read_table"]
 
 _FORMATS = (
     "a scale table is JSON or CSV with tensor ranges, an ONNX Runtime or TensorRT calibration table, or AIMET encodings"
@@ -25,10 +25,21 @@ def read_table(path: Path) -> dict[str, Entry]:
         raise InputError(f"{path}: {error.message}", error.remedy or _FORMATS) from error
 
 
+def holds_signed_maxima(path: Path) -> bool:
+    """Whether it is one of ONNX Runtime's tables for TensorRT. Only its name tells the text from other lists."""
+    data = path.read_bytes()
+    return _is_flatbuffer(data) or (path.suffix == ".cache" and not data.startswith(b"TRT-"))
+
+
+def _is_flatbuffer(data: bytes) -> bool:
+    """One begins with a small offset."""
+    return data[1:4] == b"\0\0\0"
+
+
 def _entries(data: bytes) -> Entries:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("this is a workbook or an archive", "save the sheet as CSV")
-    if data[1:4] == b"\0\0\0":  # a FlatBuffer begins with a small offset
+    if _is_flatbuffer(data):
         return calibration_caches.read_flatbuffer(data)
     text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:

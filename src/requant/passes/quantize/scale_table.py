@@ -19,7 +19,7 @@ from requant.ops.layers import LAYER_OPS, Layer
 from requant.passes.job import Job, Offer
 from requant.passes.quantize.fill import usual_storage
 from requant.record import Finding
-from requant.tables import Encoding, Unusable, read_table
+from requant.tables import Encoding, Unusable, holds_signed_maxima, read_table
 
 _MOST_NAMED = 10
 _PADDLE_TWIN = ".quantized.dequantized"
@@ -94,6 +94,10 @@ def read_scale_table(job: Job) -> None:
     """Names that earlier rewrites did away with are still the model's."""
     assert job.editor.options.scales is not None
     job.scales.update(read_table(job.editor.options.scales))
+    if holds_signed_maxima(job.editor.options.scales):
+        message = "the scale table has no minima, so a tensor that reaches further below zero than above is clipped"
+        remedy = "give the calibration.json that was written with it"
+        job.editor.find(Finding("one-sided-table", "warning", message, help=remedy))
     values, ever = values_by_name(job.model), job.editor.used_names
     for name in [name for name in job.scales if name.endswith(_PADDLE_TWIN) and name not in ever]:
         job.scales.setdefault(name.removesuffix(_PADDLE_TWIN), job.scales.pop(name))
