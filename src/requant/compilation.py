@@ -28,6 +28,7 @@ from requant.options import Options
 from requant.passes.advice import replace_spent_advice, without_spent_remedies
 from requant.passes.choices import Choices
 from requant.passes.conservative import keep_nodes
+from requant.passes.dynamic import report_leftovers
 from requant.passes.job import Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.record import Fidelity, Finding, Report, Verification
@@ -146,7 +147,8 @@ class Compilation:
         fix_input_shapes(model := copy_of(self._untouched), self._shapes)
         reference = replace(self.reference, model=self._reading.source) if self._reading else self.reference
         baseline = Baseline(reference, self.backend.runtime)
-        return self._verified(Attempt(_Untouched(model), self._new_report(Report()), baseline))
+        report_leftovers(self.backend.job(Editor(model, self.options, report := self._new_report(Report()))))
+        return self._verified(Attempt(_Untouched(model), report, baseline))
 
     def _new_report(self, reading: Report) -> Report:
         report = Report(self._name, self.backend.target.name, self.output.name)

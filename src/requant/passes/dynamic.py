@@ -59,7 +59,7 @@ def report_leftovers(job: Job) -> None:
         op = op_of(node)
         foreign = op in READERS or (node.domain in (CONTRIB, *VENDORS) and op not in RAW_OPS)
         if (foreign and not job.support.runs(node)) or (op == MEASURES and not job.support.takes_run_time_scales):
-            cause = why_unread(job.model, node) or "requant knows no spelling of it in standard ops"
+            cause = why_unread(job.model, node) or ("it fell back" if op in READERS else "it has no standard spelling")
             found[node.op_type, "its scale is found at run time" if op == MEASURES else cause].append(name_of(node))
     for (op, cause), (first, *others) in found.items():
         message = f"{job.target.name} cannot take {op} `{first}`" + f" and {len(others)} more" * bool(others)

@@ -191,3 +191,10 @@ def test_the_reference_has_the_same_products_on_a_cpu_that_saturates(case, monke
     unsign = ort.unsign_weights
     monkeypatch.setattr(ort, "unsign_weights", lambda edit, node: unsigned.append(unsign(edit, node)))
     assert largest_error(model, standard(model)[0]) <= 0.0501 and unsigned
+
+
+@pytest.mark.falls_back
+def test_after_a_wrong_reading_the_user_gets_the_input_and_an_error(monkeypatch):
+    monkeypatch.setattr(dialects.operators, "_integer_bias", lambda at, node: None)
+    result, report = optimized(model := operator("Conv"), target="tensorrt")
+    assert largest_error(model, result) == 0 and {"fell-back", "unsupported-op"} <= finding_codes(report)
