@@ -12,6 +12,7 @@ from requant.errors import InputError, RequantError, VerificationError
 
 if TYPE_CHECKING:
     from requant.inspection import inspect
+    from requant.inspection.evaluate import evaluate
     from requant.inspection.verify import verify
     from requant.pipeline import optimize
     from requant.qdq_ops import dequantize, quantize
@@ -28,6 +29,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "dequantize",
+    "evaluate",
     "inspect",
     "load_report",
     "optimize",
@@ -39,6 +41,7 @@ __all__ = [
 # Importing onnx takes seconds, so nothing does until it is needed.
 _HOMES = {
     "dequantize": "qdq_ops",
+    "evaluate": "inspection.evaluate",
     "inspect": "inspection",
     "load_report": "report.files",
     "optimize": "pipeline",

@@ -31,6 +31,7 @@ from requant.passes.conservative import keep_nodes
 from requant.passes.dynamic import report_leftovers
 from requant.passes.job import Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
+from requant.passes.quantize.rounding import Rounding
 from requant.record import Fidelity, Finding, Report, Verification
 from requant.report.units import count
 from requant.runtimes.samples import Samples, SampleSource
@@ -49,6 +50,8 @@ class Restraint:
     """Nodes and tensors that get no rewrite but exact ones."""
     kept: frozenset[str] = frozenset()
     """Nodes that stay as the input has them."""
+    plan: tuple[Rounding, ...] | None = None
+    """See `Job.plan`."""
 
 
 @dataclass(frozen=True)
@@ -121,8 +124,8 @@ class Compilation:
         """Run the passes that settle which function the result computes."""
         progress.step("rewriting")
         with _collector_paused():
-            job, checkpoints = self.backend.job(self.lifted(), self.samples), []
-            job.editor.spared = restraint.spared | (keep_nodes(job, restraint.kept) if restraint.kept else set())
+            job, checkpoints = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan), []
+            job.editor.spared = restraint.spared | keep_nodes(job, restraint.kept)
             if self.output.fits_target:
                 manager = pass_manager(job, self.backend, self.output)
                 checkpoints = manager.run((SIMPLIFY, COMPLETE), checkpoints=self._verify)

@@ -18,6 +18,7 @@ _ONLY_FOR = {
     "standard_ops": ("integer",),
     "integer_io": ("integer", "tflite", "circle"),
     "channels_last_io": ("tflite", "circle"),
+    "keep_float": ("qdq", "integer", "float16", "relax", "tflite", "circle"),
     "float16_limit": ("float16",),
     "float16_headroom": ("float16",),
 }
@@ -34,6 +35,7 @@ class Options:
     channels_last_io: bool = False
     float16_limit: float = FLOAT16_MAX
     float16_headroom: float = 2.0
+    keep_float: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.calibration not in CALIBRATIONS:
@@ -54,8 +56,12 @@ class Options:
                 raise InputError(message, f"leave it out, or give `--format {formats[0]}`")
 
 
+def one_or_many(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
 def parse_allowances(names: Iterable[str]) -> frozenset[str]:
-    chosen = {names} if isinstance(names, str) else set(names)
+    chosen = set(one_or_many(names))
     for name in sorted(chosen - {*ALLOWANCES, "all"}):
         raise unknown_name("`--allow` name", name, [*ALLOWANCES, "all"])
     return frozenset(ALLOWANCES if "all" in chosen else chosen)

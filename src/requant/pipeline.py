@@ -2,22 +2,30 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from requant import tuning
+from requant.accuracy.labels import LabelSource
+from requant.accuracy.metrics import MetricSource
 from requant.backends import find_format, load_backend
 from requant.compilation import Compilation
 from requant.errors import VerificationError
-from requant.frontend.load import ModelSource, blaming_invalid, refuse_invalid
-from requant.options import Options, parse_allowances
-from requant.record import Report
-from requant.recovery.fallback import fall_back
-from requant.recovery.mending import mend_losses, spare_joins
+from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
+from requant.options import Options, one_or_many, parse_allowances
+from requant.passes.cut import cut
+from requant.record import Finding, Report
+from requant.recovery.aims import Aims
+from requant.report.units import drop
 from requant.result import Result
 from requant.runtimes.child import serving
-from requant.runtimes.samples import SampleSource, sample_files
+from requant.runtimes.preprocess import PreprocessSource
+from requant.runtimes.sources import SampleSource, open_optional, sample_files
+
+_WIDEN = "give a wider `--max-drop`, or a target with more bits or a float unit"
+_NO_GRID = ("no-input-grid", "no-output-grid", "float-weights")
 
 
 @serving()
@@ -33,6 +41,13 @@ def optimize(
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     calibration: str = Options.calibration,
+    preprocess: PreprocessSource | None = None,
+    metric: MetricSource | None = None,
+    max_drop: float | None = None,
+    labels: LabelSource | None = None,
+    keep_float: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+    repair: bool = False,
     tune: bool = False,
     strict: bool = False,
     standard_ops: bool = False,
@@ -49,11 +64,19 @@ def optimize(
         format: What to write.
         exact: Make only rewrites that keep every bit.
         allow: Names of the lossy rewrites to permit, or `all`.
-        samples: Real inputs: an .npz file, a folder of them, or a mapping from input names to arrays.
+        samples: Real inputs: an .npz file, a folder of them or of images, a mapping from input names to arrays,
+            an iterable of feeds, or a CalibrationDataReader.
         scales: A table of tensor ranges that were measured elsewhere.
         verify: Run the result and compare it with the input, region by region.
         input_shapes: Sizes for symbolic dimensions, by input name.
         calibration: How `calibrate` turns samples into a range: `minmax`, `percentile` or `mse`.
+        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
+        metric: What the result is scored in, as for `evaluate`. By default, one that needs no labels.
+        max_drop: Give the fastest result whose `metric` is worse by at most this, in the metric's own unit.
+        labels: A CSV of `file,label`, an .npy, or an array in the order of the samples.
+        keep_float: Nodes to leave in float, by name, glob or op type.
+        outputs: Tensors or nodes at which to cut the model. They become its outputs.
+        repair: Replace or remove the stated grids that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail on an error finding, a fall-back or a result that is not verified.
         standard_ops: For `integer`, write only ops of the standard domain.
@@ -63,7 +86,7 @@ def optimize(
         float16_headroom: For `float16`, how many times under the limit a rescaled tensor stays.
 
     Raises:
-        VerificationError: The result computes something else, has lost an output, or falls short of `strict`.
+        VerificationError: The result computes something else, has lost an output, or misses `max_drop` or `strict`.
         RequantError: The model or an option cannot be used.
     """
     output = find_format(format)
@@ -79,28 +102,66 @@ def optimize(
         channels_last_io=channels_last_io,
         float16_limit=float16_limit,
         float16_headroom=float16_headroom,
+        keep_float=one_or_many(keep_float),
     )
     options.check_format(format)
     if tune:
         tuning.check_tunable(backend, format)
-    with blaming_invalid(model):
-        compilation = Compilation(model, backend, output, options, samples, shapes, verify=verify, tune=tune)
-        attempt = compilation.attempt()
-        if attempt.baseline is not None:
-            attempt = mend_losses(compilation, fall_back(compilation, spare_joins(compilation, attempt)))
+    samples = open_optional(samples, preprocess)
+    aims = Aims.of(samples, metric, labels, max_drop, repair=repair, verify=verify, exact=exact)
+    source, data_files = model, set[Path]()
+    if outputs := one_or_many(outputs):
+        with blaming_invalid(model):
+            cut(source := load(model), outputs)
+        data_files.update(source.meta["data_files"])
+    with blaming_invalid(source):
+        repaired = aims.repaired(source, shapes, backend, options, samples)
+        data_files.update(repaired.ruined.meta["data_files"] if repaired.ruined else ())
+        compilation = Compilation(
+            repaired.model or source, backend, output, options, samples, shapes, verify=verify, tune=tune
+        )
+        remarks = list(compilation.samples.findings(labels)) if compilation.samples else []
+        attempt = aims.pursue(compilation, repaired)
     report = attempt.report
+    report.model, report.repairs = display_name(model), repaired.report.repairs
+    report.rewrites[:0] = repaired.report.rewrites
+    findings = [*remarks, *(each for each in repaired.report.findings if each not in report.findings), *report.findings]
+    report.findings = [
+        _if_meant(each, attempt.restraint.spared if report.budget else repaired.spared) for each in findings
+    ]
     if report.verification.status == "failed":
         remedy = "`--no-verify` writes the result anyway"
         raise VerificationError(f"verification failed: {report.verification.failure}", remedy, report)
     if verify and report.verification.status == "skipped":
-        refuse_invalid(model)
+        refuse_invalid(source)
+    if max_drop is not None and not (report.budget and report.budget.met):
+        raise VerificationError(f"the budget cannot be met: {_overrun(report)}", _WIDEN, report)
     if strict and (shortfall := _shortfall(report)):
         raise VerificationError(
             f"`--strict` refuses the result: {shortfall}", "without it, the result is written", report
         )
-    named = [Path(path) for path in (scales, target) if path is not None and Path(path).suffix]
-    read = [*compilation.original.meta["data_files"], *sample_files(samples), *named]
+    named = [
+        Path(path)
+        for path in (scales, target, preprocess, labels)
+        if isinstance(path, str | os.PathLike) and Path(path).suffix
+    ]
+    read = [*data_files, *compilation.original.meta["data_files"], *sample_files(samples), *named]
     return Result(attempt.artifact, report, as_proto=isinstance(model, onnx.ModelProto), read=read)
+
+
+def _if_meant(finding: Finding, spared: frozenset[str]) -> Finding:
+    """A layer that is in float on purpose needs no warning, and no advice."""
+    meant = finding.code == "kept-float" or (finding.node in spared and finding.code in _NO_GRID)
+    return replace(finding, severity="note", help="") if meant else finding
+
+
+def _overrun(report: Report) -> str:
+    if report.budget is None:
+        return "the result is not verified, and so not scored"
+    last = report.scores[-1]
+    return (
+        f"with every step back that the target permits, {last.metric} is worse by {drop(report.budget.drop, last.unit)}"
+    )
 
 
 def _shortfall(report: Report) -> str:

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
+Unit = Literal["share", "dB", "number"]
 Arithmetic = Literal["integer", "float", "convert"]
 
 
@@ -215,6 +216,63 @@ class Timing:
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Score:
+    """One model in one metric."""
+
+    model: str
+    runtime: str
+    metric: str
+    unit: Unit
+    """A share lies between 0 and 1, and is shown as a percentage."""
+    value: float
+    count: int
+    """How many rows it was taken on: images, sentences or samples."""
+    difference: float | None = None
+    """Its value less the first model's."""
+    error: float | None = None
+    """The standard error of that difference."""
+
+
+@dataclass(frozen=True)
+class Repair:
+    """A stated grid that `--repair` replaced or removed."""
+
+    tensor: str
+    was: str
+    now: str
+    alone_db: float
+    """What the outputs keep with this grid alone in effect. It is an estimate where like grids were tried together."""
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """One plan that was tried under a budget."""
+
+    steps: int
+    """How many steps it lies back from the fastest plan."""
+    time: float | None
+    """An estimate of its layers' time, over their time in float."""
+    drop: float
+    error: float | None = None
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What became of `--max-drop`. The metric is that of the report's scores."""
+
+    max_drop: float
+    drop: float
+    met: bool
+    calibrated_on: int
+    judged_on: int
+    """How many other samples."""
+    ways: dict[str, int] = field(default_factory=dict)
+    """How many lossy choices were taken back, by what took their place."""
+    tried: list[TradeOff] = field(default_factory=list)
+
+
 @dataclass
 class Report:
     """What requant found in a model, what it did and left undone, and how the result was checked."""
@@ -230,7 +288,7 @@ class Report:
     holes: list[Hole] = field(default_factory=list)
     verification: Verification = field(default_factory=lambda: Verification("skipped"))
     command: str = "optimize"
-    """Which of optimize, inspect, verify and bench made the record."""
+    """Which of optimize, inspect, verify, bench and eval made the record."""
     result: str = ""
     """The name of the model that was written, or that was compared with `model`."""
     before: Survey | None = None
@@ -242,3 +300,7 @@ class Report:
     ranges: list[TensorRange] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
+    """The most harmful first."""
+    budget: Budget | None = None

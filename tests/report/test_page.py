@@ -9,7 +9,19 @@ import subprocess
 
 import pytest
 
-from requant.record import Finding, KernelTime, NodeStatus, RegionCheck, Report, Survey, TensorRange, Verification
+from requant.record import (
+    Budget,
+    Finding,
+    KernelTime,
+    NodeStatus,
+    RegionCheck,
+    Report,
+    Score,
+    Survey,
+    TensorRange,
+    TradeOff,
+    Verification,
+)
 from requant.report.html import to_html
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -67,6 +79,15 @@ def render(page, folder):
 def test_the_page_loads_nothing():
     page = to_html(large_report(5))
     assert "default-src 'none'" in page and not re.search(r"\b(src|href)=|url\(|@import", page)
+
+
+def test_the_trade_off_is_drawn(tmp_path):
+    tried = [TradeOff(0, 0.3, 0.05, 0.01), TradeOff(4, 0.4, 0.008, 0.002, chosen=True)]
+    scores = [Score(MARKUP, "", "top1", "share", 0.7, 100)]
+    page = to_html(Report(scores=scores, budget=Budget(0.01, 0.008, True, 64, 100, {"float": 4}, tried)))
+    assert "is 0.8 points, and may be 1.0 points" in page and "<img" not in page
+    dom = render(page, tmp_path)
+    assert dom.count("<circle") == 2 and "4 steps back: a drop of 0.8 pt" in dom
 
 
 def test_findings_stay_grouped_when_each_has_its_own_remedy():

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from graphs import floats, graph
+from graphs import finding_codes, floats, graph, grid, optimized
 
 import requant
 from requant.frontend.load import load
@@ -75,3 +75,67 @@ def test_a_damaged_file_is_read_or_refused(name, tmp_path):
         except requant.InputError:
             refused += 1
     assert refused
+
+
+class _Reader:
+    """As ONNX Runtime's CalibrationDataReader is after a quantizer has read it."""
+
+    feeds = iter(())
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+    def rewind(self):
+        self.feeds = ({"x": row} for row in RAGGED)
+
+
+RAGGED = [floats(1, 3, length, seed=length) for length in (2, 5, 4)]
+IN_PYTHON = {
+    "list of feeds": lambda: [{"x": row} for row in RAGGED],
+    "generator": lambda: ({"x": row.tolist(), "label": 3} for row in RAGGED),
+    "bare arrays": lambda: iter(RAGGED),
+    "no batch axis": lambda: [{"x": row[None]} for row in RAGGED],
+    "mapping of lists": lambda: {"x": RAGGED},
+    "reader": _Reader,
+}
+
+
+@pytest.mark.parametrize("form", IN_PYTHON)
+def test_feeds_of_differing_shapes_can_be_read_many_times(form):
+    samples = Samples(IN_PYTHON[form](), ONE_INPUT)
+    for _ in range(2):
+        assert all(np.array_equal(feed["x"], row) for feed, row in zip(samples, RAGGED, strict=True))
+
+
+def test_a_generator_may_reuse_its_array_and_a_feed_keeps_its_batch():
+    def feeds(buffer):
+        for number in range(3):
+            buffer[:] = number
+            yield {"x": buffer, "ids": [0, 1]}
+
+    assert [feed["x"].sum() for feed in Samples(feeds(floats(2, 3)), TWO_INPUTS)] == [0, 6, 12]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [(iter(()), "no samples"), (5, "holds no samples"), ([{"x": [[1], [1, 2]]}], "no array"), ([{"y": 1}], "`x`")],
+)
+def test_bad_iterables_are_refused(source, cause):
+    with pytest.raises(requant.InputError, match=cause):
+        Samples(source, ONE_INPUT)
+
+
+def test_subsets_keep_their_places():
+    samples = Samples({"x": DATA}, ONE_INPUT)
+    assert np.array_equal(np.concatenate([feed["x"] for feed in samples.only([3, 1])]), DATA[1::2])
+    assert list(samples.at_most(2).positions) == [0, 2] and len(samples.at_most(9)) == 4
+
+
+def test_samples_far_outside_the_grid_draw_a_warning():
+    model = graph("(float[1,3,n] x) => (float[1,3,n] y) { y = Pair(x, g) }", g=grid(0.02, 128))
+    for factor, codes in ((1, set()), (255, {"samples-off-grid"})):
+        for report in (
+            requant.inspect(model, samples={"x": DATA * factor}),
+            optimized(model, samples=[DATA[:1] * factor])[1],
+        ):
+            assert finding_codes(report) & {"samples-off-grid"} == codes

@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError
 from requant import RequantError, VerificationError, __version__
 from requant.cli.bench import bench
 from requant.cli.demo import demo
+from requant.cli.eval import eval
 from requant.cli.explain import explain
 from requant.cli.inspect import inspect
 from requant.cli.optimize import optimize
@@ -39,13 +40,13 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
     say_exactly(app.generate_completion(shell=shell))
 
 
-_COMMANDS: list[Callable[..., int | None]] = [inspect, optimize, verify, bench, explain, show, demo, completion]
+_COMMANDS: list[Callable[..., int | None]] = [inspect, optimize, verify, eval, bench, explain, show, demo, completion]
 for position, command in enumerate(_COMMANDS):
     app.command(command, sort_key=position)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0 when done, 1 when verification failed, and 2 on bad input or usage."""
+    """Returns 0 when done, 1 when verification failed or a budget cannot be met, and 2 on bad input or usage."""
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     try:
         plain = [token for token in tokens if token != "--traceback"]

@@ -28,6 +28,11 @@ def parse_shapes(texts: Iterable[str] | None) -> dict[str, list[int]]:
     return shapes
 
 
+def settings_file(name: str | None) -> Path | None:
+    """A target or a preprocessing is a name or a file."""
+    return Path(name) if name and name.lower().endswith(".toml") else None
+
+
 def check_writable(path: Path, *in_use: Path | None) -> None:
     """So that a slip in a path does not come to light after minutes of work."""
     from requant.graph.save import check_destination
@@ -48,9 +53,12 @@ def check_report_path(path: Path | None, *models: Path | None, others: Iterable[
 
 def data_files_at_risk(path: Path, *models: Path | None) -> list[Path]:
     """The files that hold these models' weights. Finding them takes a load, and only an existing file can be one."""
+    if not os.path.isfile(path):  # noqa: PTH113
+        return []
+    from requant.backends.flat_file import is_flat
     from requant.frontend.load import load
 
-    return [file for model in models if model and os.path.isfile(path) for file in load(model).meta["data_files"]]  # noqa: PTH113
+    return [file for model in models if model and not is_flat(model) for file in load(model).meta["data_files"]]
 
 
 def present(report: Report, path: Path | None, *, json: bool = False) -> None:

@@ -11,6 +11,7 @@ from requant.record import Report
 def bench(
     *models: Path,
     samples: Path | None = None,
+    preprocess: str | None = None,
     runtime: str = "onnxruntime",
     threads: int = 1,
     seconds: float = 3.0,
@@ -21,9 +22,10 @@ def bench(
     """Time models against each other.
 
     Args:
-        models: ONNX models. Ratios are to the first.
-        samples: An .npz with one array per input, or a folder of them. The first sample is used.
-        runtime: onnxruntime, openvino, qnn or tvm.
+        models: ONNX or TFLite models. Ratios are to the first.
+        samples: An .npz with one array per input, a folder of them, or one of images. The first sample is used.
+        preprocess: For images: imagenet, unit, raw or a .toml file.
+        runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
         threads: How many threads each model may use.
         seconds: How long to keep timing. Each model runs at least five times.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
@@ -31,7 +33,7 @@ def bench(
         report: Also write the report, to a .json or .html file.
     """
     if not models:
-        raise InputError("there is no model to time", "give the paths of one or more .onnx files")
+        raise InputError("there is no model to time", "give the paths of one or more .onnx or .tflite files")
     if not 1 <= threads <= 1024:
         raise InputError(f"cannot run on {threads} threads", "give `--threads` from 1 to 1024")
     if not 0 <= seconds <= 86400:
@@ -40,6 +42,7 @@ def bench(
     shapes = parse_shapes(input_shape)
     with working():
         from requant.inspection.bench import bench
+        from requant.runtimes.sources import open_optional
 
-        timings = bench(models, samples, runtime, threads, seconds, shapes)
+        timings = bench(models, open_optional(samples, preprocess), runtime, threads, seconds, shapes)
     present(Report(timings[0].model, command="bench", timings=timings), report, json=json)

@@ -14,6 +14,7 @@ def inspect(
     *,
     target: str = "ort-cpu",
     samples: Path | None = None,
+    preprocess: str | None = None,
     input_shape: Repeated = None,
     json: Flag = False,
     report: Path | None = None,
@@ -24,7 +25,8 @@ def inspect(
     Args:
         model: An ONNX model. It is not changed.
         target: Where the model will run: ort-cpu, openvino, qnn, tensorrt, generic, or a .toml file.
-        samples: An .npz with one array per input, or a folder of them. Without it, inputs are generated.
+        samples: An .npz with one array per input, a folder of them, or one of images. Without it, inputs are generated.
+        preprocess: For images: imagenet, unit, raw or a .toml file.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         json: Print the record as JSON, with every node by name.
         report: Also write the report, to a .json or .html file.
@@ -37,5 +39,7 @@ def inspect(
         from requant.inspection import inspect
 
         ranges = report is not None and is_html(report)
-        record = inspect(model, target, samples, input_shapes=shapes, profile=not no_profile, ranges=ranges)
+        record = inspect(
+            model, target, samples, input_shapes=shapes, preprocess=preprocess, profile=not no_profile, ranges=ranges
+        )
     present(record, report, json=json)

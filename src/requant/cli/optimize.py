@@ -14,6 +14,7 @@ from requant.cli.arguments import (
     data_files_at_risk,
     parse_shapes,
     present,
+    settings_file,
 )
 from requant.cli.terminal import working
 from requant.errors import VerificationError
@@ -32,11 +33,18 @@ def optimize(
     exact: Flag = False,
     allow: Repeated = None,
     samples: Path | None = None,
+    preprocess: str | None = None,
     scales: Path | None = None,
     input_shape: Repeated = None,
     report: Path | None = None,
     no_verify: Flag = False,
     calibration: str = Options.calibration,
+    metric: str | None = None,
+    max_drop: float | None = None,
+    labels: Path | None = None,
+    keep_float: Repeated = None,
+    outputs: Repeated = None,
+    repair: Flag = False,
     tune: Flag = False,
     strict: Flag = False,
     standard_ops: Flag = False,
@@ -54,12 +62,19 @@ def optimize(
         format: qdq, integer, primitives, float16, relax, tflite or circle.
         exact: Make only rewrites that keep every bit.
         allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. Can be repeated.
-        samples: An .npz with one array per input, or a folder of them.
+        samples: An .npz with one array per input, a folder of them, or one of images.
+        preprocess: For images: imagenet, unit, raw or a .toml file.
         scales: A table of tensor ranges that were measured elsewhere.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         report: Also write the report, to a .json or .html file.
         no_verify: Do not run the result.
         calibration: minmax, percentile or mse.
+        metric: Score the result: top1, top5, perplexity, agreement, cosine, kl, detections, sqnr or module:function.
+        max_drop: Give the fastest result whose metric is worse by at most this. 0.01 is one point of top1.
+        labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
+        keep_float: Leave nodes in float, by name, glob or op type. Can be repeated.
+        outputs: Cut the model at this tensor or node, which becomes an output. Can be repeated.
+        repair: Replace or remove the stated grids that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail on an error finding, a fall-back or a result that is not verified.
         standard_ops: For integer, write only ops of the standard domain.
@@ -70,9 +85,10 @@ def optimize(
     """
     if not no_verify:
         child.start()  # it takes as long to import its runtime as this process does
-    from requant.runtimes.samples import sample_files
+    from requant.runtimes.sources import open_optional, sample_files
 
-    read = [*sample_files(samples), scales, Path(target) if target and target.endswith(".toml") else None]
+    source = open_optional(samples, preprocess)
+    read = [*sample_files(source), scales, labels, settings_file(target), settings_file(preprocess)]
     check_writable(output, *read, *data_files_at_risk(output, model))
     check_report_path(report, model, others=[output, *read])
     shapes = parse_shapes(input_shape)
@@ -84,11 +100,17 @@ def optimize(
                 format,
                 exact,
                 allow or (),
-                samples,
+                source,
                 scales,
                 not no_verify,
                 input_shapes=shapes,
                 calibration=calibration,
+                metric=metric,
+                max_drop=max_drop,
+                labels=labels,
+                keep_float=keep_float or (),
+                outputs=outputs or (),
+                repair=repair,
                 tune=tune,
                 strict=strict,
                 standard_ops=standard_ops,
@@ -103,7 +125,7 @@ def optimize(
             else:
                 from requant.inspection.before_after import surveying
 
-                with surveying(result, model, output, samples, shapes, target=target, run=not no_verify):
+                with surveying(result, model, output, source, shapes, target=target, run=not no_verify):
                     result.save(output)
     except VerificationError as error:
         present(error.report, report)

@@ -15,6 +15,7 @@ def verify(
     /,
     *,
     samples: Path | None = None,
+    preprocess: str | None = None,
     runtime: str | None = None,
     input_shape: Repeated = None,
     json: Flag = False,
@@ -24,8 +25,9 @@ def verify(
 
     Args:
         original: The model to trust. It runs as the reference: ONNX Runtime with graph optimization off.
-        result: The model to check. With `--runtime`, the default is the original.
-        samples: An .npz with one array per input, or a folder of them. Without it, inputs are generated.
+        result: The model to check, ONNX or TFLite. With `--runtime`, the default is the original.
+        samples: An .npz with one array per input, a folder of them, or one of images. Without it, inputs are generated.
+        preprocess: For images: imagenet, unit, raw or a .toml file.
         runtime: Run the result in onnxruntime, openvino, qnn or tvm, and not as the reference.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         json: Print the record as JSON, with every region.
@@ -39,7 +41,7 @@ def verify(
     with working():
         from requant.inspection.verify import verify
 
-        record = verify(original, result, samples, runtime, input_shapes=shapes)
+        record = verify(original, result, samples, runtime, input_shapes=shapes, preprocess=preprocess)
     alike = original.name == result.name and original != result
     names = (str(original), str(result)) if alike else (original.name, result.name)
     from requant.verification.gate import findings_of

@@ -17,7 +17,7 @@ from requant.inspection.examine import examine
 from requant.ops.qoperators import is_layer
 from requant.record import Report, Survey
 from requant.result import Result
-from requant.runtimes.samples import Samples
+from requant.runtimes.samples import Samples, SampleSource
 from requant.runtimes.session import time_interleaved
 from requant.verification.runtime import Runtime
 from requant.verification.variations import usual_feed
@@ -25,7 +25,14 @@ from requant.verification.variations import usual_feed
 
 @contextlib.contextmanager
 def surveying(
-    result: Result, source: Path, output: Path, samples: Path | None, shapes: Shapes, *, target: str | None, run: bool
+    result: Result,
+    source: Path,
+    output: Path,
+    samples: SampleSource | None,
+    shapes: Shapes,
+    *,
+    target: str | None,
+    run: bool,
 ) -> Iterator[None]:
     """Wraps the saving of the result, which may replace the source."""
     report, chosen = result.report, load_backend(target or result.report.target)
@@ -65,11 +72,11 @@ def _show_layers(report: Report, survey: Survey) -> None:
                 report.notes.append(f"on this machine, `{node.name}` runs as {node.kernel}")
 
 
-def _race(report: Report, models: list[ir.Model], runtime: Runtime, samples: Path | None) -> None:
+def _race(report: Report, models: list[ir.Model], runtime: Runtime, samples: SampleSource | None) -> None:
     """Two profiles are taken at different moments, so the headline figures come from runs that take turns."""
     progress.step("timing")
     sessions = [runtime.load(model, threads=1) for model in models]
-    feed = usual_feed(sessions[0], models[0], Samples(samples, models[0]) if samples else None)
+    feed = usual_feed(sessions[0], models[0], None if samples is None else Samples(samples, models[0], lazy=True))
     for survey, times in zip((report.before, report.after), time_interleaved(sessions, [feed, feed], 1), strict=True):
         assert survey is not None
         _set_total(survey, statistics.median(times))

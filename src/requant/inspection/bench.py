@@ -8,15 +8,16 @@ from pathlib import Path
 import onnx_ir as ir
 
 from requant import progress
-from requant.backends import find_runtime
+from requant.backends.flat_file import is_flat, start_litert
+from requant.backends.runnable import Runnable, load_as_users_do, runtime_for_onnx
 from requant.errors import RunError, unknown_name
 from requant.frontend.load import refuse_invalid
 from requant.frontend.opening import Shapes, file_bytes, open_model
-from requant.graph.interface import fed_inputs
-from requant.graph.nodes import fits, name_of
+from requant.graph.interface import fed_inputs, fix_input_shapes
+from requant.graph.nodes import name_of
 from requant.record import Timing
-from requant.runtimes.samples import Samples
-from requant.runtimes.session import Feed, Session, time_interleaved
+from requant.runtimes.samples import Samples, SampleSource
+from requant.runtimes.session import Feed, time_interleaved
 from requant.verification.runtime import Runtime
 from requant.verification.variations import usual_feed
 
@@ -25,40 +26,41 @@ _WARM_UP = '<ir_version: 8, opset_import: ["": 13]> warm_up (float[1,4] x) => (f
 
 
 def bench(
-    paths: Sequence[Path], samples: Path | None, runtime: str, threads: int, seconds: float, shapes: Shapes
+    paths: Sequence[Path], samples: SampleSource | None, runtime: str, threads: int, seconds: float, shapes: Shapes
 ) -> list[Timing]:
     """Models that can take the first one's input all get it."""
-    where = find_runtime(runtime)
+    where = runtime_for_onnx(runtime, paths)
     where.load(ir.from_onnx_text(_WARM_UP), threads=threads)
-    sessions: list[Session] = []
+    models: list[Runnable] = []
     feeds: list[Feed] = []
     inputs: set[str] = set()
     loads, sizes = [], []
     for path in paths:
         progress.step(f"loading {path.name}")
-        model = open_model(path, shapes, skip_unknown=True)
+        model = None if is_flat(path) else open_model(path, shapes, skip_unknown=True)
         try:
-            session, load_seconds = _load(path, model, where, threads)
-            given = None if samples is None else Samples(samples, model)
-            shared = feeds and _takes(model, feeds[0])
-            feeds.append(feeds[0] if shared else usual_feed(session, model, given))
+            loaded, load_seconds = _load(path, model, where, threads)
+            shared = loaded.fitted(feeds[0]) if feeds else None
+            feeds.append(shared or _own_feed(loaded, samples, shapes))
         except RunError as error:
-            refuse_invalid(path)
+            if model is not None:
+                refuse_invalid(path)
             remedy = error.remedy or "only a model that runs can be timed; `requant inspect` describes any"
             raise RunError(f"{path}: {error.message}", remedy) from error
-        sessions.append(session)
+        models.append(loaded)
         loads.append(load_seconds)
-        sizes.append(file_bytes(path, model))
+        sizes.append(path.stat().st_size if model is None else file_bytes(path, model))
         inputs.update(feeds[-1])
     for name in sorted(set(shapes) - inputs):
         raise unknown_name("input", name, inputs)
     progress.step("timing")
-    times = time_interleaved(sessions, feeds, seconds)
+    stored = [model.stored(feed) for model, feed in zip(models, feeds, strict=True)]
+    times = time_interleaved([model.session for model in models], stored, seconds)
     distinct = len({path.name for path in paths}) == len(set(paths))
     return [
         Timing(
             model=path.name if distinct else str(path),
-            runtime=runtime,
+            runtime=model.runtime,
             threads=threads,
             runs=len(own),
             seconds=statistics.median(own),
@@ -68,21 +70,22 @@ def bench(
             file_bytes=size,
             input_shapes={name: array.shape for name, array in feed.items()},
         )
-        for path, own, load_seconds, size, feed in zip(paths, times, loads, sizes, feeds, strict=True)
+        for path, model, own, load_seconds, size, feed in zip(paths, models, times, loads, sizes, feeds, strict=True)
     ]
 
 
-def _load(path: Path, model: ir.Model, runtime: Runtime, threads: int) -> tuple[Session, float]:
-    """A runtime that can reads the file itself, unless its data lies behind links, which it refuses."""
-    load_file = None if path.is_symlink() and model.meta["data_files"] else runtime.load_file
+def _load(path: Path, model: ir.Model | None, runtime: Runtime, threads: int) -> tuple[Runnable, float]:
+    if model is None:
+        start_litert()
     start = time.perf_counter()
-    session = load_file(path, threads) if load_file else runtime.load(model, threads=threads)
-    return session, time.perf_counter() - start
+    if model is None:
+        return Runnable.of_flat(path, threads), time.perf_counter() - start
+    return Runnable(model, runtime.name, load_as_users_do(path, model, runtime, threads)), time.perf_counter() - start
 
 
-def _takes(model: ir.Model, feed: Feed) -> bool:
-    inputs = {name_of(value): value for value in fed_inputs(model)}
-    return inputs.keys() == feed.keys() and all(
-        fits(value, feed[name].shape) and value.dtype is not None and value.dtype.numpy() == feed[name].dtype
-        for name, value in inputs.items()
-    )
+def _own_feed(loaded: Runnable, samples: SampleSource | None, shapes: Shapes) -> Feed:
+    if loaded.flat:
+        names = set(map(name_of, fed_inputs(loaded.model)))
+        fix_input_shapes(loaded.model, {name: tuple(shape) for name, shape in shapes.items() if name in names})
+    given = None if samples is None else Samples(samples, loaded.model, lazy=True)
+    return usual_feed(lambda feed: loaded.session(loaded.stored(feed)), loaded.model, given)

@@ -19,7 +19,7 @@ from requant.frontend.mend import mending_notes
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import name_of, nodes_of
-from requant.inspection import hazards, waste
+from requant.inspection import hazards, ruin, waste
 from requant.inspection.dry_run import as_back_ends_read, dry_run, lifted_copy
 from requant.inspection.flow import node_statuses
 from requant.inspection.layers import add_forecast, add_layers, adopt_layers, float_ops
@@ -28,7 +28,9 @@ from requant.inspection.survey import describe_model, kernel_times
 from requant.passes.job import Job
 from requant.record import Finding, Report
 from requant.runtimes.child import serving
+from requant.runtimes.preprocess import PreprocessSource
 from requant.runtimes.samples import Samples, SampleSource
+from requant.runtimes.sources import open_optional
 
 
 @serving()
@@ -40,6 +42,7 @@ def inspect(
     input_shapes: Shapes | None = None,
     profile: bool = True,
     ranges: bool = False,
+    preprocess: PreprocessSource | None = None,
 ) -> Report:
     """Find out what runs on integers in a target, what does not and why, and what may go wrong there.
 
@@ -50,11 +53,12 @@ def inspect(
         input_shapes: Sizes for symbolic dimensions, by input name.
         profile: Run the model: time each kernel, rank the findings by time, and look for wrong kernels.
         ranges: Measure the values that reach each grid.
+        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
 
     Raises:
         RequantError: The model or an option cannot be used.
     """
-    backend = load_backend(target)
+    backend, samples = load_backend(target), open_optional(samples, preprocess)
     with blaming_invalid(model):
         return examine(model, backend, samples, input_shapes, profile=profile, ranges=ranges, forecast=True)
 
@@ -95,6 +99,9 @@ def examine(
     if forecast and profile and backend.tunable:
         with _noting(report, "its kernels are not checked"):
             report.findings += hazards.wrong_kernels(model, feeds, backend.runtime)
+    if forecast and profile and feeds is not None:
+        with _noting(report, "its grids are not tried"):
+            report.findings += ruin.measured_ruin(model, backend, feeds)
     standing = job if kernels is not None else as_back_ends_read(job)
     if future is not None and not backend.reads_qdq:
         floats = adopt_layers(report, future)
@@ -104,6 +111,7 @@ def examine(
         add_forecast(report, future)
     report.findings += mending_notes(model)
     report.findings += _other_findings(model, job, backend, kernels)
+    report.findings += feeds.findings() if feeds else ()
     report.holes = [describe_hole(value) for value in holes_of(job.model)]
     unrounded = any(finding.code == "unrounded-weights" for finding in report.findings)
     report.before = survey = describe_model(source, model, job.editor, unrounded=unrounded)
@@ -136,7 +144,8 @@ def _other_findings(model: ir.Model, job: Job, backend: Backend, kernels: Kernel
             yield replace(finding, message=f"the grid of `{finding.node}` cannot be analysed")
     yield from hazards.bad_scales(lifted, job.target)
     yield from waste.requantizations(lifted, backend)
-    yield from waste.flattened_branches(lifted, Ranges(lifted))
+    yield from waste.flattened_branches(lifted, ranges := Ranges(lifted))
+    yield from ruin.ruinous_scales(lifted, ranges)
     yield from dynamic_convolutions(model, "`requant optimize --samples FILE --allow calibrate` makes it static")
     yield from waste.unrounded_weights(model, lifting)
     if kernels is not None:

@@ -4,13 +4,17 @@ import onnx_ir as ir
 
 from requant import progress
 from requant.backends import find_runtime
+from requant.backends.flat_file import RUNTIME, is_flat
 from requant.errors import InputError, RunError
 from requant.frontend.load import ModelSource, blaming_invalid, load
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.interface import fed_inputs
+from requant.inspection.verify_flat import verify_flat
 from requant.record import Verification
 from requant.runtimes.child import serving
+from requant.runtimes.preprocess import PreprocessSource
 from requant.runtimes.samples import Samples, SampleSource
+from requant.runtimes.sources import open_optional
 from requant.verification.comparison.compare import compare
 from requant.verification.reference import Reference
 from requant.verification.runtime import REFERENCE
@@ -24,6 +28,7 @@ def verify(
     runtime: str | None = None,
     *,
     input_shapes: Shapes | None = None,
+    preprocess: PreprocessSource | None = None,
 ) -> Verification:
     """Compare two versions of a model layer by layer, each layer on the original's own inputs.
 
@@ -31,31 +36,38 @@ def verify(
 
     Args:
         original: The model to trust: a path, an `onnx.ModelProto` or an `onnx_ir.Model`.
-        result: The model to check. It may be the same one, to check a runtime.
+        result: The model to check. It may be the same one, to check a runtime. A .tflite file is compared end to end.
         samples: Real inputs. Without them, inputs are generated.
         runtime: Where the result runs: `onnxruntime`, `openvino`, `qnn` or `tvm`. By default it runs as the
             original does, in ONNX Runtime with graph optimization off.
         input_shapes: Sizes for symbolic dimensions, by the original's input names.
+        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
 
     Raises:
         RequantError: The original does not run, or the models do not have the same inputs and outputs.
     """
-    where = find_runtime(runtime) if runtime else REFERENCE
+    samples = open_optional(samples, preprocess)
     progress.step("loading")
+    if is_flat(original) or is_flat(result):
+        if runtime not in (None, RUNTIME):
+            raise InputError(f"{runtime} runs no .tflite file", "leave `--runtime` out")
+        return verify_flat(original, result, samples, input_shapes)
+    where = find_runtime(runtime) if runtime else REFERENCE
     untouched = load(original)
     theirs, ours = open_model(untouched, input_shapes), open_model(result, input_shapes, skip_unknown=True)
     _match_interfaces(theirs, ours)
     progress.step("running the original")
     try:
         with blaming_invalid(original):
-            reference = Reference.of(
-                theirs, None if samples is None else Samples(samples, theirs), untouched, shown=ours
-            )
+            feeds = None if samples is None else Samples(samples, theirs)
+            reference = Reference.of(theirs, feeds, untouched, shown=ours)
             reference.require()
     except RunError as error:
         remedy = error.remedy or "`verify` needs an original that ONNX Runtime runs; `requant inspect` does not"
         raise RunError(f"not verified, as the original does not run. {error.message}", remedy) from error
-    return compare(reference, ours, where)
+    record = compare(reference, ours, where)
+    record.notes += [finding.message for finding in feeds.findings()] if feeds else []
+    return record
 
 
 def _match_interfaces(original: ir.Model, result: ir.Model) -> None:

@@ -48,7 +48,7 @@ def flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
             if span.finite and 0 < (steps := (span.high - span.low) / grid.step) < _FEWEST_STEPS:
                 message = f"Concat `{node.name}` flattens `{name_of(value)}`"
                 note = f"it spans {span.low:.3g} to {span.high:.3g}, which is {steps:.2g} steps of the grid ({grid})"
-                remedy = "keep the Concat in float, make the branches separate outputs, or scale them to one range"
+                remedy = "`requant optimize --repair --samples FILE` removes the grid; or export separate outputs"
                 yield Finding("flattened-branch", "warning", message, name_of(node), (note,), remedy)
 
 

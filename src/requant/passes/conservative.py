@@ -1,10 +1,13 @@
 """Keep regions as the input model has them: in float, out of the reach of every pass and of the runtime's fusions."""
 
-from collections.abc import Collection
+import difflib
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
 from requant.analysis.support import Cause
+from requant.errors import InputError
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, keep
 from requant.graph.nodes import LIFTED, bodies, fixed_values, is_float, name_of, needs, nodes_of, op_of, operand
@@ -12,6 +15,7 @@ from requant.ops.layers import layers_of
 from requant.passes.job import Job
 
 _CAUSE = Cause("fell-back", "its region did not verify, and is written as the input has it")
+_ASKED = Cause("kept-float", "`--keep-float` asks for that")
 
 
 def regions_around(model: ir.Model, names: Collection[str]) -> set[str]:
@@ -32,13 +36,38 @@ def regions_around(model: ir.Model, names: Collection[str]) -> set[str]:
     return {name_of(each) for node in found for each in [node, *(n for body in bodies(node) for n in body.all_nodes())]}
 
 
-def keep_nodes(job: Job, names: Collection[str]) -> set[str]:
-    """Gives the names of the nodes and tensors that no lossy rewrite may touch in turn."""
+def matching_nodes(model: ir.Model, patterns: Iterable[str]) -> set[str]:
+    """By name, by op type, or else by glob. Pairs are grids, and no nodes to the user."""
+    found = set[str]()
+    for pattern in patterns:
+        nodes = [node for node in nodes_of(model) if node.domain != LIFTED]
+        chosen = [node for node in nodes if pattern in (node.name, node.op_type)]
+        chosen = chosen or [node for node in nodes if fnmatchcase(name_of(node), pattern)]
+        if not chosen:
+            known = [name for node in nodes for name in (name_of(node), node.op_type)]
+            raise unmatched("`--keep-float`", pattern, "node or op type", known)
+        found.update(map(name_of, chosen))
+    return found
+
+
+def unmatched(flag: str, name: str, what: str, known: Iterable[str]) -> InputError:
+    """A model has too many names to list."""
+    nearest = difflib.get_close_matches(name, set(known), n=1)
+    remedy = f"did you mean `{nearest[0]}`?" if nearest else "`requant inspect --json` lists the nodes"
+    return InputError(f"{flag} names `{name}`, and the model has no such {what}", remedy)
+
+
+def keep_nodes(job: Job, fallen: Collection[str]) -> set[str]:
+    """Keep those that fell back, and those of `--keep-float`. Gives the names of the nodes and tensors that no lossy
+    rewrite may touch in turn."""
+    asked = matching_nodes(job.model, job.editor.options.keep_float)
+    if not (names := {*fallen, *asked}):
+        return set()
     edit, fixed = job.editor.respell(), fixed_values(job.model)
     nodes = [node for node in nodes_of(job.model) if node.name in names and node.outputs[0] not in fixed]
     for layer in layers_of(job.model):
         if layer.node.name in names:
-            job.layers.decide(layer, _CAUSE)
+            job.layers.decide(layer, _ASKED if layer.name in asked else _CAUSE)
     inside, spared = {node for node in nodes if node.domain != LIFTED}, set(names)
     for node in nodes:
         for index, value in enumerate(node.inputs):

@@ -11,6 +11,7 @@ from requant.grid import Grid
 from requant.ops.layers import Layer
 from requant.passes.choices import Choices
 from requant.passes.ledger import LayerLedger
+from requant.passes.quantize.rounding import Rounding
 from requant.runtimes.samples import Samples
 from requant.tables import Entry
 from requant.targets import Target
@@ -39,6 +40,13 @@ class Job:
 
     unmeasured: dict[str, str] = field(default_factory=dict)
     """By the name of a hole or of a node beside it, why calibration gave it no grid."""
+
+    plan: tuple[Rounding, ...] | None = None
+    """Under a budget, the roundings that take the place of the usual ones. No pass then backs off by itself."""
+    scaled: dict[str, ir.Value] = field(default_factory=dict)
+    """For those of them with run-time scales, the tensor with its rows scaled."""
+    placed: dict[str, Grid] = field(default_factory=dict)
+    """By tensor, the new grids that a budget may take back."""
 
     @property
     def model(self) -> ir.Model:

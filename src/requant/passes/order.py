@@ -24,6 +24,7 @@ from requant.passes.legalize.weights import dequantize_biases, regrid_weights
 from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.quantize.calibrate import offer_measured_grids
 from requant.passes.quantize.fill import place_leading_grids, place_other_grids
+from requant.passes.quantize.planned import narrow_activations, place_planned_grids, scale_planned_rows
 from requant.passes.quantize.scale_table import apply_encodings, offer_table_ranges, read_scale_table
 from requant.passes.quantize.weights import recover_weight_grids, round_weights
 from requant.passes.simplify.boundaries import pair_boundaries
@@ -78,6 +79,7 @@ SIMPLIFY: Step = (
 
 COMPLETE: Step = (
     _lossy(drop_dynamic_rounding, then=_SPREAD),
+    _lossy(narrow_activations, then=(_SPREAD, _DERIVE)),
     _ADMIT,  # early, so that calibration measures with the grids that the target will have
     Pass(
         (read_scale_table, _lossy(apply_encodings, then=(simplify_pairs, _FOLD, propagate))),
@@ -85,6 +87,8 @@ COMPLETE: Step = (
     ),
     fold_into_float_layers,
     _lossy(round_weights, then=(_FOLD, propagate)),
+    scale_planned_rows,
+    _lossy(place_planned_grids, then=_SPREAD),
     Pass((offer_table_ranges, _PLACE_OFFERS), when=lambda job: job.editor.options.scales),
     offer_measured_grids,
     _PLACE_OFFERS,

@@ -26,6 +26,7 @@ class Culprit(NamedTuple):
     rewrite: Rewrite
     zone: frozenset[str]
     """The nodes and tensors to spare, so that the same grid is not offered next door."""
+    decibels: float
 
 
 def most_harmful_first(baseline: Baseline) -> list[Culprit]:
@@ -42,7 +43,9 @@ def most_harmful_first(baseline: Baseline) -> list[Culprit]:
 
     rewrites = {rewrite.node: rewrite for rewrite in baseline.lossy}.values()
     ranked = sorted(rewrites, key=decibels)
-    return [Culprit(each, _names(_moved_copies(places.get(each.node, ()))) | {each.node}) for each in ranked]
+    return [
+        Culprit(each, _names(_moved_copies(places.get(each.node, ()))) | {each.node}, decibels(each)) for each in ranked
+    ]
 
 
 def _local_decibels(baseline: Baseline) -> Mapping[str, float]:

@@ -37,13 +37,13 @@ def _least_db(attempt: Attempt) -> float:
     return min((loss.sqnr_db for loss in attempt.record.losses), default=math.inf)
 
 
-def mend_losses(compilation: Compilation, first: Attempt) -> Attempt:
-    """The attempt that loses least, with a finding for each loss that is left."""
+def mend_losses(compilation: Compilation, first: Attempt, *, budgeted: bool = False) -> Attempt:
+    """The attempt that loses least, with a finding for each loss that is left. A budget does its own backing off."""
     baseline, attempt, culprits = first.baseline, first, list[Culprit]()
     if baseline is not None and baseline.checkpoints and first.record.losses and not is_faulty(first):
         progress.step("looking for the cause of the loss")
         culprits = most_harmful_first(baseline)
-        attempt = _without_culprits(compilation, first, culprits) or first
+        attempt = first if budgeted else _without_culprits(compilation, first, culprits) or first
     notes = (
         [f"the lossy rewrites that cost most are {_listed([each.rewrite for each in culprits])}"] if culprits else []
     )

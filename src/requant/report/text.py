@@ -5,13 +5,26 @@ from collections import Counter
 from collections.abc import Iterator
 
 from requant.options import ALLOWANCES
-from requant.record import Fidelity, Finding, KernelTime, RegionCheck, Report, Survey, Timing, Verification
+from requant.record import (
+    Fidelity,
+    Finding,
+    KernelTime,
+    RegionCheck,
+    Repair,
+    Report,
+    Score,
+    Survey,
+    Timing,
+    Verification,
+)
 from requant.report.groups import Group, grouped
 from requant.report.layout import shorten, table, wrap
-from requant.report.units import count, decibels, duration, percent, size, tally
+from requant.report.units import count, decibels, difference, drop, duration, figure, percent, size, tally
 
 _MOST_ROWS = 8
 _BAR = 20
+_RELATIVE = ("agreement", "cosine", "kl", "detections", "sqnr")
+"""In these the input model scores full marks."""
 
 
 def summary(report: Report) -> Iterator[str]:
@@ -20,7 +33,15 @@ def summary(report: Report) -> Iterator[str]:
         "inspect": [_model(report), _kernels(report.before), _findings(report), _prospect(report)],
         "verify": [_findings(report), _comparison(report)],
         "bench": [_timings(report.timings)],
-    }.get(report.command) or [_changes(report), _findings(report), _withheld(report), _verdict(report.verification)]
+        "eval": [_findings(report), _scores(report.scores)],
+    }.get(report.command) or [
+        _changes(report),
+        _findings(report),
+        _repairs(report.repairs),
+        _withheld(report),
+        _outcome(report),
+        _budget(report),
+    ]
     notes = (line for note in report.notes for line in wrap(note, "note: "))
     for position, lines in enumerate(filter(None, map(list, [*sections, notes]))):
         yield from ["", *lines] if position else lines
@@ -38,6 +59,18 @@ def _changes(report: Report) -> Iterator[str]:
     if report.layers:
         integer = sum(layer.integer for layer in report.layers)
         yield f"  {'layers':9}{integer} of {len(report.layers)} run on integers"
+
+
+def _repairs(repairs: list[Repair]) -> Iterator[str]:
+    if not repairs:
+        return
+    rows = [
+        [each.tensor, each.now.split(",")[0].replace(" with", ","), decibels(each.alone_db)]
+        for each in repairs[:_MOST_ROWS]
+    ]
+    yield from table([["repaired grid", "now", "alone it left"], *rows], left=2)
+    if len(repairs) > _MOST_ROWS:
+        yield f"  and {len(repairs) - _MOST_ROWS} more, none of them worse; `--report FILE` lists them"
 
 
 def _withheld(report: Report) -> Iterator[str]:
@@ -122,6 +155,46 @@ def _prospect(report: Report) -> Iterator[str]:
         yield "No findings."
 
 
+def _outcome(report: Report) -> Iterator[str]:
+    yield from _verdict(report.verification)
+    if not report.scores:
+        return
+    if math.isnan((last := report.scores[-1]).value):
+        yield from wrap(f"the samples give `{last.metric}` nothing to count", rest="  ")
+        return
+    *others, now = (figure(score.value, score.unit) for score in report.scores)
+    beside = [f"the {score.model} has {was}" for score, was in zip(report.scores, others, strict=False)]
+    if last.metric in _RELATIVE:
+        text = ", where ".join([f"{last.metric} against the {report.scores[0].model}: {now}", *beside[1:]])
+    else:
+        text = f"{last.metric}: {now} ({difference(last)}), where {' and '.join(beside)}"
+    yield from wrap(f"{text}, on {count(last.count, 'sample')}", rest="  ")
+
+
+def _budget(report: Report) -> Iterator[str]:
+    if (budget := report.budget) is None or not report.scores:
+        return
+    metric, unit = report.scores[-1].metric, report.scores[-1].unit
+    change = f"is worse by {drop(budget.drop, unit)}" if budget.drop > 0 else "is no worse"
+    yield from wrap(
+        f"budget {'met' if budget.met else 'not met'}: {metric} {change}, and may be by {drop(budget.max_drop, unit)}",
+        rest="  ",
+    )
+    if budget.ways:
+        yield from wrap(tally(budget.ways), "  stepped back to: ")
+
+
+def _scores(scores: list[Score]) -> Iterator[str]:
+    for position, metric in enumerate(dict.fromkeys(score.metric for score in scores)):
+        own = [score for score in scores if score.metric == metric]
+        yield from [""] if position else []
+        yield from wrap(f"{metric}, on {count(own[0].count, 'sample')}", rest="  ")
+        yield from table([each.model, each.runtime, figure(each.value, each.unit), difference(each)] for each in own)
+    if len({score.model for score in scores}) > 1:
+        yield ""
+        yield "After each score: its difference to the first model's, +/- one standard error."
+
+
 def _verdict(record: Verification) -> Iterator[str]:
     if record.status == "skipped":
         for note in record.notes or ["not verified"]:
@@ -160,7 +233,7 @@ def _comparison(report: Report) -> Iterator[str]:
 
 
 def _region(check: RegionCheck) -> list[str]:
-    steps, limit = ("-" if figure is None else f"{figure:g}" for figure in (check.steps, check.limit))
+    steps, limit = ("-" if each is None else f"{each:g}" for each in (check.steps, check.limit))
     return [check.node, shorten(check.op, 20), steps, limit, decibels(check.sqnr_db)]
 
 
@@ -168,7 +241,8 @@ def _timings(timings: list[Timing]) -> Iterator[str]:
     if not timings:
         return
     first = timings[0]
-    yield f"{count(first.runs, 'interleaved run')} in {first.runtime}, on {count(first.threads, 'thread')}"
+    runtimes = " and ".join(dict.fromkeys(timing.runtime for timing in timings))
+    yield f"{count(first.runs, 'interleaved run')} in {runtimes}, on {count(first.threads, 'thread')}"
     for shapes in dict.fromkeys(map(_shapes, timings)):
         yield from wrap(shapes, "  inputs: ")
     yield ""

@@ -2,6 +2,8 @@
 
 import math
 
+from requant.record import Score, Unit
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -23,6 +25,28 @@ def percent(share: float) -> str:
 
 def decibels(value: float) -> str:
     return f"{value:.1f} dB" if math.isfinite(value) else "identical" if value > 0 else "not comparable"
+
+
+def figure(value: float, unit: Unit) -> str:
+    """Of a metric."""
+    if math.isnan(value):
+        return "-"
+    if unit != "number":
+        return f"{value:.1%}" if unit == "share" else decibels(value)
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e6 else f"{value:.3g}"
+
+
+def difference(score: Score) -> str:
+    """To the first model, with its standard error. That of a share is in points."""
+    factor, digits = (100, 1) if score.unit == "share" else (1, 4 if abs(score.value) < 10 else 2)
+    form = f".{1 if score.unit == 'dB' else digits}f" if abs(score.value) < 1e6 else ".3g"
+    known = score.difference is not None and math.isfinite(score.difference)
+    parts = [f"{factor * (score.difference or 0):+{form}}"] * known
+    return " ".join(parts + ([] if score.error is None else [f"+/- {factor * score.error:{form}}"]))
+
+
+def drop(value: float, unit: Unit) -> str:
+    return f"{100 * value:.1f} points" if unit == "share" else f"{value:.3g}"
 
 
 def tally(counts: dict[str, int]) -> str:

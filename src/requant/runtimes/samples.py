@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import math
 import os
 import tokenize
@@ -18,11 +19,17 @@ from numpy.typing import ArrayLike
 from requant.errors import InputError
 from requant.graph.interface import fed_inputs
 from requant.graph.limits import MOST_ELEMENTS
-from requant.graph.nodes import dims, name_of
+from requant.graph.nodes import dims, fits, name_of
 from requant.grid import Array
+from requant.record import Finding
+from requant.runtimes.images import ImageFolder, ImageInput
+from requant.runtimes.input_ranges import misfit_inputs
 from requant.runtimes.session import Feed
+from requant.runtimes.sources import UNNAMED, SampleSource, Spool, as_array, open_source, sample_files
 
-SampleSource = str | os.PathLike[str] | Mapping[str, ArrayLike]
+__all__ = ["SampleSource", "Samples"]
+
+_FEW = 8
 _Column = tuple[tuple[int, ...], Callable[[int], Array]]
 """The shape of one input's array, and a function that reads its next so many elements."""
 
@@ -40,33 +47,53 @@ _FORMAT = "samples are an .npz with one array per input, or a folder of them; ax
 
 
 class Samples(Iterable[Feed]):
-    """Can be iterated many times. All are read once at the start, so that a bad one is refused before any work."""
+    """Can be iterated many times. Unless they are `lazy`, all are read once at the start, so that a bad one is
+    refused before any work."""
 
-    def __init__(self, source: SampleSource, model: ir.Model) -> None:
+    def __init__(self, source: SampleSource, model: ir.Model, *, lazy: bool = False) -> None:
         self._inputs = {name_of(value): value for value in fed_inputs(model)}
-        self._parts: Sequence[Path | Mapping[str, ArrayLike]]
-        self._parts = [source] if isinstance(source, Mapping) else sample_files(source)
-        self._count = 0
-        for part in self._parts:
-            with self._open(part) as columns:
-                self._count += self._layout(columns)[0]
-        if not self._count:
-            raise InputError(f"{'the mapping' if isinstance(source, Mapping) else source} holds no samples", _FORMAT)
-        collections.deque(self, maxlen=0)
+        self.source = source = open_source(source)
+        self._parts: Iterable[Path | Mapping[str, ArrayLike]] = ()
+        if isinstance(source, ImageFolder):
+            if len(self._inputs) != 1:
+                message = f"images fill one input, and the model has {len(self._inputs)}"
+                raise InputError(message, "give an .npz with one array per input")
+            self._image = ImageInput(fed_inputs(model)[0], source.preprocess)
+            count = math.ceil(len(source.files) / self._image.batch)
+        else:
+            in_memory = [source] if isinstance(source, Mapping) else None
+            self._parts, count = source if isinstance(source, Spool) else in_memory or sample_files(source), 0
+            for part in self._parts:
+                with self._open(part) as columns:
+                    count += self._layout(columns)[0]
+        if not count:
+            raise InputError(f"{source if isinstance(source, Path) else 'the mapping'} holds no samples", _FORMAT)
+        self.positions: Sequence[int] = range(count)
+        """Where in the source each sample is."""
+        if not lazy:
+            collections.deque(self, maxlen=0)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self.positions)
 
     def __iter__(self) -> Iterator[Feed]:
-        for part in self._parts:
-            with self._open(part) as columns:
-                count, shapes = self._layout(columns)
-                for _ in range(count):
-                    arrays = {name: columns[name][1](math.prod(shape)).reshape(shape) for name, shape in shapes.items()}
-                    yield {name: _converted(array, self._inputs[name]) for name, array in arrays.items()}
+        for arrays in self._images() if isinstance(self.source, ImageFolder) else self._arrays():
+            yield {name: _converted(array, self._inputs[name]) for name, array in arrays.items()}
+
+    def only(self, positions: Iterable[int]) -> "Samples":
+        """Those at these positions in the source."""
+        subset = copy.copy(self)
+        subset.positions = sorted(positions)
+        return subset
+
+    def at_most(self, count: int) -> "Samples":
+        """From across all of them."""
+        return self.only({self.positions[min(-(-step * len(self) // count), len(self) - 1)] for step in range(count)})
 
     def spread(self, count: int) -> list[Feed]:
         """One sample from each of `count` stretches of the file: its first, unless that is blank."""
+        if not any(map(_is_blank, firsts := list(self.at_most(count)))):
+            return firsts
         chosen: dict[int, Feed] = {}
         for position, feed in enumerate(self):
             stretch = position * count // len(self)
@@ -74,10 +101,51 @@ class Samples(Iterable[Feed]):
                 chosen[stretch] = feed
         return list(chosen.values())
 
+    def files_of(self, position: int) -> list[Path]:
+        """The images of a sample. The last sample may have fewer than its batch has rows."""
+        if not isinstance(self.source, ImageFolder):
+            return []
+        return self.source.files[position * self._image.batch : (position + 1) * self._image.batch]
+
+    def findings(self, labels: object = None) -> Iterator[Finding]:
+        """What is odd about them. The file of `labels` may lie among the images."""
+        images = self.source if isinstance(self.source, ImageFolder) else None
+        own = Path(labels).resolve() if isinstance(labels, str | os.PathLike) else None
+        if images and (strays := [file for file in images.strays if file.resolve() != own]):
+            names = ", ".join(f"`{file.relative_to(images.path)}`" for file in strays[:3])
+            message = f"skipped {len(strays)} of the files among the samples, which are no images"
+            yield Finding("skipped-files", "note", message, notes=(names + " and more" * (len(strays) > 3),))
+        yield from misfit_inputs(self._inputs.values(), self.at_most(_FEW), images=images is not None)
+
+    def _images(self) -> Iterator[dict[str, Array]]:
+        name, value = next(iter(self._inputs.items()))
+        for position in self.positions:
+            array = self._image.read(self.files_of(position))
+            if (
+                value.dtype is not None
+                and value.dtype.is_integer()
+                and (array != array.astype(value.dtype.numpy())).any()
+            ):
+                message = f"the input `{name}` is {value.dtype.numpy()}, which cannot hold the preprocessed images"
+                raise InputError(message, "`--preprocess raw` gives pixels from 0 to 255")
+            yield {name: array}
+
+    def _arrays(self) -> Iterator[dict[str, Array]]:
+        wanted, position = set(self.positions), 0
+        for part in self._parts:
+            with self._open(part) as columns:
+                count, shapes = self._layout(columns)
+                for _ in range(count):
+                    arrays = {name: columns[name][1](math.prod(shape)).reshape(shape) for name, shape in shapes.items()}
+                    if position in wanted:
+                        yield arrays
+                    if (position := position + 1) > self.positions[-1]:
+                        return
+
     @contextlib.contextmanager
     def _open(self, part: Path | Mapping[str, ArrayLike]) -> Iterator[dict[str, _Column]]:
         if not isinstance(part, Path):
-            yield {name: _in_memory(np.asarray(array)) for name, array in part.items()}
+            yield {name: _in_memory(as_array(name, array)) for name, array in part.items()}
             return
         try:
             with contextlib.ExitStack() as stack:
@@ -86,7 +154,7 @@ class Samples(Iterable[Feed]):
                     members = {name.removesuffix(".npy"): name for name in archive.namelist()}
                     yield {name: _streamed(stack.enter_context(archive.open(at))) for name, at in members.items()}
                 else:
-                    yield {"arr_0": _streamed(stack.enter_context(part.open("rb")))}
+                    yield {UNNAMED: _streamed(stack.enter_context(part.open("rb")))}
         except OSError as error:
             raise InputError(f"cannot read the samples {part}: {error.strerror or error}", _FORMAT) from error
         except _DAMAGE as error:
@@ -94,25 +162,21 @@ class Samples(Iterable[Feed]):
 
     def _layout(self, columns: dict[str, _Column]) -> tuple[int, dict[str, tuple[int, ...]]]:
         """How many samples there are, and the shape of each input in one."""
-        if list(columns) == ["arr_0"] and len(self._inputs) == 1:
-            columns[next(iter(self._inputs))] = columns.pop("arr_0")
+        if list(columns) == [UNNAMED] and len(self._inputs) == 1:
+            columns[next(iter(self._inputs))] = columns.pop(UNNAMED)
         if missing := [name for name in self._inputs if name not in columns]:
             have = ", ".join(f"`{name}`" for name in columns) or "nothing"
             raise InputError(f"the samples have no array for the input `{missing[0]}`; they have {have}", _FORMAT)
+        shapes = {name: columns[name][0] for name in self._inputs}
+        if isinstance(self.source, Spool) and all(
+            v.shape is None or fits(v, shapes[n]) for n, v in self._inputs.items()
+        ):
+            return 1, shapes  # a feed is one run, whatever its batch
         layouts = {name: _sample_layout(columns[name][0], value) for name, value in self._inputs.items()}
         if len({count for count, _ in layouts.values()}) > 1:
             counts = ", ".join(f"{count} of `{name}`" for name, (count, _) in layouts.items())
             raise InputError(f"the inputs have different numbers of samples: {counts}", _FORMAT)
         return max((count for count, _ in layouts.values()), default=1), {n: s for n, (_, s) in layouts.items()}
-
-
-def sample_files(source: SampleSource | None) -> list[Path]:
-    if source is None or isinstance(source, Mapping):
-        return []
-    if not Path(source).is_dir():
-        return [Path(source)]
-    files = sorted(Path(source).iterdir())
-    return [file for file in files if file.suffix.lower() in (".npz", ".npy") and file.name[0] != "."]
 
 
 def _is_blank(feed: Feed) -> bool:

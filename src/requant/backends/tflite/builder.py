@@ -35,7 +35,9 @@ class Builder:
         self._vast: set[Tensor] = set()
 
     def unsupported(self, what: str, remedy: str = "") -> InputError:
-        remedy = remedy or "docs/tflite.md lists the supported ops; cut the model before this node, or replace it"
+        remedy = (
+            remedy or "docs/tflite.md lists the supported ops; cut before this node with `--outputs`, or replace it"
+        )
         return InputError(f"{self.op} `{self.node}` cannot be written as {self.dialect.name}: {what}", remedy)
 
     def needs_sizes(self) -> InputError:

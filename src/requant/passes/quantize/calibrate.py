@@ -10,7 +10,7 @@ from requant.graph.lifted import PAIR, node_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
-from requant.grid import Array, Grid
+from requant.grid import Array, Grid, Storage
 from requant.ops.layers import layers_of
 from requant.passes.job import Job, Offer
 from requant.passes.quantize.activation_curve import activation_curve
@@ -22,6 +22,7 @@ from requant.passes.simplify.leaky import leak_after
 from requant.record import Finding
 from requant.report.units import count
 from requant.runtimes.observe import observe
+from requant.runtimes.samples import Samples
 from requant.runtimes.subgraph_probes import with_probes
 from requant.verification.gate import FAITHFUL_DB, USABLE_DB
 
@@ -41,11 +42,14 @@ def offer_measured_grids(job: Job) -> None:
         message = f"there are no samples on which to measure the missing grids ({missing})"
         job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
     elif job.samples is not None and holes:
-        grids, clarity = _choose(job, _measure(job, holes))
+        grids, clarity = _choose(job, _measure(job, holes, job.samples), usual_storage(job))
         leaders = leaders_of(list(grids))
         on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
         forced = {leader for value, leader in leaders.items() if _is_forced(job, value)}
-        verdict = judge(job, on_trial, USABLE_DB if job.has_done("round-weights") else FAITHFUL_DB, spare, forced)
+        needed_db = USABLE_DB if job.has_done("round-weights") else FAITHFUL_DB
+        verdict = (
+            judge(job, on_trial, needed_db, spare, forced) if job.plan is None else Verdict([], needed_db, needed_db)
+        )
         _report(job, verdict, spare)
         if verdict.refused:
             still_wanted = _wanted(job, {value for value, leader in leaders.items() if leader in verdict.refused})
@@ -58,6 +62,11 @@ def offer_measured_grids(job: Job) -> None:
             job.unmeasured.update({name_of(each): why for each in [value, value.producer(), *readers(value)] if each})
 
 
+def measured_grids(job: Job, values: list[ir.Value], samples: Samples, storage: Storage) -> dict[ir.Value, Grid]:
+    """For those to which the samples give a finite range."""
+    return _choose(job, _measure(job, values, samples), storage)[0]
+
+
 def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:
     spared = (value for name, value in values_by_name(job.model).items() if name in job.editor.spared)
     return wanted_holes(job.model, job.target, ports=job.editor.options.integer_io, refused={*(refused or ()), *spared})
@@ -68,12 +77,11 @@ def _is_forced(job: Job, value: ir.Value) -> bool:
     return job.target.complete == "all" or (job.editor.options.integer_io and is_port)
 
 
-def _measure(job: Job, holes: list[ir.Value]) -> dict[ir.Value, Histogram]:
-    assert job.samples is not None
+def _measure(job: Job, holes: list[ir.Value], samples: Samples) -> dict[ir.Value, Histogram]:
     probe, names = with_probes(job.model, holes)
     histograms, known = {value: Histogram() for value in names}, values_by_name(probe)
     thinned = job.editor.options.calibration == "minmax"
-    for tensors in observe(probe, [known[name] for name in names.values()], job.samples) if names else ():
+    for tensors in observe(probe, [known[name] for name in names.values()], samples) if names else ():
         for value, histogram in histograms.items():
             array = _as_softmax_sees(value, tensors[names[value]])
             histogram.add(array, (array.size // _COUNTED) | 1 if thinned else 1)
@@ -90,9 +98,11 @@ def _as_softmax_sees(value: ir.Value, array: Array) -> Array:
     return np.asarray(np.maximum(array, unmasked.min() - _SOFTMAX_DEPTH)) if unmasked.size else array
 
 
-def _choose(job: Job, histograms: dict[ir.Value, Histogram]) -> tuple[dict[ir.Value, Grid], dict[ir.Value, float]]:
+def _choose(
+    job: Job, histograms: dict[ir.Value, Histogram], storage: Storage
+) -> tuple[dict[ir.Value, Grid], dict[ir.Value, float]]:
     """Each tensor's grid, and its own ratio of signal to noise on it."""
-    ranges, storage, target = Ranges(job.model), usual_storage(job), job.target
+    ranges, target = Ranges(job.model), job.target
     grids, clarity = {}, {}
     for value, histogram in histograms.items():
         assert value.dtype is not None

@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from requant.analysis.holes import is_hole, leaders_of
 from requant.graph.lifted import PAIR, Origin, node_grid
-from requant.graph.nodes import nodes_of
+from requant.graph.nodes import name_of, nodes_of
 from requant.grid import STORAGES, Storage
 from requant.passes.job import Job
+from requant.targets import Target
 
 
 def place_leading_grids(job: Job) -> None:
@@ -27,6 +28,11 @@ def _place(job: Job, values: list[ir.Value]) -> None:
         name, allow = ("scale-table", "") if how == "table" else ("calibrate", "calibrate")
         if edit := job.editor.lossy(name, value, str(grid), allow=allow):
             edit.pair_for_all(value, grid, Origin(how))
+            job.placed[name_of(value)] = grid
+
+
+def eight_bit_storage(target: Target) -> Storage | None:
+    return next((STORAGES[name] for name in target.activation_types if STORAGES[name].bits == 8), None)
 
 
 def usual_storage(job: Job) -> Storage:

@@ -1,61 +1,108 @@
 """Try out grids before they are put in the model, and see what they cost its outputs."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.edit import Edit
-from requant.graph.lifted import Origin
 from requant.graph.lower import lower
 from requant.graph.names import values_by_name
-from requant.graph.nodes import is_float, name_of, needs, producer_of
+from requant.graph.nodes import is_float, name_of, needs, operand, producer_of
 from requant.grid import Array, Grid
 from requant.ops import Trait, has_trait
+from requant.ops.layers import layers_of
+from requant.passes.quantize.rounding import Rounding
 from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.ort import load_reference
+from requant.runtimes.ort import Settings, load_reference, open_session
 from requant.runtimes.session import Feed
+
+_MOST_AHEAD = 1 << 28
+"""Weights."""
+
+
+class Switchboard:
+    """A copy of a lifted model in which each rounding can be switched on and off, so that it is loaded only once."""
+
+    def __init__(self, model: ir.Model, roundings: Iterable[Rounding], *, quick: bool = True) -> None:
+        """A `quick` one takes more memory, and may order its sums otherwise than the reference does."""
+        copy = model.clone()
+        edit, known = Edit(copy), values_by_name(copy)
+        edit.expose(watched := watched_values(copy))
+        alive = [rounding for rounding in roundings if known[rounding.tensor].uses()]
+        # Those for some readers come first, while the readers still read the tensor itself.
+        alive.sort(key=lambda rounding: not rounding.layers)
+        self._switches = {each: _add_switch(edit, known[each.tensor], each) for each in alive}
+        if quick:
+            _dequantize_ahead(edit)
+        lower(edit, contrib=True)
+        load = partial(open_session, settings=Settings(level="ORT_DISABLE_ALL")) if quick else load_reference
+        self._session = load(copy) if watched else None
+
+    def run(self, on: Collection[Rounding], feeds: Iterable[Feed]) -> list[list[Array]]:
+        """The watched values, for each feed."""
+        on = set(on)
+        switches = {name: np.array(rounding in on) for rounding, name in self._switches.items()}
+        return [self._session({**feed, **switches}) if self._session else [] for feed in feeds]
 
 
 class Trial:
-    """A copy of the model in which each new pair can be switched on and off, so that it is loaded only once."""
+    """What new pairs do to the signal to noise of the outputs."""
 
     def __init__(self, model: ir.Model, grids: Mapping[ir.Value, Grid], feeds: Sequence[Feed]) -> None:
-        copy = model.clone()
-        edit, known = Edit(copy), values_by_name(copy)
-        edit.expose(watched := _watched(copy))
-        alive = {value: twin for value in grids if (twin := known[name_of(value)]).uses()}
-        self._switches = {value: _add_switch(edit, twin, grids[value]) for value, twin in alive.items()}
-        lower(edit, contrib=True)
-        self._session, self._feeds = load_reference(copy) if watched else None, feeds
-        self._reference = self._run((), len(feeds))
+        self._roundings = {value: Rounding(name_of(value), grid) for value, grid in grids.items()}
+        self._board, self._feeds = Switchboard(model, self._roundings.values(), quick=False), feeds
+        self._reference = self._board.run((), feeds)
 
     def decibels(self, rounded: Collection[ir.Value], count: int | None = None) -> float:
         """Signal to noise of the worst output on the first `count` samples, with these tensors rounded."""
-        outputs = self._run(rounded, count)
+        outputs = self._board.run(
+            [self._roundings[value] for value in rounded if value in self._roundings], self._feeds[:count]
+        )
         columns = zip(zip(*self._reference[:count], strict=True), zip(*outputs, strict=True), strict=True)
         return min((sqnr_db(wants, gots) for wants, gots in columns), default=math.inf)
 
-    def _run(self, rounded: Collection[ir.Value], count: int | None) -> list[list[Array]]:
-        on = set(rounded)
-        switches = {name: np.array(value in on) for value, name in self._switches.items()}
-        return [self._session({**feed, **switches}) if self._session else [] for feed in self._feeds[:count]]
 
-
-def _add_switch(edit: Edit, value: ir.Value, grid: Grid) -> str:
+def _add_switch(edit: Edit, value: ir.Value, rounding: Rounding) -> str:
     switch = ir.val(edit.names.value(f"{name_of(value)}_switch"), ir.DataType.BOOL, ir.Shape([]))
     edit.model.graph.inputs.append(switch)
-    rounded = edit.pair_for_all(value, grid, Origin("calibrated"))
-    # The Where must stand after the pair, but may read it only once it has taken over its readers.
-    where = producer_of(chosen := edit.at().Where(rounded, value, value, like=value))
+    if rounding.layers:
+        layers = [node for node in _downstream_layers(value) if node.name in rounding.layers]
+        if not layers:
+            return name_of(switch)
+        value = operand(layers[0])
+    rounded = rounding.build(edit, value)
+    # The Where stands after its first input, and so gets its switch only once it is in place.
+    where = producer_of(chosen := edit.at().Where(rounded, rounded, value, like=value))
     where.replace_input_with(0, switch)
-    ir.convenience.replace_all_uses_with(rounded, chosen, replace_graph_outputs=True)
-    where.replace_input_with(1, rounded)
+    if rounding.layers:
+        for node in layers:
+            node.replace_input_with(0, chosen)
+    else:
+        edit.interpose(value, chosen, rounded)
     return name_of(switch)
 
 
-def _watched(model: ir.Model) -> list[ir.Value]:
+def _downstream_layers(value: ir.Value) -> list[ir.Node]:
+    """Its readers, and those behind the switches that are there already."""
+    nodes = list(value.consumers())
+    for node in nodes:
+        if node.op_type == "Where" and node.inputs[0] is not None and node.inputs[0].is_graph_input():
+            nodes += node.successors()
+    return nodes
+
+
+def _dequantize_ahead(edit: Edit) -> None:
+    """Or every trial would do it again."""
+    weights = {layer.node: stored for layer in layers_of(edit.model) if (stored := layer.stored) is not None}
+    if sum(stored.tensor.size for stored in weights.values()) <= _MOST_AHEAD:
+        for node, stored in weights.items():
+            edit.set_constant(node, 1, stored.as_floats())
+
+
+def watched_values(model: ir.Model) -> list[ir.Value]:
     """The float outputs. A ranking jumps at the least noise, so the scores that it reads are watched in its place."""
     decided: set[ir.Value] = set()
     watched: list[ir.Value] = []

@@ -90,6 +90,31 @@ function drawRanges() {
   });
 }
 
+function drawBudget() {
+  if (!record.budget?.tried.length || !record.scores.length) return;
+  const { tried, max_drop: limit } = record.budget, share = record.scores.at(-1).unit === "share";
+  const amount = (value) => (share ? `${(100 * number(value)).toFixed(1)} pt` : String(Number(number(value).toPrecision(2))));
+  const drops = tried.map((plan) => number(plan.drop)).filter(Number.isFinite);
+  const low = Math.min(0, ...drops), high = 1.1 * Math.max(limit, ...drops, 1e-9);
+  const time = (plan) => (plan.time === null ? "" : `, at about ${plan.time.toFixed(2)} of float's time`);
+  plot("budget", tried, {
+    low: low - (high - low) / 8,
+    high,
+    ticks: [[high / 1.1, amount(high / 1.1)], [0, ""], [limit, high > 1.3 * limit ? "budget" : "", "limit"]],
+    first: tried.findIndex((plan) => plan.chosen),
+    describe: (plan) => `${count(plan.steps, "step")} back: a drop of ${amount(plan.drop)} ± ${amount(plan.error ?? NaN)}${time(plan)}`,
+    marks(plan, x, width, y) {
+      const at = number(plan.drop), error = plan.error ?? 0, kind = plan.chosen ? "integer" : at > limit ? "float" : "convert";
+      return [
+        make("line", { class: "edge", x1: x, x2: x, y1: y(at - error), y2: y(at + error) }),
+        make("circle", { class: kind, cx: x, cy: y(at), r: plan.chosen ? 6 : 4 }),
+        make("text", { x, y: PLOT.height - 2, "text-anchor": "middle" }, plan.time === null ? "" : `${plan.time.toFixed(2)}×`),
+      ];
+    },
+  });
+}
+
+drawBudget();
 drawTimes();
 drawErrors();
 drawRanges();

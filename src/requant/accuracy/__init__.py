@@ -1,0 +1,1 @@
+"""Accuracy in the user's terms: labels, metrics, and scores with their standard errors."""

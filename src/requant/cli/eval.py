@@ -1,0 +1,48 @@
+"""requant eval"""
+
+from pathlib import Path
+
+import requant
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
+from requant.cli.terminal import working
+from requant.runtimes import child
+
+
+def eval(
+    *models: Path,
+    samples: Path,
+    labels: Path | None = None,
+    metric: Repeated = None,
+    preprocess: str | None = None,
+    runtime: str | None = None,
+    input_shape: Repeated = None,
+    json: Flag = False,
+    report: Path | None = None,
+) -> None:
+    """Score models side by side, on your own samples.
+
+    Args:
+        models: ONNX or TFLite models. Differences are to the first.
+        samples: An .npz with one array per input, a folder of them, or a folder of images.
+        labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
+        metric: top1, top5, perplexity, agreement, cosine, kl, detections, sqnr or module:function. Can be repeated.
+        preprocess: For images: imagenet, unit, raw or a .toml file.
+        runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
+        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
+        json: Print the record as JSON.
+        report: Also write the report, to a .json or .html file.
+    """
+    child.start()
+    check_report_path(report, *models, others=[samples, labels, settings_file(preprocess)])
+    shapes = parse_shapes(input_shape)
+    with working():
+        record = requant.evaluate(
+            models,
+            samples,
+            labels=labels,
+            metrics=metric or (),
+            runtime=runtime,
+            preprocess=preprocess,
+            input_shapes=shapes,
+        )
+    present(record, report, json=json)

@@ -1,0 +1,96 @@
+"""What the user asks of a result's accuracy, and the way to it: a repair, a budget, and a score."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import onnx_ir as ir
+
+from requant.accuracy.labels import Labels, LabelSource, read_labels
+from requant.accuracy.metrics import Metric, MetricSource, find_metric
+from requant.backends.backend import Backend
+from requant.compilation import Attempt, Compilation, Restraint
+from requant.errors import InputError
+from requant.frontend.load import ModelSource
+from requant.frontend.opening import Shapes, open_model
+from requant.options import Options
+from requant.record import Report
+from requant.recovery.budget import Allowance, check_budget, within_budget
+from requant.recovery.fallback import fall_back
+from requant.recovery.judging import Judge, add_scores
+from requant.recovery.mending import mend_losses, spare_joins
+from requant.recovery.repair import Accepts, Patient, Repaired, repair_grids
+from requant.runtimes.samples import Samples
+from requant.runtimes.sources import Source
+
+
+@dataclass(frozen=True)
+class Aims:
+    metric: Metric | None
+    labels: Labels | None
+    max_drop: float | None
+    repair: bool
+
+    @staticmethod
+    def of(
+        samples: Source | None,
+        metric: MetricSource | None,
+        labels: LabelSource | None,
+        max_drop: float | None,
+        *,
+        repair: bool,
+        verify: bool,
+        exact: bool,
+    ) -> "Aims":
+        """It refuses what cannot go together, before any work."""
+        found = None if metric is None and labels is None else find_metric(metric or "top1")
+        flag = "`--metric`" if metric else "`--labels`" if found else "`--repair`"
+        if max_drop is not None:
+            check_budget(found, max_drop)
+        if samples is None:
+            if found or repair:
+                raise InputError(f"{flag} needs samples", "give `--samples PATH`")
+            return Aims(None, None, None, False)
+        if found and not verify:
+            raise InputError(f"{flag} runs the result, which `--no-verify` forbids", "give only one of them")
+        if repair and exact:
+            raise InputError("`--exact` refuses the changes that `--repair` makes", "give only one of them")
+        needs_labels = labels is not None or (found is not None and found.name in ("top1", "top5"))
+        return Aims(found, read_labels(labels, samples) if needs_labels else None, max_drop, repair)
+
+    def repaired(
+        self, source: ModelSource, shapes: Shapes, backend: Backend, options: Options, given: Source | None
+    ) -> Repaired:
+        if not self.repair or given is None:
+            return Repaired(Report())
+        samples = Samples(given, model := open_model(source, shapes))
+        if (allowance := self._allowance(samples)) is None:
+            return repair_grids(Patient.of(model, backend, options, samples))
+
+        def test(reference: ir.Model) -> Accepts:
+            return allowance.test(Judge(reference, samples, self.metric, self.labels))
+
+        return repair_grids(Patient.of(model, backend, options, allowance.calibrating), test)
+
+    def pursue(self, compilation: Compilation, repaired: Repaired) -> Attempt:
+        """The result, verified and mended; and with samples, scored."""
+        start, samples = Restraint(repaired.spared), compilation.samples
+        if samples is None:
+            return _mended(compilation, start)
+        standard = repaired.reference or compilation.original
+        judge = partial(Judge, standard, samples, self.metric, self.labels, repaired.ruined)
+        if (allowance := self._allowance(samples)) is not None:
+            return within_budget(compilation, start, allowance, judge(), partial(_mended, compilation))
+        add_scores(compilation, attempt := _mended(compilation, start), judge, asked=self.metric is not None)
+        return attempt
+
+    def _allowance(self, samples: Samples) -> Allowance | None:
+        return (
+            None if self.metric is None or self.max_drop is None else Allowance.of(self.metric, self.max_drop, samples)
+        )
+
+
+def _mended(compilation: Compilation, restraint: Restraint) -> Attempt:
+    if (attempt := compilation.attempt(restraint)).baseline is None:
+        return attempt
+    attempt = fall_back(compilation, spare_joins(compilation, attempt))
+    return mend_losses(compilation, attempt, budgeted=restraint.plan is not None)

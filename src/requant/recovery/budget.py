@@ -1,0 +1,234 @@
+"""`--max-drop`: the fastest result whose score stays within a budget."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import starmap
+
+import onnx_ir as ir
+
+from requant import progress
+from requant.accuracy.metrics import Metric
+from requant.compilation import Attempt, Compilation, Restraint
+from requant.errors import InputError
+from requant.graph.constants import array_of
+from requant.graph.editor import Editor
+from requant.graph.names import values_by_name
+from requant.graph.nodes import name_of
+from requant.ops.layers import layers_of
+from requant.passes.job import Job
+from requant.passes.quantize.rounding import Rounding
+from requant.passes.quantize.weight_grids import fitted_grid
+from requant.record import Budget, Finding, Report, Score, TradeOff
+from requant.recovery.culprits import Culprit, most_harmful_first
+from requant.recovery.judging import Judge, as_reference, as_shipped
+from requant.recovery.ladders import Ladders, Plan, Site, Way, plan_after
+from requant.report.units import count, drop
+from requant.runtimes.samples import Samples
+from requant.search import Rung, Step, shortest_prefix, steps_by_worth
+from requant.verification.baseline import Baseline
+
+_MOST_CALIBRATED = 64
+_LEAST_MARGIN, _MOST_MARGIN = 0.1, 0.25
+"""The part of the budget that is set aside for chance, and for inputs unlike the samples."""
+_ROOM = 0.6
+"""A plan that uses no more of the budget than this has stepped back too far."""
+_ENOUGH = 0.02
+_FEWEST_FLIPS = 3
+"""A share tells nothing of a drop that fewer rows than this would make."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """A budget, and the samples that it is judged on."""
+
+    metric: Metric
+    max_drop: float
+    calibrating: Samples
+    judging: Samples
+
+    @staticmethod
+    def of(metric: Metric, max_drop: float, samples: Samples) -> "Allowance":
+        calibrating = samples.at_most(min(max(len(samples) // 2, 1), _MOST_CALIBRATED))
+        others = set(samples.positions) - set(calibrating.positions)
+        return Allowance(metric, max_drop, calibrating, samples.only(others) if others else samples)
+
+    def drop(self, score: Score) -> float:
+        return (
+            math.inf
+            if score.difference is None or math.isnan(score.difference)
+            else -self.metric.sign * score.difference + 0.0
+        )
+
+    def holds(self, score: Score, *, with_margin: bool = True) -> bool:
+        """The search keeps the first plan that holds, which favours one that was lucky."""
+        margin = min(max(score.error or 0.0, _LEAST_MARGIN * self.max_drop), _MOST_MARGIN * self.max_drop)
+        return self.drop(score) + margin * with_margin <= self.max_drop + 1e-9
+
+    def test(self, judge: Judge) -> Callable[[ir.Model], bool]:
+        return lambda model: self.holds(judge.scores(as_reference(model), self.judging)[-1])
+
+
+def within_budget(
+    compilation: Compilation,
+    start: Restraint,
+    allowance: Allowance,
+    judge: Judge,
+    finish: Callable[[Restraint], Attempt],
+) -> Attempt:
+    """`finish` compiles and verifies. If no plan holds, the attempt is the most careful one, and its budget says so."""
+    compilation.samples = allowance.calibrating
+    search = _Search(compilation, replace(start, plan=()), allowance, judge)
+    size, stride = search.fewest_steps(), 1
+    while True:
+        attempt = finish(search.restraint(size))
+        if not attempt.record.passed and (not attempt.record.losses or size == len(search.rank())):
+            return attempt
+        scores = judge.scores(as_shipped(compilation, attempt), allowance.judging, final=True)
+        met = attempt.record.passed and allowance.holds(scores[-1], with_margin=False)
+        if met or size == len(search.rank()):
+            break
+        # The runtime rounds a little otherwise than the reference did.
+        size, stride = min(size + stride, len(search.steps)), 4 * stride
+    attempt.report.scores, attempt.report.budget = scores, search.record(size, scores[-1], met)
+    attempt.report.findings += _doubts(allowance, scores[-1])
+    return attempt
+
+
+class _Search:
+    def __init__(self, compilation: Compilation, start: Restraint, allowance: Allowance, judge: Judge) -> None:
+        self._compilation, self._start, self._allowance, self._judge = compilation, start, allowance, judge
+        self._job, baseline = compilation.settle(start)
+        assert baseline is not None
+        self._baseline: Baseline = baseline
+        self._scores = {0: self._score(baseline)}
+        self._ladders: list[list[Rung[Way]]] = []
+        self._zones: dict[Site, frozenset[str]] = {}
+        self._earlier: list[TradeOff] = []
+        self._study: Ladders | None = None
+        self.steps: list[Step[Way]] = []
+
+    def fewest_steps(self) -> int:
+        if self._allowance.holds(self._scores[0]) or not self.rank():
+            return 0
+        if not (size := shortest_prefix(self.steps, self._suffices)):
+            return self._most_careful()
+        if size == 1 or self._allowance.drop(self._scores[size]) > _ROOM * self._allowance.max_drop:
+            return size
+        # The last step was a long one. With it first, some of those before it may not be needed.
+        last, site = self.steps[size - 1], self.steps[size - 1].after.way.site
+        before = [step for step in self.steps[: size - 1] if step.after.way.site is not site]
+        self._earlier = [self._point(tried, score) for tried, score in self._scores.items() if tried != size]
+        self._scores = {len(before) + 1: self._scores[size]}
+        self.steps = [last, *before, *self.steps[size:]]
+        return shortest_prefix(self.steps[: len(before) + 1], self._suffices)
+
+    def rank(self) -> list[Step[Way]]:
+        """Only once the fastest plan has proved not to do."""
+        if self._study is None and self._baseline.checkpoints:
+            progress.step("ranking the lossy rewrites")
+            lossless, culprits = self._baseline.checkpoints[0], most_harmful_first(self._baseline)
+            sites = _sites(self._job, lossless, culprits)
+            self._zones = {site: culprit.zone for culprit, site in zip(culprits, sites, strict=True)}
+            job = replace(self._job, editor=Editor(lossless, self._job.editor.options, Report()))
+            tried = [site for site in sites if site.roundings]
+            self._study = Ladders(job, tried, self._allowance.calibrating, self._job.editor.spared, new=True)
+            self._ladders = self._study.climb(_ENOUGH)[0] if tried else []
+            # The others cannot be switched on and off, so the noise beside them stands for their harm.
+            cost = 1 / max(len(list(layers_of(lossless))), 1)
+            self._ladders += [
+                [
+                    Rung(Way(site, "as it is"), 10 ** (-min(max(each.decibels, 0), 200) / 10), 0),
+                    Rung(Way(site, "left out"), 0, cost),
+                ]
+                for each, site in zip(culprits, sites, strict=True)
+                if not site.roundings
+            ]
+            self.steps = steps_by_worth(self._ladders)
+        return self.steps
+
+    def restraint(self, size: int) -> Restraint:
+        ways = [rung.way for rung in self._plan(size).values() if rung.way.kind != "as it is"]
+        spared = self._start.spared.union(*(self._zone(way) for way in ways if not way.roundings))
+        return replace(self._start, spared=spared, plan=tuple(each for way in ways for each in way.roundings))
+
+    def record(self, size: int, score: Score, met: bool) -> Budget:
+        allowance, others = self._allowance, (each for each in self._scores.items() if each[0] != size)
+        points = [*self._earlier, *starmap(self._point, others), replace(self._point(size, score), chosen=True)]
+        points.sort(key=lambda point: (point.time or 0, point.steps))
+        ways = Counter[str](rung.way.kind for rung in self._plan(size).values() if rung.way.kind != "as it is")
+        counts = len(allowance.calibrating), len(allowance.judging)
+        return Budget(allowance.max_drop, allowance.drop(score), met, *counts, dict(ways), points)
+
+    def _point(self, size: int, score: Score) -> TradeOff:
+        time = self._study.time_of(self._plan(size)) if self._study else None
+        return TradeOff(size, time, self._allowance.drop(score), score.error)
+
+    def _plan(self, size: int) -> Plan:
+        return plan_after(self._ladders, self.steps[:size])
+
+    def _zone(self, way: Way) -> frozenset[str]:
+        """A layer that loses its grid keeps its weights too, and is not rounded in another way."""
+        layers = self._study.served(way.site) if self._study and way.kind == "float" else ()
+        return self._zones[way.site].union(map(name_of, layers))
+
+    def _suffices(self, steps: Sequence[Step[Way]]) -> bool:
+        if len(steps) not in self._scores:
+            progress.step(f"trying {count(len(steps), 'step')} back")
+            _, baseline = self._compilation.settle(self.restraint(len(steps)))
+            assert baseline is not None
+            self._scores[len(steps)] = self._score(baseline)
+        return self._allowance.holds(self._scores[len(steps)])
+
+    def _most_careful(self) -> int:
+        """With no room for chance, a plan may still be within the budget."""
+        within = (size for size, score in self._scores.items() if self._allowance.holds(score, with_margin=False))
+        return min(within, default=len(self.steps))
+
+    def _score(self, baseline: Baseline) -> Score:
+        return self._judge.scores(as_reference(baseline.intended), self._allowance.judging)[-1]
+
+
+def _sites(job: Job, lossless: ir.Model, culprits: Sequence[Culprit]) -> list[Site]:
+    """One for each lossy rewrite, with the rounding that stands for it, if one does."""
+    values, layers, sites = values_by_name(lossless), {layer.name: layer for layer in layers_of(lossless)}, []
+    for rewrite in (culprit.rewrite for culprit in culprits):
+        name, layer = rewrite.node, layers.get(rewrite.node)
+        weights = array_of(layer.weight) if layer is not None and rewrite.name == "round-weights" else None
+        if layer is not None and weights is not None:
+            rounding = Rounding(name_of(layer.weight), fitted_grid(weights, layer.weight_axis, job.target))
+            sites.append(Site(name, (rounding,), "float"))
+        elif name in job.placed and name in values and values[name].graph is lossless.graph:
+            otherwise = {"calibrate": None, "narrow-grid": "16 bits"}.get(rewrite.name, "float")
+            sites.append(Site(name, (Rounding(name, job.placed[name]),), otherwise))  # type: ignore[arg-type]
+        else:
+            sites.append(Site(name, ()))
+    return sites
+
+
+def _doubts(allowance: Allowance, score: Score) -> list[Finding]:
+    budget, error = drop(allowance.max_drop, score.unit), score.error
+    if allowance.judging.positions == allowance.calibrating.positions:
+        why = "with one sample, it is judged on what it was calibrated on"
+    elif error is None:
+        why = "one row gives no standard error"
+    elif 2 * error > allowance.max_drop + 1e-9:
+        why = f"the standard error of the drop is {drop(error, score.unit)}"
+    elif score.unit == "share" and 0 < score.count * allowance.max_drop < _FEWEST_FLIPS:
+        why = f"one row alone is {drop(1 / score.count, score.unit)}"
+    else:
+        return []
+    message = f"{count(score.count, 'sample')} cannot tell whether {score.metric} drops by {budget}"
+    return [Finding("too-few-samples", "warning", message, notes=(why,), help="give more samples, or a wider budget")]
+
+
+def check_budget(metric: Metric | None, max_drop: float) -> None:
+    if metric is None:
+        raise InputError("`--max-drop` needs a metric", "give `--metric`, such as top1, agreement or cosine")
+    if metric.unit == "dB":
+        remedy = "the input is infinitely close to itself; use `cosine`, `agreement` or `kl`"
+        raise InputError(f"`{metric.name}` cannot drop by an amount", remedy)
+    if not 0 <= max_drop < (1 if metric.unit == "share" else math.inf):
+        remedy = "it is in the metric's own unit: 0.01 is one point of a percentage"
+        raise InputError(f"`--max-drop {max_drop:g}` is out of range for `{metric.name}`", remedy)
