@@ -5,7 +5,6 @@ import gc
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
 
 import onnx_ir as ir
 
@@ -28,7 +27,7 @@ from requant.options import Options
 from requant.passes.advice import replace_spent_advice, without_spent_remedies
 from requant.passes.choices import Choices
 from requant.passes.conservative import keep_nodes
-from requant.passes.dynamic import report_leftovers
+from requant.passes.dialects import report_leftovers, standard_form
 from requant.passes.job import Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
@@ -93,8 +92,8 @@ class Compilation:
             self._read = Report()
             source_model = self._without_wrapping(self.original)
             calibrates = samples is not None and "calibrate" in options.allow
-            keeps = partial(backend.kernel_support(backend.target).keeps, options=options, calibrates=calibrates)
-            self.original = standardize(source_model, keeps, options, self._read)
+            support = backend.kernel_support(backend.target)
+            self.original = standard_form(source_model, support, options, self._read, calibrates=calibrates)
             self._reading: Reading | None = None
             self.samples = None if samples is None else Samples(samples, self.original)
             self.reference: Reference | None = None

@@ -115,3 +115,11 @@ def test_inspect_warns_of_what_only_samples_show():
     (finding,) = warnings(model, samples=samples)
     assert "are on `c1`" in finding.notes[1] and not warnings(model)
     assert not warnings(ruined.convolutions(shrink=1)[0], samples=samples)
+
+
+def test_a_model_in_operator_form_is_repaired_like_its_twin():
+    (twin, floats, samples), unseen = ruined.convolutions(), ruined.convolutions(100)[2]
+    model = optimized(twin, format="integer")[0]
+    result, report = optimized(model, samples=samples, repair=True, strict=True)
+    assert len(report.repairs) == 1 and runs_on_integers(result)
+    assert noise(result, floats, unseen) < 0.01 < 0.25 < noise(model, floats, unseen)

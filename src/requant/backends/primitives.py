@@ -13,7 +13,7 @@ from requant.graph.lifted import DEQUANTIZE, node_grid
 from requant.graph.lower import lower
 from requant.graph.nodes import name_of, nodes_of
 from requant.ops.qoperators import multiplies_codes
-from requant.passes.dynamic import spell_out_measuring
+from requant.passes.dialects import spell_out_measuring
 from requant.passes.job import Job
 from requant.record import Finding, Verification
 from requant.verification.baseline import Baseline

@@ -1,18 +1,17 @@
 """Try the passes of `optimize` on a copy."""
 
 from dataclasses import replace
-from functools import partial
 
 import onnx_ir as ir
 
 from requant.backends import find_format, load_backend, pass_manager
 from requant.backends.backend import Backend
-from requant.frontend.dialects import standardize
 from requant.frontend.opening import lift_model
 from requant.graph.edit import copy_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.options import Options
+from requant.passes.dialects import standard_form
 from requant.passes.job import Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.simplify.constants import fold_constants
@@ -24,8 +23,8 @@ from requant.record import Report
 def lifted_copy(model: ir.Model, backend: Backend) -> Job:
     """A job whose model is lifted, and not yet changed in any other way."""
     options, report = Options(allow=frozenset(backend.target.implies)), Report()
-    keeps = partial(backend.kernel_support(backend.target).keeps, options=options, calibrates=False)
-    return backend.job(lift_model(copy_of(standardize(model, keeps, options, report)), options, report))
+    standard = standard_form(model, backend.kernel_support(backend.target), options, report)
+    return backend.job(lift_model(copy_of(standard), options, report))
 
 
 def dry_run(job: Job, backend: Backend) -> Report:

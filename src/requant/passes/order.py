@@ -6,7 +6,7 @@ from requant.graph.nodes import name_of, nodes_of
 from requant.ops import Trait, ops_with
 from requant.ops.layers import layers_of
 from requant.ops.qoperators import is_counted
-from requant.passes.dynamic import drop_dynamic_rounding, fit_leftovers, report_leftovers
+from requant.passes.dialects import drop_dynamic_rounding, fit_leftovers, report_leftovers
 from requant.passes.job import Job
 from requant.passes.legalize.activations import encode_activations
 from requant.passes.legalize.bias import quantize_biases

@@ -18,6 +18,7 @@ from requant.graph.nodes import name_of, operand, produced_by, producer_of, read
 from requant.ops.qoperators import is_layer
 from requant.options import Options
 from requant.passes.conservative import matching_nodes
+from requant.passes.dialects import standard_form
 from requant.passes.simplify.constants import fold_constants
 from requant.record import Finding, Repair, Report
 from requant.recovery.ladders import Ladders, Plan, Way, plan_after, roundings_of
@@ -71,7 +72,8 @@ class Patient:
     @staticmethod
     def of(model: ir.Model, backend: Backend, options: Options, samples: Samples) -> "Patient":
         progress.step("running the model with activations unrounded")
-        interface, editor = Interface(model), lift_model(copy_of(model), options, Report())
+        standard = standard_form(model, backend.kernel_support(backend.target), options, report := Report())
+        interface, editor = Interface(model), lift_model(copy_of(standard), options, report)
         fold_constants(backend.job(editor))
         unrounded, fixed = Unrounded(editor.model, samples.spread(4)), matching_nodes(editor.model, options.keep_float)
         job = backend.job(Editor(unrounded.model, options, Report()))

@@ -46,7 +46,7 @@ def offer_measured_grids(job: Job) -> None:
         leaders = leaders_of(list(grids))
         on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
         forced = {leader for value, leader in leaders.items() if _is_forced(job, value)}
-        needed_db = USABLE_DB if job.has_done("round-weights") else FAITHFUL_DB
+        needed_db = USABLE_DB if job.has_done("round-weights") or job.has_done("drop-dynamic") else FAITHFUL_DB
         verdict = (
             judge(job, on_trial, needed_db, spare, forced) if job.plan is None else Verdict([], needed_db, needed_db)
         )

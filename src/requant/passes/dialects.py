@@ -1,19 +1,29 @@
-"""What becomes of dynamic quantization, and of the ops that the front end left as they came."""
+"""Other dialects, as a target needs them: what is read, and what becomes of dynamic rounding and of what is left."""
 
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.dynamic import MEASURES, dynamic_convolutions, unrounded
-from requant.frontend.dialects import READERS, why_unread
+from requant.analysis.support import KernelSupport
+from requant.frontend.dialects import READERS, standardize, why_unread
 from requant.frontend.lift import RAW_OPS
 from requant.frontend.vendors import VENDORS
 from requant.graph.editor import Editor
 from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand
 from requant.ops.unsigned import may_saturate, may_wrap_on_arm, unsign_weights
+from requant.options import Options
 from requant.passes.job import Job
-from requant.record import Finding
+from requant.record import Finding, Report
+
+
+def standard_form(
+    model: ir.Model, support: KernelSupport, options: Options, report: Report, *, calibrates: bool = False
+) -> ir.Model:
+    """The model in standard ops, but for those that the target keeps."""
+    return standardize(model, partial(support.keeps, options=options, calibrates=calibrates), options, report)
 
 
 def drop_dynamic_rounding(job: Job) -> None:
