@@ -125,10 +125,10 @@ def fence(edit: Edit, node: ir.Node, index: int = 0) -> None:
 
 
 def may_end_empty(value: ir.Value) -> bool:
-    """Whether its last axis may have no elements, as an empty cache has. Given that and a scalar, ONNX Runtime's
+    """Whether its last axis but those of one element may have none, as an empty cache has. Given that and a scalar, ONNX Runtime's
     QLinearAdd and QLinearMul crash. An image that a window has passed over is never empty."""
     sizes, source = dims(value), value
-    if sizes is not None and (not sizes or sizes[-1]):
+    if sizes is not None and next((size for size in reversed(sizes) if size != 1), 1):
         return False
     for _ in range(_SEARCH_DEPTH):
         node = source.producer()

@@ -69,7 +69,7 @@ class Rounding:
 
 def _scaled_rows(edit: Edit, value: ir.Value) -> tuple[ir.Value, ir.Value]:
     at, sizes = edit.at(hint=name_of(value)), dims(value)
-    largest = at.reduce_max(at.Abs(value, like=value), [-1])
+    largest = at.reduce("ReduceMax", at.Abs(value, like=value), [-1])
     largest.shape = None if sizes is None else ir.Shape([*sizes[:-1], 1])
     peaks = at.Max(largest, _TINY, like=largest)
     # A node stands after its first input, and this one must wait for its second.
