@@ -71,6 +71,10 @@ CASES = {
     "deconv-extended": deconv(IMAGE, "strides=[3,2], output_padding=[2,1]", (4, 3, 3, 3)),
     "deconv-auto": deconv(IMAGE, 'strides=[2,2], auto_pad="SAME_LOWER"', (4, 3, 3, 3)),
     "deconv-grouped": deconv(IMAGE, "strides=[2,2], group=2, dilations=[2,1]", (4, 3, 3, 3), channels=6),
+    "deconv-far": deconv(IMAGE, "strides=[4,4], pads=[2,2,2,2]", (4, 3, 8, 8)),
+    "conv-far": conv("a[1,4,16,16]", "strides=[4,4], pads=[1,1,2,2]", (6, 4, 7, 7), "CONV_2D"),
+    "nearest-threefold": resize(f'{_MODE}="asymmetric", nearest_mode="floor"', "RESIZE_NEAREST_NEIGHBOR", (1, 1, 3, 3)),
+    "concat-many": case(IMAGE, f"r = Concat<axis=2>({', '.join('a' * 23)})", "CONCATENATION"),
     "deconv-1d": deconv(SEQUENCE, "strides=[4], pads=[2,2]", (4, 3, 8)),
     "gemm": case(
         "a[3,8]", "w = Weight<axis=0>(c, gw) r = Gemm<transB=1>(a, w, bias)", "FULLY_CONNECTED", **layer(5, 8)
@@ -139,6 +143,7 @@ CASES = {
         op.lower(): case(IMAGE, f"r = {op}(a)")
         for op in "Abs Elu Erf Exp Floor HardSigmoid Mish Selu Sin Softplus Softsign".split()
     },
+    "swish": case(IMAGE, "r = Swish(a)"),
     "sqrt": case(IMAGE, "m = Abs(a) r = Sqrt(m)", "GATHER"),
     "softmax": case(TOKENS, "r = Softmax(a)", "SOFTMAX"),
     "softmax-inner": case(IMAGE, "r = Softmax<axis=1>(a)", "SOFTMAX"),
@@ -191,6 +196,32 @@ CASES = {
     "nearest-1d": resize('mode="nearest"', "RESIZE_NEAREST_NEIGHBOR", (1, 1, 3), SEQUENCE),
     "linear": resize('mode="linear"', "RESIZE_BILINEAR"),
     "linear-corners": resize(f'mode="linear", {_MODE}="align_corners"', "RESIZE_BILINEAR", inputs="a[1,2,60,50]"),
+    "linear-aspect": case(
+        "a[1,4,7,5]",
+        'r = Resize<mode="linear", axes=[2,3], keep_aspect_ratio_policy="not_larger">(a, "", "", k)',
+        integer=False,
+        k=ints(10, 10),
+    ),
+    "max-pool-dilated": case(
+        IMAGE, "r = MaxPool<kernel_shape=[3,2], dilations=[2,3], strides=[2,1], pads=[1,1,2,0]>(a)", "MAXIMUM"
+    ),
+    "dot": case("a[8] b[8]", "r = MatMul(a, b)", "BATCH_MATMUL"),
+    "gather-elements": case(
+        TOKENS, "r = GatherElements<axis=1>(a, k)", "GATHER", k=codes(2, 3, 6, low=-5, high=4, dtype=np.int64)
+    ),
+    "gather-nd": case(IMAGE, "r = GatherND<batch_dims=1>(a, k)", "GATHER", k=ints(3, -1, 0, 2).reshape(1, 2, 2)),
+    "scatter-nd": case("a[4,3,5] b[2,5]", "r = ScatterND(a, k, b)", "GATHER", k=ints(3, 0, -3, 2).reshape(2, 2)),
+    "scatter-elements": case(
+        "a[2,5] b[2,2]", "r = ScatterElements<axis=1>(a, k, b)", "GATHER", k=ints(4, 0, 1, -2).reshape(2, 2)
+    ),
+    "top-k": case(TOKENS, "r, i = TopK<axis=1>(a, k)", "TOPK_V2", k=ints(3)),
+    "bottom-k": case(TOKENS, "r, i = TopK<largest=0>(a, k)", "TOPK_V2", k=ints(3)),
+    "reverse-sequence": case("a[5,2,8]", "r = ReverseSequence(a, k)", "GATHER", k=ints(5, 3)),
+    "triangle": case(TOKENS, "r = Trilu<upper=0>(a, k)", "SELECT_V2", k=np.int64(1)),
+    "einsum": case("a[2,5,3,8] b[2,4,3,8]", 'r = Einsum<equation="bqhd,bkhd->bhqk">(a, b)', "BATCH_MATMUL"),
+    "einsum-weight": case(
+        TOKENS, 'w = Weight<axis=0>(c, gw) r = Einsum<equation="oi,...i->...o">(w, a)', "FULLY_CONNECTED", **layer(6, 8)
+    ),
     "linear-uneven": resize('mode="linear"', "GATHER", (1, 1, 1.7, 1.5), integer=False),
 }
 
@@ -205,7 +236,12 @@ def build(name, storage=None):
 
     def model(before, after, **grids):
         nodes = " ".join(f"{port} = " + before.format(f"x{port}", port) for port, _ in ports)
-        made = graph(f"({inputs}) => (y) {{ {nodes} {found.nodes} y = {after} }}", **found.constants, **grids)
+        made = graph(
+            f"({inputs}) => (y) {{ {nodes} {found.nodes} y = {after} }}",
+            24 if name == "swish" else 21,
+            **found.constants,
+            **grids,
+        )
         return onnx.shape_inference.infer_shapes(made)
 
     plain = model("Identity({})", "Identity(r)")

@@ -100,6 +100,21 @@ class Loss:
     """Whether what is left is noise. That fails verification."""
 
 
+@dataclass(frozen=True)
+class NpuEstimate:
+    """What the NPU's own compiler makes of a result. Nothing here was measured on the chip."""
+
+    compiler: str
+    accelerator: str
+    npu_operators: int
+    cpu_operators: int
+    cycles: int
+    """Of one inference, leaving out the operators on the CPU."""
+    sram_bytes: int
+    external_bytes: int
+    """In flash and DRAM."""
+
+
 @dataclass
 class Verification:
     """How one model compares with another. It is true only if the comparison ran and passed."""
@@ -120,6 +135,7 @@ class Verification:
     """Empty inputs on which the input model runs and the result does not, each with the runtime's complaint."""
     unexercised: list[str] = field(default_factory=list)
     """What the model leaves free, and no input varied."""
+    npu: NpuEstimate | None = None
 
     @property
     def passed(self) -> bool:

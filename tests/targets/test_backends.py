@@ -62,10 +62,10 @@ def test_a_vendors_pass_runs_for_any_file_with_its_key(tmp_path):
 def test_a_layers_status_is_the_writers_in_every_command(tmp_path, capsys):
     pytest.importorskip("ai_edge_litert")
     text = """(float[1,4,6,6] x) => (float[1,4,6,6] y) {
-        a = Pair(x, g)   [norm] n = BatchNormalization(a, one, one, zero, var)   p = Pair(n, h)
+        a = Pair(x, g)   [norm] n = InstanceNormalization(a, one, one)   p = Pair(n, h)
         w = Weight(k, h)   [conv] c = Conv(p, w)   y = Pair(c, g) }"""
     one, grids = np.ones(4), {"g": grid(1, 0, np.int8), "h": grid(1 / 32, 0, np.int8)}
-    source = graph(text, one=one, zero=0 * one, var=np.float32([60, 60, 0, 60]), k=codes(4, 4, 1, 1), **grids)
+    source = graph(text, one=one, k=codes(4, 4, 1, 1), **grids)
     written = requant.optimize(source, format="tflite").report
     seen = requant.inspect(source, target="tflite")
     assert [(layer.node, layer.integer) for layer in seen.layers] == [("conv", True)]

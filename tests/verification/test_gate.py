@@ -61,15 +61,18 @@ def test_a_range_that_is_far_too_small_is_left_out(tmp_path):
     assert "backed-off" in finding_codes(report) and largest_error(model, result) <= 0.061
 
 
-def test_a_fixed_grid_that_ruins_attention_is_not_used():
+@pytest.mark.parametrize("finer", ["true", "false"])
+def test_a_fixed_grid_that_ruins_attention_is_not_used(tmp_path, finer):
     interpreter = pytest.importorskip("ai_edge_litert.interpreter")
     text = """(float[1,8,577] x, float[1,577,8] v) => (float[1,8,8] y) { a = Pair(x, g)  b = Pair(v, g)  e = Softmax(a)
         p = Pair(e, fine)  m = MatMul(p, b)  y = Pair(m, h) }"""
     model = graph(text, g=grid(0.03, 0, np.int8), fine=grid(0.15 / 255), h=grid(0.003, 0, np.int8))
     feed = {"x": floats(1, 8, 577), "v": floats(1, 577, 8, seed=1)}
-    result = requant.optimize(model, format="tflite", samples=feed)
+    (chip := tmp_path / "chip.toml").write_text(f'extends = "tflite"\nfiner_than_fixed = {finer}')
+    result = requant.optimize(model, format="tflite", target=str(chip), samples=feed)
     got = interpreter.Interpreter(model_content=result.model).get_signature_runner()(**feed)["y"]
-    assert np.abs(got - run(model, [feed])[0][0]).max() <= 0.0061 and "backed-off" in finding_codes(result.report)
+    assert np.abs(got - run(model, [feed])[0][0]).max() <= 0.0061
+    assert ("backed-off" in finding_codes(result.report)) == (finer == "false")
 
 
 def product(weights, scale=0.01, tail="y = Identity(m)", result="float[64,2]"):

@@ -4,7 +4,7 @@ import importlib
 import os
 from dataclasses import dataclass
 
-from requant.backends import onnxruntime, openvino, qnn, tflite
+from requant.backends import onnxruntime, openvino, qnn, tensorrt, tflite
 from requant.backends.backend import Backend, Emitter
 from requant.backends.expand_qdq import cast_boundaries
 from requant.backends.float16.analysis import overflow_findings
@@ -22,10 +22,13 @@ _BACKENDS: dict[str, type[Backend]] = {
     "qdq": Backend,
     "onnxruntime": onnxruntime.OnnxRuntime,
     "qoperator": onnxruntime.QOperator,
-    "openvino": Backend,
+    "openvino": openvino.OpenVino,
     "qnn": qnn.Qnn,
+    "tensorrt": tensorrt.TensorRT,
     "tflite": tflite.TFLite,
     "circle": tflite.Circle,
+    "tflite-micro": tflite.TFLiteMicro,
+    "ethos-u": tflite.EthosU,
 }
 _RUNTIMES = {each.name: each for each in (REFERENCE, onnxruntime.RUNTIME, openvino.RUNTIME, qnn.RUNTIME, TVM)}
 _KEYED: Step = (qnn.KEYED, openvino.KEYED, cast_boundaries)
@@ -47,7 +50,8 @@ class Format:
     """Whether it can hold a region as the input model has it."""
 
     def emitter(self, backend: Backend) -> Emitter:
-        return importlib.import_module(f"{__name__}.{self.writer}").emit if self.writer else backend.emit
+        writer = backend.writer if backend.writer and backend.format == self.name else self.writer
+        return importlib.import_module(f"{__name__}.{writer}").emit if writer else backend.emit
 
 
 FORMATS = {

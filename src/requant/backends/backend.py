@@ -34,6 +34,8 @@ class Backend:
 
     format: ClassVar[str] = "qdq"
     """The format that its consumer reads."""
+    writer: ClassVar[str] = ""
+    """The module that writes that format for it, if the format's own will not do."""
     reads_qdq: ClassVar[bool] = True
     tunable: ClassVar[bool] = False
     computes_in_float32: ClassVar[bool] = False

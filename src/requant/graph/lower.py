@@ -99,8 +99,10 @@ def lowered_copy(model: ir.Model) -> ir.Model:
     for pair in nodes_of(edit.model, PAIR):
         grid = node_grid(pair)
         if grid.narrowed and grid.stable and grid.storage.bits != 8:  # its Clip of real values would let NaN by
-            edit.set_input(pair, 0, full := edit.pair(operand(pair), grid.full, origin_of(pair)))
-            producer_of(full).meta["inner"] = True
+            # Its name must not be one that a later pass gives to another pair on the same tensor.
+            full = edit.lifted(PAIR, operand(pair), grid.full, hint=f"{name_of(pair.outputs[0])}_unclamped")
+            edit.set_input(pair, 0, full)
+            producer_of(full).meta.update(inner=True, origin=origin_of(pair))
     lower(edit, contrib=True)
     return edit.model
 

@@ -17,7 +17,18 @@ from requant.targets.target import Target, middle_code
 
 FORMAT_VERSION = 1
 RUNTIMES = ("onnxruntime-reference", "onnxruntime", "openvino", "qnn", "tvm")
-BACKENDS = ("qdq", "onnxruntime", "qoperator", "openvino", "qnn", "tflite", "circle")
+BACKENDS = (
+    "qdq",
+    "onnxruntime",
+    "qoperator",
+    "openvino",
+    "qnn",
+    "tensorrt",
+    "tflite",
+    "circle",
+    "tflite-micro",
+    "ethos-u",
+)
 _CHOICES = {"backend": BACKENDS, "runtime": RUNTIMES, "kernels": BACKENDS[:2]}
 _ACCUMULATOR_BITS = range(16, 65)
 _KINDS = {key: kind for key, kind in typing.get_type_hints(Target).items() if key != "name"}

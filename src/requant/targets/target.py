@@ -27,6 +27,11 @@ class Target:
     integer_only: bool = False
     """Whether every op must read grids and write exactly one, as there is no float unit worth falling back on."""
 
+    integer_io: bool = False
+    """Whether the inputs and outputs of a TFLite or Circle file hold codes, as with `--integer-io`."""
+    accelerator: str = ""
+    """The chip, by the name that its vendor's compiler has for it."""
+
     activation_types: tuple[str, ...] = tuple(STORAGES)
     emulated_types: tuple[str, ...] = ()
     """Activation types whose pairs the runtime strips, clamp and all, to compute in float."""
@@ -55,6 +60,8 @@ class Target:
     """Ops whose data inputs and outputs must all lie on one grid."""
     fixed_grids: Mapping[str, Mapping[str, tuple[float, int]]] = field(default_factory=dict)
     """By op and storage type, the scale and zero point that a kernel's output must have."""
+    finer_than_fixed: bool = False
+    """Whether those ops have another way, such as a table, to write a stated grid that is much finer."""
 
     weight_types: tuple[str, ...] = tuple(STORAGES)
     weight_zero_points: Literal["any", "shared", "per-tensor", "zero"] = "any"

@@ -21,6 +21,7 @@ from requant.verification.kinds import jumps
 from requant.verification.limits import RegionJudge
 from requant.verification.replay import Anchor, replay_onnx
 from requant.verification.runtime import Runtime
+from requant.verification.ties import is_ranking, with_ties_in_order
 
 
 def anchors_of(result: ir.Model, reference: ir.Model) -> dict[ir.Value, Anchor]:
@@ -35,7 +36,10 @@ def anchors_of(result: ir.Model, reference: ir.Model) -> dict[ir.Value, Anchor]:
             if meaning is not None and name is not None and meaning.grid.stable and can_cut(value):
                 anchors[value] = Anchor(name, meaning.grid, meaning.approximate, rounded=name == meaning.names[0])
             elif name_of(value) in known and (
-                has_run_time_grid(value) or any(map(_rounds_at_run_time, value.consumers())) or is_decided_on(value)
+                has_run_time_grid(value)
+                or any(map(_rounds_at_run_time, value.consumers()))
+                or is_decided_on(value)
+                or (is_ranking(value) and can_cut(value))
             ):
                 anchors[value] = Anchor(name_of(value))
     return anchors
@@ -121,8 +125,8 @@ def check_regions(
     checked = {value: anchor for value, anchor in checked.items() if only is None or value in only}
     inspector = RegionJudge(reference, result, anchors, runtime.tolerance)
     return [
-        inspector.judge(value, checked[value], wants, gots)
-        for value, wants, gots, _ in replay_onnx(reference, feeds, result, runtime.load, anchors, checked)
+        inspector.judge(value, checked[value], wants, with_ties_in_order(value, wants, gots, inputs))
+        for value, wants, gots, inputs in replay_onnx(reference, feeds, result, runtime.load, anchors, checked)
     ]
 
 

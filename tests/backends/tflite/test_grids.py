@@ -7,6 +7,7 @@ from flat_cases import convert, float_kinds, ints, kinds, layer
 from graphs import codes, feeds, floats, graph, grid, run
 
 import requant
+from requant.grid import INT8, Grid
 from requant.runtimes import litert
 
 pytest.importorskip("ai_edge_litert")
@@ -205,6 +206,7 @@ def test_conventions_of_circle(target, g, weights, types):
     result, flat = convert(gemm(g, g, *weights), "circle", target=target)
     assert " ".join(x.dtype.name for x in the_layer(flat).inputs) == types
     assert result.model[4:8] == b"CIR0"
+    assert any("circle-int16" in note for note in result.report.verification.notes) == ("int16 int8" in types)
     assert all(rewrite.fidelity != "lossy" for rewrite in result.report.rewrites)
     assert result.report.verification.outputs_db["y"] > 35
 
@@ -238,7 +240,137 @@ def test_a_layer_without_an_output_grid_is_reported_as_float():
     assert [status.integer for status in result.report.layers] == [True]
 
 
-def test_an_unsupported_op_is_named():
-    model = graph("(float[4] x) => (float[4] y) { a = Pair(x, g) s = Acosh(a) y = Relu(s) }", g=s8(0.1))
-    with pytest.raises(requant.InputError, match=r"Acosh `Acosh_s` cannot be written as TFLite"):
+def test_all_unsupported_ops_are_named_at_once():
+    model = graph(
+        """(float[2,2,3,3] x) => (float[?] y) {
+            a = Pair(x, g) [unread] z = DFT(a) [first] d = Det(a) [second] e = Det(d)
+            r = Relu(e) [last] y = Unique(r) }""",
+        g=s8(0.1),
+    )
+    with pytest.raises(requant.InputError) as raised:
         convert(model)
+    first, last = raised.value.message.splitlines()
+    assert first.startswith("Det `first` cannot be written as TFLite") and first.endswith("(and 1 more like it)")
+    assert last.startswith("Unique `last`")
+
+
+def test_the_indices_of_a_max_pool_are_refused():
+    model = graph(
+        "(float[1,1,4,4] x) => (float[1,1,4,4] y, int64[1,1,4,4] i) { y, i = MaxPool<kernel_shape=[1,1]>(x) }"
+    )
+    with pytest.raises(requant.InputError, match="no output of indices"):
+        convert(model)
+
+
+def gated(gate):
+    text = """(float[256] x) => (float[256] y) {
+        a = Pair(x, g) s = Sigmoid(a) b = Pair(s, gate) m = Mul(a, b) y = Pair(m, h) }"""
+    return graph(text, g=s8(0.05), gate=gate, h=s8(0.03, -110))
+
+
+def test_no_requantization_follows_a_sigmoid_whose_reader_takes_any_grid():
+    result, flat = convert(gated(s8(1 / 255, -128)), integer_io=True)
+    assert kinds(flat) == {"LOGISTIC": 1, "MUL": 1}
+    assert result.report.verification.outputs_db["y"] > 35
+
+
+@pytest.mark.parametrize("gate", [s8(0.003, -128), s8(1 / 15, -128)], ids=["clips", "coarse"])
+def test_a_grid_after_a_sigmoid_stays_if_it_shapes_the_function(gate):
+    flat = convert(gated(gate), integer_io=True)[1]
+    assert flat.operators[-1].inputs[1].grid == Grid.of(INT8, *gate)
+
+
+@pytest.mark.parametrize(
+    ("op", "g", "fine"),
+    [
+        ("Sigmoid", s8(0.05, 127), s8(0.0002, -128)),
+        ("Tanh", s8(0.0005), s8(0.0005)),
+        ("Softmax", s8(0.01), s8(0.00005, -128)),
+        ("Sigmoid", s16(0.0004), s16(1e-7)),
+        ("Sigmoid", s16(8.0), s16(2.0**-15)),
+    ],
+    ids=["sigmoid", "tanh", "softmax", "16-bit", "coarse-input"],
+)
+def test_a_fixed_grid_does_not_ruin_a_finer_one(op, g, fine):
+    model = graph(f"(float[2,300] x) => (float[2,300] y) {{ a = Pair(x, g) s = {op}(a) y = Pair(s, h) }}", g=g, h=fine)
+    result, flat = convert(model)
+    x = (codes(2, 300, low=np.iinfo(g[1].dtype).min, high=np.iinfo(g[1].dtype).max, dtype=np.int32) - g[1]) * g[0]
+    got, want = litert.run(result.model, [[np.float32(x)]])[0][0], run(model, [{"x": np.float32(x)}])[0][0]
+    assert np.abs(got - want).max() <= fine[0] * 1.01
+    assert not float_kinds(flat)
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+@pytest.mark.parametrize("inside", ["Identity({})", "Pair({}, inner)"], ids=["plain", "rounded"])
+@pytest.mark.parametrize(
+    ("kind", "nodes"),
+    [
+        ("HARD_SWISH", "p = HardSigmoid<alpha=0.16666667>(a) q = {} r = Mul(a, q)"),
+        ("HARD_SWISH", "s = Add(a, three) p = Clip(s, zero, six) q = {} m = Mul(a, q) r = Div(m, six)"),
+        ("GELU", "d = Div(a, root) p = Erf(d) q = {} s = Add(q, one) m = Mul(a, s) r = Mul(m, half)"),
+    ],
+)
+def test_spelled_out_activations_become_their_ops(kind, nodes, inside, opset):
+    numbers = {"zero": 0.0, "half": 0.5, "one": 1.0, "root": 2**0.5, "three": 3.0, "six": 6.0}
+    inner = s8(1 / 127) if kind == "GELU" else grid(6 / 255 if "Clip" in nodes else 1 / 255)
+    text = f"(float[4,64] x) => (float[4,64] y) {{ a = Pair(x, g) {nodes.format(inside.format('p'))} y = Pair(r, g) }}"
+    result, flat = convert(graph(text, opset, g=s8(0.03), inner=inner, **numbers), samples={"x": floats(4, 4, 64)})
+    assert [op.kind for op in flat.operators] == ["QUANTIZE", kind, "DEQUANTIZE"]
+    assert result.report.verification.outputs_db["y"] > 30
+
+
+def test_a_coarse_grid_inside_an_activation_stays():
+    text = """(float[64] x) => (float[64] y) {
+        a = Pair(x, g) p = HardSigmoid<alpha=0.16666667>(a) q = Pair(p, h) r = Mul(a, q) y = Pair(r, g) }"""
+    assert "HARD_SWISH" not in kinds(convert(graph(text, g=s8(0.03), h=grid(0.5)))[1])
+
+
+@pytest.mark.parametrize("shape", ["1,6,16,16", "256,6"])
+def test_a_batch_norm_with_dead_channels_stays_on_codes(shape):
+    model = graph(
+        f"""(float[{shape}] x) => (float[{shape}] y) {{
+            a = Pair(x, g) n = BatchNormalization(a, k, o, m, v) y = Pair(n, h) }}""",
+        g=s8(1.0, 3),
+        h=s8(1 / 32, -20),
+        k=np.float32([1.4, 1.4, -1.4, 1.4, 1.4, 0.02]),
+        o=np.float32([0.3, 1.7, -2.2, 0.0, 90, 0.4]),
+        m=np.float32([0, 0, 2, -1, 0.5, 0]),
+        v=np.float32([60, 0, 0, 0, 0, 0]),
+    )
+    result, flat = convert(model)
+    (feed,) = feeds(model, 1, spread=2)
+    assert np.abs(litert.run(result.model, [[feed["x"]]])[0][0] - run(model, [feed])[0][0]).max() <= 1 / 32
+    assert not float_kinds(flat)
+
+
+def test_a_requantization_between_narrowed_16_bit_grids():
+    model = graph(
+        """(float[2,6] x) => (float[2,12] y) {
+            a = Pair(x, g) c = Clip(a, zero, six) b = Pair(c, h) j = Concat<axis=1>(a, b) y = Pair(j, k) }""",
+        g=grid(0.9885, 59),
+        h=grid(0.02353),
+        k=grid(1.4828, 59),
+        zero=0.0,
+        six=6.0,
+    )
+    assert not float_kinds(convert(model, target="tflite-int16")[1])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shape"),
+    [
+        ("w = Weight(c, gw) y = MatMul(a, w)", "1,64,2"),
+        ("s = Sqrt(a) r = Reciprocal(s) y = Pair(r, h)", "1,64,4"),
+        ("s = ReduceSum(a, last) y = Pair(s, h)", "1,64,1"),
+    ],
+    ids=["float-product", "infinity", "saturating-sum"],
+)
+def test_faults_of_onert_are_avoided(nodes, shape):
+    pytest.importorskip("onert")
+    text = f"(float[1,64,4] x) => (float[{shape}] y) {{ a = Pair(x, g) {nodes} }}"
+    model = graph(
+        text, g=grid(0.01), h=grid(0.02, 128), c=codes(4, 2, low=0, dtype=np.uint8), gw=grid(0.01, 9), last=ints(-1)
+    )
+    result, flat = convert(model, "circle")
+    assert result.report.verification.runtime == "onert"
+    assert "Sum" not in nodes or not float_kinds(flat)

@@ -11,6 +11,8 @@ from requant.runtimes import litert
 pytest.importorskip("ai_edge_litert")
 
 CONSTANTS = {"zero": np.int64(0), "one": np.int64(1), "two": np.int64(2), "last": ints(-1), "half": 0.5}
+CONSTANTS |= {"four": np.int64(4), "pair": ints(2), "inner": ints(1, 2), "crop": ints(-1, 0, 1, 0, 0, -1)}
+CONSTANTS |= {"levels": np.float32([-1, 3]), "cube": 3.0}
 ROWS = "s = Shape(a) n = Gather(s, zero)"
 
 
@@ -31,13 +33,66 @@ ROWS = "s = Shape(a) n = Gather(s, zero)"
         "c = Ceil(x) r = Round(x) s = Sign(x) o = Cos(x) w = Swish(x) y = Concat<axis=0>(c, r, s, o, w)",
         "e = Exp(x) l = Log(e) r = Reciprocal(e) p = Pow(e, x) y = Concat<axis=2>(l, r, p)",
         "d = Dropout(a) y = RMSNormalization(d, gain)",
+        "d, y = Dropout(a)",
+        "y = ArgMax<axis=2, select_last_index=1>(coarse)",
+        "v, y = TopK(coarse, pair)",
+        "v, y = TopK<axis=1, largest=0>(coarse, pair)",
+        "v, i = TopK<axis=1>(coarse, pair) y = GatherElements<axis=1>(x, i)",
+        "v, i = TopK(a, pair) n = Sub(i, four) y = ScatterElements<axis=2>(x, n, v)",
+        'v, i = TopK(a, pair) m = Div(i, two) y = ScatterElements<axis=2, reduction="add">(x, m, v)',
+        "i = ArgMax<axis=2>(a) y = GatherND<batch_dims=2>(x, i)",
+        "i = ArgMin<axis=1, keepdims=0>(a) n = Sub(i, one) y = OneHot<axis=1>(n, two, levels)",
+        "i = ArgMax<axis=1, keepdims=0>(a) m = ReduceMax<keepdims=0>(i, last) "
+        "n = Add(m, one) y = ReverseSequence<batch_axis=0, time_axis=1>(a, n)",
+        "y = NonZero(coarse)",
+        "m = ReduceMax<keepdims=0>(a, inner) k = Greater(m, half) y = Compress<axis=0>(a, k)",
+        "y = Hardmax<axis=1>(coarse)",
+        "y = Trilu(a)",
+        "y = Size(a)",
+        "p = Pad(a, crop) y = Relu(p)",
+        'y = Einsum<equation="bij,bkj->bik">(a, x)',
+        'y = Einsum<equation="bij,ckj->cibk">(a, x)',
+        'y = Einsum<equation="...j,...j,...k">(a, x, x)',
+        'p = Einsum<equation="bij,bkj->bik">(a, x) y = Einsum<equation="bii->b">(p)',
+        'm = ReduceMax(a, last) y = Einsum<equation="bij,bij->jb">(m, x)',
+        "l = ReduceLogSumExp<keepdims=0>(x, last) e = Exp(x) s = ReduceLogSum<keepdims=0>(e, last) y = Add(l, s)",
+        "y = LpPool<kernel_shape=[2], p=3>(x)",
+        "n, y = LayerNormalization(a, gain)",
+        "t = Tanh(x) p = Asin(t) q = Acos(t) r = Atan(x) s = Tan(t) y = Concat<axis=0>(p, q, r, s)",
+        "c = Cosh(x) p = Sinh(x) q = Asinh(x) e = Add(c, half) r = Acosh(e) y = Concat<axis=0>(c, p, q, r)",
+        "s = Softsign(x) p = Atanh(s) q = Celu<alpha=2.0>(x) r = Shrink<bias=0.2>(x) t = ThresholdedRelu(x) "
+        "y = Concat<axis=0>(p, q, r, t)",
+        "l = Log(coarse) p = IsNaN(l) q = IsInf<detect_positive=0>(l) y = Concat<axis=0>(p, q)",
+        "y = Mod<fmod=1>(x, half)",
+        "i = Cast<to=7>(coarse) y = Pow(i, cube)",
     ],
 )
 def test_with_any_batch(nodes):
-    text = f"(float[N,3,4] x) => (y) {{ a = Pair(x, g) {nodes} }}"
-    model = graph(text, opset=24, g=grid(0.03, 0, np.int8), gain=floats(4), **CONSTANTS)
+    text = f"(float[N,3,4] x) => (y) {{ a = Pair(x, g) coarse = Pair(x, h) {nodes} }}"
+    model = graph(text, opset=24, g=grid(0.03, 0, np.int8), h=grid(1.0, 128), gain=floats(4), **CONSTANTS)
     model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     inputs = [{"x": floats(batch, 3, 4)} for batch in (5, 2)]
     gots = litert.run(convert(model)[0].model, [[feed["x"]] for feed in inputs])
     for (want,), (got,) in zip(run(model, inputs), gots, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("count", ["40", "N"])
+@pytest.mark.parametrize(("centered", "overlap"), [(0, 0.25), (1, 0.5), (0, 0.0)])
+def test_non_max_suppression_with_ties_and_flat_boxes(centered, overlap, count):
+    model = graph(
+        f"""(float[2,{count},4] boxes, float[2,3,{count}] scores) => (int64[?,3] y) {{
+            b = Pair(boxes, g) s = Pair(scores, g)
+            y = NonMaxSuppression<center_point_box={centered}>(b, s, most, overlap, least) }}""",
+        g=grid(0.5),
+        most=ints(30),
+        overlap=np.float32([overlap]),
+        least=np.float32([0.5]),
+    )
+    inputs = [
+        {"boxes": abs(floats(2, 40, 4, seed=n)) * 2, "scores": abs(floats(2, 3, 40, seed=n)) * n} for n in range(3)
+    ]
+    gots = litert.run(convert(model)[0].model, [list(feed.values()) for feed in inputs])
+    for (want,), (got,) in zip(run(model, inputs), gots, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+    assert len(gots[0][0]) == 0 < len(gots[1][0])

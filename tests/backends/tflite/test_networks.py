@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from detectors import detector, images
 from flat_cases import convert, float_kinds, ints, kinds
 from graphs import SHARED, codes, floats, graph, grid, run
 
@@ -167,3 +168,13 @@ def test_a_transformer_block_takes_any_batch_and_length():
         feed["mask"] = (np.indices(shape)[1] < 4).astype(np.int64)
         ((got,),) = litert.run(result.model, [list(feed.values())])
         np.testing.assert_allclose(got, run(model, [feed])[0][0], atol=0.041, strict=True)
+
+
+def test_a_detector_converts_with_its_head():
+    model = detector()
+    result, flat = convert(model, samples=images())
+    assert not float_kinds(flat) and kinds(flat)["TOPK_V2"] == 1
+    assert all(layer.integer for layer in result.report.layers)
+    makers = flat.producers()
+    gates = [makers[op.inputs[0]].kind for op in flat.operators if op.kind == "QUANTIZE" and op.inputs[0] in makers]
+    assert gates.count("LOGISTIC") <= 1 < kinds(flat)["LOGISTIC"]  # the scores keep their stated grid

@@ -153,3 +153,10 @@ def test_files_are_repeatable_and_their_buffers_aligned(dialect, tmp_path):
     places = [root.Buffers(at).DataAsNumpy().ctypes.data - start for at in range(1, root.BuffersLength())]
     assert root.Buffers(0).DataLength() == 0
     assert places and all(place % ALIGNMENT == 0 for place in places)
+
+
+def test_an_output_whose_codes_cannot_be_cut_at_is_judged_in_steps():
+    text = "(float[1,8,H,W] x) => (float[1,8,?] y) { a = Pair(x, g) r = Reshape(a, k) y = Pair(r, h) }"
+    model = graph(text, g=grid(0.03, 68), h=grid(0.02, -61, np.int8), k=np.int64([0, 0, -1]))
+    last_check = convert(model)[0].report.verification.regions[-1]
+    assert last_check.limit == 1 and last_check.steps <= 1

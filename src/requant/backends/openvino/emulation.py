@@ -16,6 +16,9 @@ def protect_emulated_pairs(job: Job) -> None:
             ends = grid.dequantize([grid.qmin, grid.qmax]) if grid.per_tensor else grid.scale.dtype.type(grid.bounds)
             edit.set_input(pair, 0, edit.at(pair).Clip(source, *ends, like=source))
             edit.set_grid(pair, grid.full if grid.per_tensor else grid)
+            if (result := pair.outputs[0]).is_graph_output():
+                # Verification runs an output's pair on its own, and one with no op beside it does not load.
+                edit.replace_outputs(result, edit.at().Clip(result, *ends, like=result))
     for layer in layers_of(job.model, "Gemm", "MatMul") if emulated else ():
         grid_before, stored = grid_of(layer.input), layer.stored
         if stored is not None and grid_before is not None and grid_before.storage.name in emulated:

@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from requant.backends.backend import Backend
-from requant.backends.qnn.faults import avoid_faulty_extrema, tell_biases_apart
+from requant.backends.qnn.faults import avoid_faulty_extrema, tell_biases_apart, widen_vanishing_scales
+from requant.backends.qnn.forms import report_refused_ops, rewrite_refused_ops, rewrite_transposed_convs
 from requant.backends.qnn.rescaling import aim_biases
 from requant.backends.qnn.ties import round_ties_to_even
-from requant.passes.manager import Hook, Step
+from requant.passes.legalize.padding import state_transposed_padding
+from requant.passes.manager import Hook, Pass, Step
+from requant.passes.simplify.constants import fold_constants
+from requant.passes.simplify.propagate import propagate
 from requant.runtimes import qnn
 from requant.verification.runtime import Runtime, Tolerance
 
@@ -17,4 +21,13 @@ KEYED: Step = (round_ties_to_even, aim_biases)
 
 
 class Qnn(Backend):
-    hooks: ClassVar[Mapping[Hook, Step]] = {Hook.ENCODED: (avoid_faulty_extrema, tell_biases_apart)}
+    hooks: ClassVar[Mapping[Hook, Step]] = {
+        Hook.START: state_transposed_padding,
+        Hook.FOLDED: Pass(rewrite_refused_ops, then=fold_constants),
+        Hook.COMPLETED: (
+            Pass(rewrite_transposed_convs, then=propagate),
+            Pass(widen_vanishing_scales, lossy=True),
+            widen_vanishing_scales,
+        ),
+        Hook.ENCODED: (avoid_faulty_extrema, tell_biases_apart, report_refused_ops),
+    }

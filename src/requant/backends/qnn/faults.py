@@ -1,6 +1,11 @@
 """Steer around what QNN's compiler gets wrong without a word."""
 
-from requant.analysis.downstream_tolerance import downstream_tolerance
+import math
+
+import numpy as np
+
+from requant.analysis.accumulator import largest_input
+from requant.analysis.downstream_tolerance import downstream_tolerance, finest_step_after
 from requant.graph.constants import is_constant
 from requant.graph.lifted import Origin, grid_of
 from requant.graph.nodes import dims, name_of, nodes_of, op_of, operand
@@ -8,7 +13,10 @@ from requant.grid import quantize_bias
 from requant.ops.layers import layers_of
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
+from requant.passes.legalize.bias import by_slot, rescaled
 
+_LEAST_MULTIPLIER = 2.0**-22
+"""From a count of the accumulator to a step of the output."""
 _FAULTY_SIZES = range(9, 13)
 """Of the height. The compiler chooses the layout, so any axis may become that."""
 
@@ -31,6 +39,28 @@ def avoid_faulty_extrema(job: Job) -> None:
         excess = edit.pair(difference, grid.but(zero_point=grid.storage.lowest), Origin("target", name_of(node)))
         op, base = ("Add", second) if op_of(node) == "Max" else ("Sub", first)
         edit.rebuild(node, edit.at(node)[op](base, excess, like=result))
+
+
+def widen_vanishing_scales(job: Job) -> None:
+    """A channel that weight decay has all but removed has a scale so small that QNN's multiplier for it underflows,
+    and the channel comes out at an end of the grid. It gets a larger scale, at which few of its codes are left."""
+    for layer in layers_of(job.model):
+        units, stored, source = layer.product_scales, layer.stored, layer.input_grid
+        step = finest_step_after(layer.output)
+        if units is None or stored is None or source is None or not 0 < step < math.inf:
+            continue
+        least = step * _LEAST_MULTIPLIER
+        factors = -by_slot(job, layer, -np.where(np.abs(units) < least, 2 * least / np.abs(units), 1.0))
+        if (factors == 1).all():
+            continue
+        weight = rescaled(layer, stored, factors)
+        moved = np.abs(layer.by_channel(weight.values().astype(np.float64) - stored.values())).sum(1)
+        error, detail = (
+            moved.max() * largest_input(layer) * source.step,
+            f"{np.count_nonzero(factors > 1)} faint channels",
+        )
+        if edit := job.editor.cheapest("widen-weight-scale", layer.node, detail, error=error, slack=step):
+            edit.set_constant(layer.node, 1, weight)
 
 
 def tell_biases_apart(job: Job) -> None:

@@ -125,8 +125,8 @@ def fence(edit: Edit, node: ir.Node, index: int = 0) -> None:
 
 
 def may_end_empty(value: ir.Value) -> bool:
-    """Whether its last axis but those of one element may have none, as an empty cache has. Given that and a scalar, ONNX Runtime's
-    QLinearAdd and QLinearMul crash. An image that a window has passed over is never empty."""
+    """Whether its last axis of any size but 1 may have no elements, as an empty cache has. Given that and a scalar,
+    ONNX Runtime's QLinearAdd and QLinearMul crash. An image that a window has passed over is never empty."""
     sizes, source = dims(value), value
     if sizes is not None and next((size for size in reversed(sizes) if size != 1), 1):
         return False

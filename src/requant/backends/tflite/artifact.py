@@ -14,7 +14,7 @@ from requant.backends.tflite.model import Model
 from requant.backends.tflite.ports import Port
 from requant.backends.tflite.regions import Run, check_operators
 from requant.backends.tflite.serialize import read, serialize
-from requant.backends.tflite.translate import Translated, translate
+from requant.backends.tflite.translate import Translated, has_no_translation, translate
 from requant.backends.tflite.verifier import violations
 from requant.errors import RunError
 from requant.graph.interface import Interface
@@ -23,6 +23,7 @@ from requant.graph.lower import lowered_copy
 from requant.graph.nodes import name_of, op_of
 from requant.graph.save import write_atomically
 from requant.grid import Array
+from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.record import Finding, Verification
 from requant.runtimes.session import run_all
@@ -53,6 +54,7 @@ class FlatArtifact:
         dialect.require()
         self._job, self._dialect, self._runners = job, dialect, runners
         release(job.model)
+        decompose(job, has_no_translation, forced=True)
         self._translated = translate(job, interface, dialect)
         _report_floats(job, self._translated)
         self.model = serialize(self._translated.model, dialect)
@@ -114,7 +116,7 @@ def _as_onnx(port: Port, stored: Array, like: Array) -> Array:
     real = port.real(stored)
     if real.shape != places.shape:
         return real
-    ordered = np.empty(like.size, real.dtype)
+    ordered = np.empty(like.size, real.dtype if like.dtype.kind == "f" else like.dtype)
     ordered[places.ravel()] = real.ravel()
     return ordered.reshape(like.shape)
 

@@ -1,5 +1,6 @@
 """Append operators to a model. Operators on constants are done at once, and none is made twice for one tensor."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,9 +19,11 @@ from requant.grid import Grid
 
 MOST_AXES = 6
 """LiteRT's kernels abort the process beyond this."""
+FIX_SIZES = "fix the sizes with `--input-shape NAME=1,3,224,224`"
 _VAST = 1e5
-_UNBOUNDED = ("EXP", "LOG", "POW")
+_UNBOUNDED = ("EXP", "LOG", "POW", "RSQRT", "REDUCE_PROD")
 _BOUNDED = ("SOFTMAX", "LOGISTIC", "TANH", "SIN", "COS", "SIGN")
+_FOLDED = {"ADD": np.add, "MUL": np.multiply, "FLOOR_MOD": np.mod}
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
@@ -33,6 +36,8 @@ class Builder:
         self._made: dict[object, Tensor] = {}
         self._reshaped: dict[Tensor, Tensor] = {}
         self._vast: set[Tensor] = set()
+        self._first_with: dict[Size, tuple[Tensor, int]] = {}
+        """For a symbol that no input has, a tensor and an axis to read it off."""
 
     def unsupported(self, what: str, remedy: str = "") -> InputError:
         remedy = (
@@ -41,7 +46,7 @@ class Builder:
         return InputError(f"{self.op} `{self.node}` cannot be written as {self.dialect.name}: {what}", remedy)
 
     def needs_sizes(self) -> InputError:
-        return self.unsupported("it needs sizes that are symbolic", "fix them with `--input-shape NAME=1,3,224,224`")
+        return self.unsupported("it needs sizes that are symbolic", FIX_SIZES)
 
     def fixed(self, sizes: Sequence[Size]) -> list[int]:
         if any(isinstance(size, str) for size in sizes):
@@ -73,9 +78,13 @@ class Builder:
     ) -> list[Tensor]:
         if kind != "RESHAPE" and max(map(len, shapes)) > MOST_AXES:
             raise self.unsupported(f"it has more than {MOST_AXES} axes")
+        if kind in self.dialect.lacks:
+            raise self.unsupported(f"it has no {kind}")
         dtype, grid = (holds.storage.dtype, holds) if isinstance(holds, Grid) else (holds, None)
         outputs = [Tensor(self.hint, dtype, tuple(shape), grid) for shape in shapes]
         self.model.operators.append(operator := Operator(kind, list(inputs), outputs, options, self.node, self.op))
+        for axis, size in enumerate(outputs[0].shape):
+            self._first_with.setdefault(size, (outputs[0], axis))
         if dtype == FLOAT and self._may_be_vast(operator):
             self._vast.update(outputs)
         return outputs
@@ -87,6 +96,7 @@ class Builder:
         constants = (x.data for x in operator.sources if x.data is not None and x.is_float)
         return (
             operator.kind in _UNBOUNDED
+            or (operator.kind == "DIV" and operator.sources[1].data is None)
             or not self._vast.isdisjoint(operator.sources)
             or any(np.abs(data).max(initial=0) >= _VAST for data in constants)
         )
@@ -111,6 +121,8 @@ class Builder:
         model = x if isinstance(x, Tensor) else y
         assert isinstance(model, Tensor)
         pair = [side if isinstance(side, Tensor) else self.like(side, model) for side in (x, y)]
+        if kind in _FOLDED and all(side.data is not None and side.dtype == INDEX for side in pair):
+            return self.indices(_FOLDED[kind](*(np.asarray(side.data) for side in pair)))
         options = {"potScaleInt16": False} if kind in ("ADD", "SUB") else {}
         holds = np.dtype(bool) if kind in _COMPARISONS else grid
         return self.add(kind, pair, broadcast(*(side.shape for side in pair)), holds, **options)
@@ -122,11 +134,35 @@ class Builder:
     def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return self.add("GATHER", [x, indices], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), axis=axis)
 
+    def concat(self, parts: Sequence[Tensor], axis: int, shape: Sequence[Size] | None = None) -> Tensor:
+        """The result's `shape` is needed only where the axis is symbolic."""
+        first = parts[0]
+        shape = shape or (
+            *first.shape[:axis],
+            sum(self.fixed([x.shape[axis] for x in parts])),
+            *first.shape[axis + 1 :],
+        )
+        return first if len(parts) == 1 else self.add("CONCATENATION", parts, shape, axis=axis)
+
+    def select(self, mask: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return self.add("SELECT_V2", [mask, x, y], broadcast(mask.shape, x.shape, y.shape), x.grid or x.dtype)
+
+    def positions(self, x: Tensor, axis: int) -> Tensor:
+        """0, 1, 2 and on, as many as lie along an axis."""
+        if isinstance(size := x.shape[axis], int):
+            return self.indices(np.arange(size))
+        return self.add("RANGE", [self.indices(0), self.size(x, axis), self.indices(1)], [size])
+
+    def size(self, x: Tensor, axis: int) -> Tensor:
+        return self.reshape(self.sizes([x.shape[axis]], x), ())
+
     def slice(self, x: Tensor, slices: Sequence[slice], shape: Sequence[Size] | None = None) -> Tensor:
         """As NumPy slices. The result's `shape` is needed only where a symbolic axis is cut."""
         cuts = [*slices, *[slice(None)] * (len(x.shape) - len(slices))]
         if shape is None:
             shape = [n if cut == slice(None) else len(range(int(n))[cut]) for n, cut in zip(x.shape, cuts, strict=True)]
+        if x.data is not None:
+            return self.constant(x.data[tuple(cuts)], x.grid)
         if len(shape) >= MOST_AXES:
             raise self.unsupported(f"it slices {len(shape)} axes")
         if all(
@@ -153,6 +189,7 @@ class Builder:
 
     def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
         """Of the stored numbers: a grid is dropped."""
+        dtype = self.plain_type(dtype)
         if x.dtype == dtype and x.grid is None:
             return x
         if x.data is not None:
@@ -169,6 +206,11 @@ class Builder:
         if grid is None:
             return self._once((x, grid), lambda: self.add("DEQUANTIZE", [x], x.shape, FLOAT))
         return self._once((x, grid), lambda: self._quantized(x, grid))
+
+    def dequantized(self, codes: Tensor) -> Tensor:
+        """A constant that stays codes in the file. The steps of a recurrent layer share it."""
+        key = hashlib.sha256(np.asarray(codes.data).tobytes()).digest(), codes.shape, codes.grid
+        return self._once(key, lambda: self.add("DEQUANTIZE", [codes], codes.shape, FLOAT))
 
     def _quantized(self, x: Tensor, grid: Grid) -> Tensor:
         if x in self._vast or (x.grid is not None and x.grid.step >= grid.step * LARGEST_GAIN):
@@ -198,9 +240,10 @@ class Builder:
         return x
 
     def sizes(self, shape: Sequence[Size], source: Tensor, *, infer_one: bool = False) -> Tensor:
-        """A shape as an operand. Symbols are read at run time, off `source` or an input; one may be left as -1."""
+        """A shape as an operand. Symbols are read at run time, off `source` if it has them; one may be left as -1."""
         symbols = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
         known = {size: (x, axis) for x in (*self.model.inputs, source) for axis, size in enumerate(x.shape)}
+        known = {size: self._first_with[size] for size in shape if size in self._first_with} | known
         if infer_one and symbols:
             inferred = next((axis for axis in symbols if shape[axis] not in known), symbols[0])
             return self.sizes([-1 if axis == inferred else size for axis, size in enumerate(shape)], source)
@@ -212,7 +255,7 @@ class Builder:
         for size in shape:
             x, axis = known[size] if isinstance(size, str) else (None, 0)
             parts.append(self.indices([size]) if x is None else self.slice(self.shape(x), [slice(axis, axis + 1)]))
-        return self.add("CONCATENATION", parts, [len(shape)], axis=0)
+        return self.concat(parts, 0)
 
     def stretched(self, x: Tensor, factors: Sequence[int], offsets: Sequence[int]) -> Tensor:
         """The shape of `x` times and plus numbers, computed at run time."""
@@ -254,6 +297,15 @@ class Builder:
                 x = self.transpose(self.reshape(x, sizes), perm)
         return self.reshape(x, ordered(view.shape, order) if shape is None else shape)
 
+    def forget(self) -> None:
+        """Make no more use of the operators so far, as new ones will not come after them."""
+        self._made.clear()
+        self._reshaped.clear()
+
+    def plain_type(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """Indices have 32 bits on a microcontroller."""
+        return INDEX if dtype == np.int64 and self.dialect.integer_only else dtype
+
     def _once(self, key: object, make: Callable[[], Tensor]) -> Tensor:
         if key not in self._made:
             self._made[key] = make()
@@ -278,6 +330,11 @@ def broadcast(*shapes: Shape) -> Shape:
     """Where a symbol meets a fixed size above 1, it can only be that size or 1."""
     columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return tuple(max(sizes, key=lambda size: (size != 1, isinstance(size, int))) for sizes in columns)[::-1]
+
+
+def product(sizes: Sequence[Size]) -> Size:
+    symbols, count = sorted(n for n in sizes if isinstance(n, str)), math.prod(n for n in sizes if isinstance(n, int))
+    return "*".join([str(count)] * (count != 1) + symbols) if symbols else count
 
 
 def grown(size: Size, more: int) -> Size:

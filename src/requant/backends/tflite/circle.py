@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact, Runner
-from requant.backends.tflite.dialect import CIRCLE, TFLITE
+from requant.backends.tflite.dialect import CIRCLE
+from requant.backends.tflite.kernels import LAYERS
 from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
 from requant.backends.tflite.serialize import serialize
-from requant.backends.tflite.simulate import simulated
+from requant.backends.tflite.simulate import SIMULATED, run_simulated
 from requant.graph.interface import Interface
 from requant.grid import Array
 from requant.passes.job import Job
 from requant.runtimes import litert, onert
 
-_SIMULATED = "the file was read back, and its operators were run in float between their grids, in LiteRT"
+_MIXED = ("int16", "int8")
 
 
 def emit(job: Job, interface: Interface) -> Artifact:
@@ -22,6 +23,10 @@ def emit(job: Job, interface: Interface) -> Artifact:
 
 def _runners(model: Model, notes: list[str]) -> list[Runner]:
     runners = []
+    if any(
+        op.kind in LAYERS and (op.outputs[0].dtype.name, op.sources[1].dtype.name) == _MIXED for op in model.operators
+    ):
+        notes.append("ONE's own tools refuse int16 activations with int8 weights; `--target circle-int16` suits them")
     obstacle = next(filter(None, map(_beyond_onert, model.operators)), None)
     if not onert.is_installed():
         notes.append("onert is not installed; the `onert` extra brings it")
@@ -30,9 +35,7 @@ def _runners(model: Model, notes: list[str]) -> list[Runner]:
     else:
         runners.append(Runner("onert", _run_in_onert, optional=True))
     if litert.is_installed():
-        runners.append(
-            Runner("read-back", lambda part, feeds: litert.run(serialize(simulated(part), TFLITE), feeds), _SIMULATED)
-        )
+        runners.append(Runner("read-back", run_simulated, SIMULATED))
     return runners
 
 

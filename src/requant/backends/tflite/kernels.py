@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from requant.grid import INT16, Grid
+
 
 class Padding(IntEnum):
     SAME = 0
@@ -19,6 +21,15 @@ PLUMBING = ("QUANTIZE", "DEQUANTIZE", "CAST", "RESHAPE", "TRANSPOSE", "SHAPE")
 """The kinds that do no arithmetic of the model's own."""
 LAYERS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
 """The kinds with a weight and a bias, and the weight's axis of output channels."""
+SEGMENTS = {
+    "ADD": "UNSORTED_SEGMENT_SUM",
+    "MUL": "UNSORTED_SEGMENT_PROD",
+    "MAXIMUM": "UNSORTED_SEGMENT_MAX",
+    "MINIMUM": "UNSORTED_SEGMENT_MIN",
+}
+"""For a kind on two operands, the one that applies it among all rows with the same index."""
+FINE_SOFTMAX = Grid.of(INT16, 2.0**-16, INT16.lowest)
+"""What the int8 kernel writes if its output is int16. No other 16-bit tensor has a zero point."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +37,8 @@ class Kernel:
     options: str = ""
     """The name of its options table, less `Options`."""
     versions: tuple[int, int, int] = (1, 0, 0)
-    """The operator version for floats, and for LiteRT's 8-bit and 16-bit kernels: 0 where it has none, or one that is
-    far off, as those for 16-bit EXP, GELU, PRELU and RESIZE_BILINEAR are."""
+    """The least operator version for floats, and for LiteRT's 8-bit and 16-bit kernels: 0 where it has none, or one
+    that is far off, as those for 16-bit EXP, GELU, PRELU and RESIZE_BILINEAR are."""
     data: tuple[int, ...] | None = (0,)
     """The inputs that are activations. None means all."""
     keeps_grid: bool = False
@@ -71,12 +82,12 @@ KERNELS = {
     "LOG_SOFTMAX": Kernel("LogSoftmax"),
     "HARD_SWISH": Kernel("HardSwish", (1, 1, 0), op="HardSwish"),
     "GELU": Kernel("Gelu", (1, 2, 0), op="Gelu"),
-    "ABS": Kernel("Abs", (1, 2, 5)),
+    "ABS": Kernel("Abs", (1, 2, 3)),
     "EXP": Kernel("Exp", (1, 2, 0)),
     "ELU": Kernel("", (1, 1, 0)),
     **{kind: Kernel() for kind in "LOG SQRT RSQRT SIN COS FLOOR CEIL ROUND SIGN NEG LOGICAL_NOT".split()},
     **{kind: Kernel(data=_BOTH) for kind in "EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL NOT_EQUAL".split()},
-    **{kind: Kernel(data=_BOTH) for kind in "LOGICAL_AND LOGICAL_OR FLOOR_MOD".split()},
+    **{kind: Kernel(data=_BOTH) for kind in "LOGICAL_AND LOGICAL_OR FLOOR_MOD ATAN2".split()},
     "MEAN": Kernel("Reducer", (1, 2, 3), op="ReduceMean"),
     "SUM": Kernel("Reducer", (1, 2, 2), op="ReduceSum"),
     "REDUCE_PROD": Kernel("Reducer"),
@@ -94,6 +105,7 @@ KERNELS = {
     "SLICE": _moves("Slice", (1, 2, 4), op="Slice"),
     "STRIDED_SLICE": _moves("StridedSlice", (1, 2, 2), op="Slice"),
     "GATHER": _moves("Gather", (1, 2, 4), op="Gather"),
+    "TOPK_V2": _moves("TopKV2", (1, 2, 3)),
     "PAD": _moves("Pad", (1, 2, 3), op="Pad"),
     "PADV2": _moves("PadV2", (1, 2, 3), (0, 2), "Pad"),
     "MIRROR_PAD": _moves("MirrorPad", (1, 2, 3), op="Pad"),
@@ -110,4 +122,7 @@ KERNELS = {
     "SHAPE": Kernel("Shape", (1, 1, 1), ()),
     "FILL": Kernel("Fill", data=()),
     "RANGE": Kernel("Range", data=()),
+    "WHERE": Kernel("Where", data=()),
+    "NON_MAX_SUPPRESSION_V4": Kernel("NonMaxSuppressionV4", data=()),
+    **{kind: Kernel() for kind in SEGMENTS.values()},
 }

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.backends.tflite.layout import View, channels_last, ordered
-from requant.backends.tflite.model import FLOAT, Tensor
+from requant.backends.tflite.model import FLOAT, INDEX, Tensor
 from requant.backends.tflite.translation import Translation
 from requant.errors import InputError
 from requant.graph.constants import is_constant
@@ -28,11 +28,17 @@ class Port:
     def stored(self, array: Array) -> Array:
         """What the file takes or gives in place of an ONNX array."""
         grid, laid_out = self.view.tensor.grid, self.view.arrange(np.asarray(array))
+        if self.view.tensor.dtype == INDEX and laid_out.dtype == np.int64:
+            return laid_out.astype(INDEX)
         return grid.quantize(laid_out) if self.holds_codes and grid is not None else laid_out
 
     def real(self, array: Array) -> Array:
         grid = self.view.tensor.grid
         return grid.dequantize(array) if self.holds_codes and grid is not None else array
+
+
+def has_integer_ports(t: Translation) -> bool:
+    return t.job.editor.options.integer_io or t.job.target.integer_io
 
 
 def open_inputs(t: Translation) -> list[Port]:
@@ -52,10 +58,10 @@ def open_outputs(t: Translation, names: list[str]) -> list[Port]:
     for name, value in zip(names, t.job.model.graph.outputs, strict=True):
         t.node, t.op, t.hint = name, "the output", name
         view, dtype = t.view(value), _dtype(t, value)
-        order = _order(t, value, lambda value: [(node, node.inputs)] if (node := value.producer()) else [])
-        x, codes = t.place(view, order), t.job.editor.options.integer_io and dtype.kind == "f"
+        order = output_order(t, value)
+        x, codes = t.place(view, order), has_integer_ports(t) and dtype.kind == "f"
         if codes and x.grid is None:
-            raise _no_grid("output", name)
+            raise _no_grid(t, "output", name)
         if not codes and x.dtype != dtype:
             x = t.cast(t.on_grid(x, None) if dtype.kind == "f" else x, dtype)
         if x.data is not None or x in t.model.inputs or x in t.model.outputs:
@@ -64,6 +70,10 @@ def open_outputs(t: Translation, names: list[str]) -> list[Port]:
         t.model.outputs.append(x)
         found.append(Port(View.of(x, order), codes))
     return found
+
+
+def output_order(t: Translation, output: ir.Value) -> tuple[int, ...]:
+    return _order(t, output, lambda value: [(node, node.inputs)] if (node := value.producer()) else [])
 
 
 def as_codes(t: Translation, inputs: list[Port]) -> list[Port]:
@@ -78,7 +88,7 @@ def as_codes(t: Translation, inputs: list[Port]) -> list[Port]:
             found.append(port)
             continue
         if [operator.kind for operator in path] not in (["QUANTIZE"], ["CAST", "QUANTIZE"]):
-            raise _no_grid("input", x.name)
+            raise _no_grid(t, "input", x.name)
         t.model.operators = [operator for operator in t.model.operators if operator not in path]
         t.model.inputs[position] = codes = path[-1].outputs[0]
         codes.name = x.name
@@ -86,8 +96,9 @@ def as_codes(t: Translation, inputs: list[Port]) -> list[Port]:
     return found
 
 
-def _no_grid(role: str, name: str) -> InputError:
-    remedy = "`--samples FILE` measures a missing grid; or leave out `--integer-io`"
+def _no_grid(t: Translation, role: str, name: str) -> InputError:
+    other = "set `integer_io = false` in a target file" if t.job.target.integer_io else "leave out `--integer-io`"
+    remedy = f"`--samples FILE` measures a missing grid; or {other}"
     return InputError(f"the {role} `{name}` cannot hold codes: it does not lie on one grid", remedy)
 
 
@@ -95,7 +106,7 @@ def _dtype(t: Translation, value: ir.Value) -> np.dtype[np.generic]:
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
     if dtype is None or dtype == ir.DataType.STRING or dtype.numpy().kind not in "fiub" or dtype.numpy().isbuiltin != 1:
         raise t.unsupported(f"its type is {value.type or 'unknown'}", "give it a type that NumPy has")
-    return dtype.numpy()
+    return t.plain_type(dtype.numpy())
 
 
 _Neighbours = Callable[[ir.Value], Iterable[tuple[ir.Node, Iterable[ir.Value | None]]]]

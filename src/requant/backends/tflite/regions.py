@@ -10,8 +10,9 @@ from requant.backends.tflite.kernels import KERNELS, LAYERS, PLUMBING
 from requant.backends.tflite.model import Model, Operator, Tensor
 from requant.backends.tflite.ports import Port
 from requant.backends.tflite.translate import Translated
+from requant.frontend.lift import RAW_OPS
 from requant.graph.names import values_by_name
-from requant.graph.nodes import name_of
+from requant.graph.nodes import name_of, produced_by
 from requant.grid import Array
 from requant.record import RegionCheck
 from requant.runtimes.session import Feed
@@ -42,10 +43,14 @@ def check_operators(translated: Translated, reference: ir.Model, feeds: list[Fee
     model, known = translated.model, values_by_name(reference)
     cuts = {c.view.tensor: _Stored(c.name, c.grid, port=Port(c.view, True)) for c in translated.cuts if c.name in known}
     checked = dict(cuts)
-    for port, value in zip(translated.outputs, reference.graph.outputs, strict=True):
-        checked.setdefault(port.view.tensor, _Stored(name_of(value), port.view.tensor.grid, port=port))
-    cuts = {port.view.tensor: _Stored(port.view.tensor.name, port=port) for port in translated.inputs} | cuts
     producers = model.producers()
+    for port, value in zip(translated.outputs, reference.graph.outputs, strict=True):
+        # Where an output's codes could not be cut at, its region still ends in rounding, and is judged in steps.
+        last = producers[port.view.tensor]
+        codes = last.sources[0] if last.kind == "DEQUANTIZE" and last.sources[0] not in cuts else port.view.tensor
+        on_grid = codes is port.view.tensor or produced_by(value, *RAW_OPS) is not None
+        checked.setdefault(port.view.tensor, _Stored(name_of(value), codes.grid if on_grid else None, port=port))
+    cuts = {port.view.tensor: _Stored(port.view.tensor.name, port=port) for port in translated.inputs} | cuts
     decided = after_decisions(reference, {known[anchor.reference] for anchor in checked.values()})
     regions = {x: _region(x, producers, cuts) for x in producers if x in checked}
     parts = [_part(model, {x: regions[x] for x in batch}, cuts, run, len(feeds)) for batch in _batches(regions)]

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from requant.backends.tflite.dialect import Dialect
-from requant.backends.tflite.kernels import KERNELS
+from requant.backends.tflite.kernels import KERNELS, LAYERS
 from requant.backends.tflite.model import Model, Operator, Tensor
+from requant.backends.tflite.versions import version_of
 from requant.errors import InputError
 from requant.grid import INT32, STORAGES, Array, Grid, storage_of
 
@@ -35,11 +36,12 @@ def serialize(model: Model, dialect: Dialect) -> bytes:
     index = {tensor: position for position, tensor in enumerate(tensors)}
     names = _unique_names([*model.inputs, *model.outputs, *tensors])
     codes = {code: position for position, code in enumerate(dict.fromkeys(map(_opcode, model.operators)))}
+    axes = _channel_axes(model) if dialect.scale_for_each_channel else {}
     graph = _table(
         dialect,
         "SubGraph",
         name="main",
-        tensors=[_tensor(dialect, tensor, names[tensor], buffers.add(_bytes(tensor.data))) for tensor in tensors],
+        tensors=[_tensor(dialect, x, names[x], buffers.add(_bytes(x.data)), axes.get(x)) for x in tensors],
         inputs=[index[tensor] for tensor in model.inputs],
         outputs=[index[tensor] for tensor in model.outputs],
         operators=[_operator(dialect, operator, codes[_opcode(operator)], index) for operator in model.operators],
@@ -68,6 +70,15 @@ def serialize(model: Model, dialect: Dialect) -> bytes:
     builder = flatbuffers.Builder(min(buffers.size + 512 * len(tensors) + 4096, 2**31 - 1))
     builder.Finish(root.Pack(builder), file_identifier=dialect.identifier)
     return bytes(builder.Output())
+
+
+def _channel_axes(model: Model) -> dict[Tensor, int]:
+    """Of the weights and biases of convolutions on signed codes."""
+    axes: dict[Tensor, int] = {}
+    for operator in model.operators:
+        if "CONV" in operator.kind and operator.outputs[0].dtype.kind == "i":
+            axes |= {operator.sources[1]: LAYERS[operator.kind], operator.sources[-1]: 0}
+    return axes
 
 
 class _AlignedBuffer:
@@ -132,23 +143,24 @@ def _bytes(data: Array | None) -> bytes:
     return bytes((nibbles[0::2] | nibbles[1::2] << 4).tobytes())
 
 
-def _tensor(dialect: Dialect, tensor: Tensor, name: str, buffer: int) -> Any:
+def _tensor(dialect: Dialect, tensor: Tensor, name: str, buffer: int, axis: int | None) -> Any:
+    """With an `axis`, even one scale is written for each position along it."""
     signature = [size if isinstance(size, int) else -1 for size in tensor.shape]
     made = _table(dialect, "Tensor", name=name, type=type_code(dialect, tensor.dtype), buffer=buffer, hasRank=True)
     made.shape = [abs(size) for size in signature]
     made.shapeSignature = signature if -1 in signature else None
     if (grid := tensor.grid) is not None:
         scale, zero = grid.scale.astype(np.float32).ravel(), grid.zero_point.astype(np.int64).ravel()
+        if axis is not None and grid.per_tensor:
+            scale, zero = scale.repeat(made.shape[axis]), zero.repeat(made.shape[axis])
         made.quantization = _table(
-            dialect, "QuantizationParameters", scale=scale, zeroPoint=zero, quantizedDimension=grid.axis or 0
+            dialect, "QuantizationParameters", scale=scale, zeroPoint=zero, quantizedDimension=grid.axis or axis or 0
         )
     return made
 
 
 def _opcode(operator: Operator) -> tuple[str, int]:
-    coded = (tensor for tensor in (*operator.outputs, *operator.sources) if tensor.grid is not None)
-    width = next((tensor.dtype.itemsize for tensor in coded), 0)
-    return operator.kind, KERNELS[operator.kind].versions[min(width, 2)] or 1
+    return operator.kind, version_of(operator)
 
 
 def _operator_code(dialect: Dialect, kind: str, version: int) -> Any:
@@ -188,6 +200,9 @@ def read(content: bytes, dialect: Dialect) -> Model:
     ]
     metadata = {entry.name.decode(): _text(root.buffers[entry.buffer].data) for entry in root.metadata}
     inputs, outputs = ([tensors[at] for at in ports] for ports in (graph.inputs, graph.outputs))
+    for tensor in set(tensors).difference(inputs, *(operator.outputs for operator in operators)):
+        if 0 in tensor.shape:  # a constant with no elements has no buffer
+            tensor.data = np.empty(tuple(map(int, tensor.shape)), tensor.dtype)
     return Model(inputs, outputs, operators, root.description.decode(), metadata)
 
 

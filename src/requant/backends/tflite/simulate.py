@@ -1,13 +1,22 @@
 """What an integer model means, as one that needs no integer kernels: each operator in float between its grids."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from requant.backends.tflite.builder import Builder
 from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
+from requant.backends.tflite.serialize import serialize
+from requant.grid import Array
+from requant.runtimes import litert
 
-_UNCHANGED = ("CAST", "SHAPE", "DEQUANTIZE", "GATHER")
+SIMULATED = "the file was read back, and its operators were run in float between their grids, in LiteRT"
+_UNCHANGED = ("CAST", "SHAPE", "DEQUANTIZE", "GATHER", "TOPK_V2")
 """These read the stored numbers, or only pick among them."""
+
+
+def run_simulated(model: Model, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    return litert.run(serialize(simulated(model), TFLITE), feeds)
 
 
 def simulated(model: Model) -> Model:

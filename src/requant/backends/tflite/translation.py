@@ -14,13 +14,16 @@ from requant.backends.tflite.dialect import Dialect
 from requant.backends.tflite.kernels import KERNELS, LARGEST_GAIN
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import FLOAT, Shape, Tensor
-from requant.errors import InputError
 from requant.graph.constants import is_constant, stored_of, values_of
 from requant.graph.nodes import name_of, optional_operand
 from requant.grid import INT16, STORAGES, Array, Grid, Storage
 from requant.ops.patterns import spelled_norms
 from requant.passes.job import Job
+from requant.passes.legalize.edges import widened
 from requant.targets.target import Target, middle_code
+
+_COARSEST_CURVE_INPUT = 2.0
+"""The 16-bit kernels multiply a code by 3 * 4096 times its scale, in 32 bits."""
 
 
 class Translation(Builder):
@@ -29,8 +32,7 @@ class Translation(Builder):
         self.job = job
         self.storages = [STORAGES[name] for name in dialect.weight_types if name in job.target.activation_types]
         self.norms = {norm.final: norm for norm in spelled_norms(job.model) if norm.whole}
-        self.views: dict[ir.Value, View | InputError] = {}
-        """An error counts only when an output depends on it: the arithmetic of shapes often ends unread."""
+        self.views: dict[ir.Value, View] = {}
         self.wanted: Grid | None = None
         """The grid of the pair that alone reads the node in hand."""
 
@@ -38,10 +40,7 @@ class Translation(Builder):
         assert value is not None
         if value not in self.views:
             self.views[value] = View.of(self._constant(value))
-        found = self.views[value]
-        if isinstance(found, InputError):
-            raise found
-        return found
+        return self.views[value]
 
     def _constant(self, value: ir.Value) -> Tensor:
         stored = stored_of(value)
@@ -51,6 +50,8 @@ class Translation(Builder):
         else:
             data = np.asarray(values_of(value) if is_constant(value) else value.const_value)
             data = data.astype(FLOAT) if value.dtype is not None and value.dtype.is_floating_point() else data
+            if (narrow := self.plain_type(data.dtype)) != data.dtype:
+                data = np.asarray(data.clip(np.iinfo(narrow).min, np.iinfo(narrow).max), narrow)
         return Tensor(name_of(value), data.dtype, data.shape, None if grid is None else grid.full, data)
 
     def shape_of(self, value: ir.Value) -> Shape:
@@ -74,6 +75,18 @@ class Translation(Builder):
         choices = sorted(self.storages, key=lambda storage: (storage != grid.storage, storage.bits))
         return next(filter(None, (recoded(grid, storage) for storage in choices)), None)
 
+    def finer(self, x: Tensor) -> Tensor | None:
+        """The same values in 16 bits, with the spare bits below their step: room for a sum of rounded terms. None
+        where floats will do, or there are no such codes."""
+        if x.grid is None or not self.dialect.integer_only or INT16 not in self.storages:
+            return None
+        return x if x.grid.storage == INT16 else self.on_grid(x, widened(x.grid, INT16, self.job.target))
+
+    def weighted(self, x: Tensor, factors: Array, grid: Grid | None) -> Tensor:
+        """16-bit codes times constants from 0 up."""
+        unit = Grid.of(INT16, max(float(factors.max()), 1.0) / INT16.highest)
+        return self.binary("MUL", x, self.constant(unit.quantize(factors), unit), grid)
+
     def plans(self, kind: str, *values: ir.Value | None) -> Iterator[Grid]:
         """The output grids with which a kernel that rescales can take these operands, best first."""
         sources = [self.view(value).tensor for value in values]
@@ -86,6 +99,9 @@ class Translation(Builder):
         for storage in sorted(self.storages, key=lambda storage: storage != grids[0].storage):
             grid = recoded(self.wanted, storage)
             usable = grid is not None and storage.bits == bits and self.dialect.has_kernel(kind, storage)
+            usable = usable and not (
+                bits == 16 and kind in ("LOGISTIC", "TANH") and grids[0].step > _COARSEST_CURVE_INPUT
+            )
             if usable and grid is not None and fixed_grid(self.job.target, kind, storage) in (None, grid.full):
                 same = KERNELS[kind].keeps_grid or KERNELS[kind].op in self.job.target.same_grid_ops
                 if not same or all(_full(recoded(other, storage)) == grid.full for other in grids):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from requant.backends.tflite.dialect import Dialect
-from requant.backends.tflite.kernels import KERNELS, LAYERS
+from requant.backends.tflite.kernels import FINE_SOFTMAX, KERNELS, LAYERS
 from requant.backends.tflite.model import Model, Operator, Tensor
 from requant.backends.tflite.translation import fixed_grid
 from requant.grid import INT16, Grid
@@ -25,6 +25,7 @@ def violations(model: Model, dialect: Dialect, target: Target) -> Iterator[str]:
         known.update(operator.outputs)
         tensors = [*operator.sources, *operator.outputs]
         problems = [*unmade, *(problem for tensor in tensors for problem in _tensor_problems(tensor))]
+        problems += [] if dialect.takes(operator) else [f"{target.name} has no kernel for it"]
         for problem in problems or _operator_problems(operator, dialect, target):
             yield f"{operator.kind} `{operator.node or operator.outputs[0].name}`: {problem}"
     yield from (f"the output `{x.name}` is never made" for x in model.outputs if x not in known)
@@ -38,7 +39,7 @@ def _tensor_problems(tensor: Tensor) -> Iterator[str]:
         yield f"`{tensor.name}` has a scale that is not a positive number"
     if grid.zero_point.min() < grid.storage.lowest or grid.zero_point.max() > grid.storage.highest:
         yield f"`{tensor.name}` has a zero point outside {grid.storage}"
-    if grid.storage.bits >= 16 and grid.zero_point.any():
+    if grid.storage.bits >= 16 and grid.zero_point.any() and grid != FINE_SOFTMAX:
         yield f"`{tensor.name}` is {tensor.dtype}, and so its zero point must be 0"
     if grid.axis is not None and tensor.data is None:
         yield f"`{tensor.name}` is an activation with a scale for each channel"
@@ -58,7 +59,10 @@ def _operator_problems(operator: Operator, dialect: Dialect, target: Target) -> 
         if coded.grid is None or wrong or (source.dtype.name, result.dtype.name) in dialect.missing_casts:
             yield f"it cannot turn {source.dtype} into {result.dtype}"
     data = [x for at, x in enumerate(operator.inputs) if x is not None and (kernel.data is None or at in kernel.data)]
-    tensors = data if result.dtype == bool or not data else [*data, *operator.outputs]
+    if operator.kind == "SOFTMAX" and dialect.fine_softmax and data[0].dtype == np.int8 and result.grid == FINE_SOFTMAX:
+        return
+    results = [result] if operator.kind == "TOPK_V2" else operator.outputs
+    tensors = data if result.dtype == bool or not data else [*data, *results]
     grids = [tensor.grid for tensor in tensors if tensor.grid is not None]
     if len({(tensor.dtype, tensor.grid is None) for tensor in tensors}) > 1:
         yield f"it mixes {' and '.join(dict.fromkeys(map(_kind_of, tensors)))} with no QUANTIZE between them"

@@ -43,11 +43,11 @@ def parameters(t: Translation, layer: Layer, kind: str, arrange: Arrange) -> Par
             grid = _weight_grid(t, layer, stored, centered, plan.storage)
             counts = None if grid is None else _bias_counts(t, layer, bias, plan.storage)
             if grid is not None and counts is not None and step * grid.scale.max() < plan.step * LARGEST_LAYER_GAIN:
-                return coded(t, step, plan, arrange(centered), grid.but(axis=axis), counts, axis)
+                return coded(t, step, plan, arrange(centered), grid.but(axis=axis), counts, kind)
     if stored is not None and scales is not None and stored.grid.storage == INT8 and not stored.grid.zero_point.any():
         # The runtime dequantizes it once, and the file stays small.
         codes = t.constant(arrange(stored.codes()), Grid.of(INT8, scales * alpha, 0, axis), "weight")
-        weight = t.add("DEQUANTIZE", [codes], codes.shape, FLOAT)
+        weight = t.dequantized(codes)
     elif (values := values_of(layer.weight)) is not None:
         weight = t.constant(arrange(values.astype(FLOAT) * FLOAT.type(alpha)), role="weight")
     else:
@@ -61,14 +61,15 @@ def channel_bias(layer: Layer) -> Array | None:
     return bias if bias is not None and bias.ndim == 1 else None
 
 
-def coded(t: Translation, step: float, plan: Grid, centered: Array, grid: Grid, bias: Array, axis: int) -> Parameters:
+def coded(t: Translation, step: float, plan: Grid, centered: Array, grid: Grid, bias: Array, kind: str) -> Parameters:
     """From centered codes in the kernel's layout, and a bias that counts in the accumulator's unit."""
     codes = (centered + grid.spread(grid.zero_point, centered.shape)).astype(grid.storage.dtype)
-    narrow = True
+    narrow, axis = True, LAYERS[kind]
     if plan.storage == INT16:
         # The int32 accumulator is many times faster, but wraps round. It is for layers that no input can overflow.
         sums = np.abs(centered).sum(tuple(at for at in range(centered.ndim) if at != axis), dtype=np.int64)
-        offered = t.dialect.narrow_accumulators and axis != LAYERS["DEPTHWISE_CONV_2D"]
+        # TFLite Micro's TRANSPOSE_CONV reads any bias as int64.
+        offered = t.dialect.narrow_accumulators and kind in ("CONV_2D", "FULLY_CONNECTED")
         narrow = offered and (sums * 2**15 + np.abs(bias)).max() <= INT32.highest
     unit = Grid.of(INT32, grid.scale.astype(np.float64) * step, 0, 0)
     counts = bias.astype(np.int32 if narrow else np.int64)

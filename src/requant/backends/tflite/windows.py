@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from requant.backends.tflite.kernels import Padding
@@ -72,9 +73,17 @@ def slides(t: Translation, node: ir.Node) -> list[Slide]:
     return found[-2:]
 
 
-def padded(t: Translation, x: Tensor, window: Sequence[Slide], fill: float = 0.0) -> tuple[Tensor, dict[str, int]]:
+def padded(
+    t: Translation, x: Tensor, window: Sequence[Slide], fill: float = 0.0, *, averages: bool = False
+) -> tuple[Tensor, dict[str, int]]:
     """The input, and the options for a window. Kernels pad in two ways only; any other takes a PAD."""
     padding = own_padding(window)
+    if t.dialect.for_npu and padding != Padding.VALID and max(slide.stride for slide in window) > 3 and not averages:
+        # The NPU takes long strides only without padding. Vela would merge a PAD into the window, and then crash.
+        for axis, slide in enumerate(window, 1):
+            shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in slide.needed or (0, 0)]
+            front, back = (t.like(np.full(t.fixed(shape), fill), x) for shape in shapes)
+            x, padding = t.concat([part for part in (front, x, back) if part.shape[axis]], axis), Padding.VALID
     if padding is None:
         x = t.pad(x, [(0, 0), *(slide.needed or (0, 0) for slide in window), (0, 0)], fill)
     mode = Padding.VALID if padding is None else padding

@@ -44,15 +44,15 @@ def _join_computed_weight(job: Job, layer: Layer) -> None:
         _quantize_bias(job, layer)
 
 
-def _by_slot(job: Job, layer: Layer, by_channel: Array) -> Array:
+def by_slot(job: Job, layer: Layer, by_channel: Array) -> Array:
     """The largest entry among the channels that share each weight scale."""
     slots = layer.slots
     assert slots is not None
-    by_slot = by_channel.reshape(-1, slots.max() + 1).max(0)
-    return np.asarray(by_slot if job.target.per_channel_weights else np.full_like(by_slot, by_slot.max()))
+    peaks = by_channel.reshape(-1, slots.max() + 1).max(0)
+    return np.asarray(peaks if job.target.per_channel_weights else np.full_like(peaks, peaks.max()))
 
 
-def _rescaled(layer: Layer, stored: Stored, factor: Array) -> Stored:
+def rescaled(layer: Layer, stored: Stored, factor: Array) -> Stored:
     grid = stored.grid.times(factor, layer.weight_axis)
     ratio = grid.spread(grid.scale.astype(np.float64), stored.shape)
     ratio = stored.grid.spread(stored.grid.scale.astype(np.float64), stored.shape) / ratio
@@ -67,9 +67,9 @@ def _rescale_dead_channels(job: Job, layer: Layer) -> None:
     misfits = (counts > 2**30) | ((counts > 0) & (np.abs(units) / 2 > 0.01 * downstream_tolerance(layer.output).slack))
     if not misfits.any():
         return
-    alive = _by_slot(job, layer, np.count_nonzero(layer.by_channel(stored.centered()), axis=1) > 0)
-    factor = np.where(~alive & _by_slot(job, layer, misfits), _by_slot(job, layer, counts) / 2**20, 1.0)
-    if (factor != 1).any() and np.abs((weight := _rescaled(layer, stored, factor)).grid.scale).min() > 0:
+    alive = by_slot(job, layer, np.count_nonzero(layer.by_channel(stored.centered()), axis=1) > 0)
+    factor = np.where(~alive & by_slot(job, layer, misfits), by_slot(job, layer, counts) / 2**20, 1.0)
+    if (factor != 1).any() and np.abs((weight := rescaled(layer, stored, factor)).grid.scale).min() > 0:
         job.editor.exact("rescale-dead-channels", layer.node).set_constant(layer.node, 1, weight)
 
 
@@ -83,11 +83,11 @@ def _refine_coarse_channels(job: Job, layer: Layer) -> None:
     coarse = quantize_bias(bias, units)[1].reshape(-1, units.size).max(0) > slack / 4
     if not slack or not coarse.any() or stored.grid.storage != INT8 or stored.grid.zero_point.any():
         return
-    wanted = _by_slot(job, layer, np.where(coarse, np.ceil(np.log2(2 * np.abs(units) / slack)), 0))
-    peaks = _by_slot(job, layer, np.abs(layer.by_channel(stored.centered())).max(1))
+    wanted = by_slot(job, layer, np.where(coarse, np.ceil(np.log2(2 * np.abs(units) / slack)), 0))
+    peaks = by_slot(job, layer, np.abs(layer.by_channel(stored.centered())).max(1))
     doublings = np.minimum(wanted, np.floor(np.log2(largest / peaks.clip(1)))).clip(0)
     if doublings.any():
-        weight = _rescaled(layer, stored, 0.5**doublings)
+        weight = rescaled(layer, stored, 0.5**doublings)
         job.editor.exact("refine-weight-scale", layer.node).set_constant(layer.node, 1, weight)
 
 
@@ -99,7 +99,7 @@ def _make_room(job: Job, layer: Layer, with_bias: bool) -> bool:
     if load.max() <= 1:
         return True
     if np.isfinite(load).all():
-        weight = _rescaled(layer, stored, _by_slot(job, layer, np.where(load > 1, load * _HEADROOM, 1.0)))
+        weight = rescaled(layer, stored, by_slot(job, layer, np.where(load > 1, load * _HEADROOM, 1.0)))
         moved = np.abs(layer.by_channel(weight.values().astype(np.float64) - stored.values())).sum(1)
         errors = moved * largest_input(layer) * grid.step * abs(attribute(layer.node, "alpha", 1.0))
         # A bias that overflows dwarfs the products, so their error is often under float32's own.

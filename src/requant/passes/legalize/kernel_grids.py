@@ -1,8 +1,9 @@
-"""Give each op the grids that its kernel demands. A stated grid stays, behind a requantization."""
+"""Give each op the grids that its kernel demands. A stated grid stays behind a requantization, if that matters."""
 
 import math
 from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
@@ -10,10 +11,12 @@ from requant.analysis.facts import moved_fact
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant
 from requant.graph.edit import Edit
+from requant.graph.evaluate import Evaluator
 from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid, origin_of
 from requant.graph.nodes import LIFTED, is_float, nodes_of, op_of, readers, sole_reader
+from requant.graph.opset import opset_of
 from requant.grid import UINT8, Grid, Interval, grid_for_range
-from requant.ops import rule_of
+from requant.ops import Trait, has_trait, rule_of
 from requant.ops.layers import LAYER_OPS, Layer
 from requant.passes.job import Job
 from requant.passes.legalize.edges import (
@@ -68,11 +71,50 @@ def _fix_output(job: Job, node: ir.Node, ranges: Ranges) -> None:
             _replace_with_copies(edit, pair, fixed)
             pair.meta["origin"] = target_origin(job, node)
         return
+    stated = [grid for grid in reader_grids(output) if grid.per_tensor]
+    if job.target.finer_than_fixed and any(_is_much_finer(grid, fixed) for grid in stated):
+        return
+    idle = pair is not None and job.editor.in_lossy_pass and _only_requantizes(job, node, pair, fixed)
+    if pair and idle and (edit := job.editor.lossy("regrid", pair, f"{node_grid(pair)} to {fixed}", allow="regrid")):
+        _replace_with_copies(edit, pair, fixed)
+        pair.meta["origin"] = target_origin(job, node)
+        return
     error = max(fixed.step / 2, overhang(_seen_range(output, ranges), fixed))
     # With no grid after it, the new one should reach further tensors, and only the lossy run propagates.
     slack = downstream_tolerance(output).slack if all(op_of(reader) == PAIR for reader in readers(output)) else 0.0
     if edit := job.editor.cheapest("fixed-grid", node, str(fixed), error=error, slack=slack):
         round_output(edit, output, fixed, target_origin(job, node, error))
+
+
+def _is_much_finer(grid: Grid, fixed: Grid) -> bool:
+    """The fixed grid would cost it more than one bit of 8, or two of 16."""
+    return grid.step * fixed.storage.bits / 4 < fixed.step
+
+
+def _only_requantizes(job: Job, node: ir.Node, pair: ir.Node, fixed: Grid) -> bool:
+    """Whether a stated grid after the fixed one would add nothing but a pass over the tensor and its noise: it has
+    about the same step, clips nothing that the op can give, and no reader or output needs it."""
+    grid, source, result = node_grid(pair), grid_of(node.inputs[0]), pair.outputs[0]
+    alike = grid.per_tensor and grid.storage.bits == fixed.storage.bits and 0.5 <= grid.step / fixed.step <= 1.5
+    if not alike or source is None or "regrid" not in job.editor.options.allow or _is_needed(job, result, grid):
+        return False
+    span = Interval(*fixed.bounds)
+    if has_trait(node, Trait.ELEMENTWISE):  # these curves rise
+        ends = Evaluator(node, opset_of(job.model))([np.array(source.bounds, np.float32)])[0]
+        span = Interval(*ends.tolist())
+    return overhang(span, grid) <= 2 * grid.step
+
+
+def _is_needed(job: Job, value: ir.Value, grid: Grid) -> bool:
+    """Whether it reaches an output, or a join or another pair that stays on its grid."""
+    for reader in readers(value):
+        if op_of(reader) not in job.target.same_grid_ops:
+            continue
+        for after in filter(None, (sole_reader(each, PAIR) for each in reader.outputs)):
+            copied = origin_of(after).how == "forward" and len(float_inputs(reader)) == 1
+            if node_grid(after) == grid and (not copied or _is_needed(job, after.outputs[0], grid)):
+                return True
+    return value.is_graph_output()
 
 
 def _replace_with_copies(edit: Edit, pair: ir.Node, grid: Grid) -> None:

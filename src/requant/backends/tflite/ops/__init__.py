@@ -10,8 +10,10 @@ from requant.backends.tflite.ops import (
     pairs,
     pointwise,
     pooling,
+    ranking,
     reduction,
     resize,
+    scatter,
 )
 from requant.backends.tflite.translation import Translator
 
@@ -26,6 +28,8 @@ _FAMILIES = (
     normalization,
     movement,
     indexing,
+    scatter,
+    ranking,
     resize,
 )
 TRANSLATORS: dict[str, Translator] = {op: function for family in _FAMILIES for op, function in family.TABLE.items()}

@@ -5,9 +5,8 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.tflite.builder import broadcast
 from requant.backends.tflite.layout import View
-from requant.backends.tflite.model import INDEX
+from requant.backends.tflite.model import FLOAT, INDEX
 from requant.backends.tflite.ops.pointwise import look_up
 from requant.backends.tflite.translation import Translation, Translator, is_uniform
 from requant.graph.constants import values_of
@@ -68,19 +67,22 @@ def _pow(t: Translation, node: ir.Node) -> None:
         t.give(node, t.binary("MUL", view.tensor, view.tensor, grid), view)
     elif not look_up(t, node):
         (x, y), layout = t.aligned([t.operand(value, None) for value in node.inputs])
-        t.give(node, t.binary("POW", x, t.cast(y, x.dtype)), layout)
+        t.give(node, t.cast(t.binary("POW", t.cast(x, FLOAT), t.cast(y, FLOAT)), x.dtype), layout)
 
 
 def _mod(t: Translation, node: ir.Node) -> None:
-    if attribute(node, "fmod"):
-        raise t.unsupported("the kernel's remainder has the sign of the divisor")
-    _on_indices("FLOOR_MOD", t, node)
+    (x, y), layout = t.aligned([t.operand(value, None) for value in node.inputs])
+    a, b = (side if side.is_float else t.cast(side, INDEX) for side in (x, y))
+    if not attribute(node, "fmod"):
+        return t.give(node, t.cast(t.binary("FLOOR_MOD", a, b), x.dtype), layout)
+    # The kernel's remainder has the sign of the divisor, and this one that of the dividend.
+    rest = t.binary("FLOOR_MOD", t.unary("ABS", a), t.unary("ABS", b))
+    t.give(node, t.cast(t.select(t.binary("LESS", a, 0), t.unary("NEG", rest), rest), x.dtype), layout)
 
 
 def _where(t: Translation, node: ir.Node) -> None:
     tensors, layout = t.aligned([t.view(node.inputs[0]), *t.shared("SELECT_V2", *node.inputs[1:])])
-    shape = broadcast(*(tensor.shape for tensor in tensors))
-    t.give(node, t.add("SELECT_V2", tensors, shape, tensors[1].grid or tensors[1].dtype), layout)
+    t.give(node, t.select(*tensors), layout)
 
 
 _PLAIN = {

@@ -1,10 +1,8 @@
 """Gemm and MatMul: FULLY_CONNECTED with a constant matrix, and else BATCH_MATMUL."""
 
-import math
-
 import onnx_ir as ir
 
-from requant.backends.tflite.builder import broadcast
+from requant.backends.tflite.builder import broadcast, product
 from requant.backends.tflite.layout import View, ordered
 from requant.backends.tflite.model import Tensor
 from requant.backends.tflite.translation import Translation
@@ -21,6 +19,8 @@ def _product(t: Translation, node: ir.Node) -> None:
     layer = Layer(node)
     if not is_float(layer.weight):
         raise t.unsupported("it multiplies plain integers")
+    if any(0 in t.view(value).shape for value in node.inputs[:2]):
+        raise t.unsupported("an operand has no elements")
     if is_constant(layer.weight) and rank(layer.weight) == 2:
         view, adds_bias = _fully_connected(t, layer), channel_bias(layer) is None
     else:
@@ -51,17 +51,15 @@ def _fully_connected(t: Translation, layer: Layer) -> View:
     order = (*(axis for axis in source.order if axis != last), last)
     x = t.place(source.holding(t.typed(source.tensor, given.grid)), order)
     shape = (*x.shape[:-1], given.weight.shape[0])
-    if given.grid is not None and given.grid.storage == UINT8:
-        return View.of(t.reshape(_unsigned_rows(t, x, given), shape), order)
+    if t.dialect.flat_products and (given.grid is None or given.grid.storage == UINT8):
+        return View.of(t.reshape(_flat_rows(t, x, given), shape), order)
     options = {"keepNumDims": source.rank != 2, **given.options(t)}
     return View.of(t.add("FULLY_CONNECTED", [x, given.weight, given.bias], shape, given.grid, **options), order)
 
 
-def _unsigned_rows(t: Translation, x: Tensor, given: Parameters) -> Tensor:
-    """onert's uint8 FULLY_CONNECTED takes two axes, and reads only the first weight scale. Its CONV_2D reads all."""
-    weight, sizes = given.weight, [size for size in x.shape[:-1] if size != 1]
-    fixed = all(isinstance(size, int) for size in sizes)
-    rows = math.prod(t.fixed(sizes)) if fixed else "*".join(map(str, sizes))
+def _flat_rows(t: Translation, x: Tensor, given: Parameters) -> Tensor:
+    """onert's FULLY_CONNECTED takes two axes, and reads only the first scale of uint8 weights. CONV_2D reads all."""
+    weight, rows = given.weight, product(x.shape[:-1])
     outputs, inputs = weight.shape
     if weight.grid is None or weight.grid.per_tensor:
         return t.add("FULLY_CONNECTED", [t.reshape(x, (rows, inputs)), weight, given.bias], (rows, outputs), given.grid)

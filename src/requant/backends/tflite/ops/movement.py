@@ -19,8 +19,8 @@ _FAR = 2**31 - 1
 
 
 def _identity(t: Translation, node: ir.Node) -> None:
-    if not rule_of(node).commutes or any(value.uses() for value in node.outputs[1:]):
-        raise t.unsupported("it is in training mode, or its mask is read")
+    if not rule_of(node).commutes:
+        raise t.unsupported("it is in training mode")
     t.views[node.outputs[0]] = t.view(operand(node))
 
 
@@ -34,13 +34,14 @@ def _reshape(t: Translation, node: ir.Node) -> None:
 
 
 def _concat(t: Translation, node: ir.Node) -> None:
-    views = t.shared("CONCATENATION", *(value for value in node.inputs if 0 not in t.view(value).shape))
+    filled = [value for value in node.inputs if 0 not in t.view(value).shape]
+    views = t.shared("CONCATENATION", *(filled or node.inputs))
     rank = views[0].rank
     orders = [view.order for view in views if view.tensor.data is None] or [views[0].order]
     order = max(orders, key=lambda order: (orders.count(order), order != tuple(range(rank))))
     tensors, axis = [t.place(view, order) for view in views], order.index(attribute(node, "axis") % rank)
     shape = ordered(t.shape_of(node.outputs[0]), order)
-    t.give(node, tensors[0] if len(tensors) == 1 else t.add("CONCATENATION", tensors, shape, axis=axis), order)
+    t.give(node, t.concat(tensors, axis, shape), order)
 
 
 def _split(t: Translation, node: ir.Node) -> None:
@@ -76,7 +77,8 @@ def _pad(t: Translation, node: ir.Node) -> None:
     (view,) = t.shared("PAD", operand(node), literals=fills if mode == "constant" else ())
     x, widths = t.place(view, view.order), [widths[axis] for axis in view.order]
     if np.min(widths) < 0:
-        x = t.slice(x, [slice(-front if front < 0 else None, back if back < 0 else None) for front, back in widths])
+        cuts = [slice(-front if front < 0 else None, back if back < 0 else None) for front, back in widths]
+        x = t.slice(x, cuts, [grown(n, min(a, 0) + min(b, 0)) for n, (a, b) in zip(x.shape, widths, strict=True)])
         widths = [(max(front, 0), max(back, 0)) for front, back in widths]
     if mode == "constant":
         x = t.pad(x, widths, *fills)

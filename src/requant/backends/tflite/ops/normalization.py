@@ -8,14 +8,13 @@ import onnx_ir as ir
 from requant.backends.tflite.layout import View, channels_last
 from requant.backends.tflite.model import FLOAT, Tensor
 from requant.backends.tflite.ops.patterns import rms_norm
+from requant.backends.tflite.scaling import scaled_codes
 from requant.backends.tflite.translation import Translation
-from requant.backends.tflite.weights import coded, weight_types
 from requant.backends.tflite.windows import image, image_order
 from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, op_of, operand, optional_operand
-from requant.grid import Grid
-from requant.ops import Affine, affine_of
-from requant.ops.depthwise import scaling_layer
+from requant.ops import affine_of
+from requant.passes.decompose.expansion import is_read
 
 
 def _standardized(t: Translation, node: ir.Node, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -36,7 +35,7 @@ def _give_scaled(t: Translation, node: ir.Node, view: View, trailing: int = 0) -
 
 
 def _layer_norm(t: Translation, node: ir.Node) -> None:
-    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    if any(map(is_read, node.outputs[1:])):
         raise t.unsupported("its statistics are read")
     source, gain = operand(node), values_of(node.inputs[1])
     rank = t.view(source).rank
@@ -71,30 +70,12 @@ def _batch_norm(t: Translation, node: ir.Node) -> None:
     affine = affine_of(node)
     if affine is None:
         raise t.unsupported("its statistics are not constants")
-    if _as_depthwise(t, node, affine):
-        return
+    if (scaled := scaled_codes(t, node, affine)) is not None:
+        return t.give(node, scaled.tensor, scaled)
     view = t.operand(operand(node), None)
     sizes = [-1 if axis == 1 else 1 for axis in view.order]
     factor, offset = (part.astype(FLOAT).reshape(sizes) for part in (affine.factor, affine.offset))
     t.give(node, t.binary("ADD", t.binary("MUL", t.place(view, view.order), factor), offset), view.order)
-
-
-def _as_depthwise(t: Translation, node: ir.Node, affine: Affine) -> bool:
-    grid, view = t.plan("DEPTHWISE_CONV_2D", operand(node)), t.view(operand(node))
-    if grid is None or view.tensor.grid is None or view.rank not in (3, 4) or not t.job.target.per_channel_weights:
-        return False
-    layer, storage = scaling_layer(affine, 4, view.tensor.grid, grid, steps=1), weight_types(t, grid.storage)[0]
-    if layer is None or not t.job.editor.bounded("bias-to-int32", node):
-        return False
-    codes, scales, counts = layer
-    weight = Grid.of(storage, scales, 0 if storage.signed else 128, 3)
-    given = coded(t, view.tensor.grid.step, grid, codes.astype(np.int16).transpose(1, 2, 3, 0), weight, counts, 3)
-    x = image(t, t.operand(operand(node), grid))
-    y = t.add(
-        "DEPTHWISE_CONV_2D", [x, given.weight, given.bias], x.shape, grid, strideH=1, strideW=1, depthMultiplier=1
-    )
-    t.give(node, y, image_order(view.rank))
-    return True
 
 
 def _lp_norm(t: Translation, node: ir.Node) -> None:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import FLOAT, Tensor
+from requant.backends.tflite.ports import output_order
 from requant.backends.tflite.translation import Translation, recoded
 from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import operand
@@ -22,6 +23,9 @@ def _pair(t: Translation, node: ir.Node) -> None:
 def _quantize(t: Translation, node: ir.Node) -> None:
     view, grid = t.view(operand(node)), node_grid(node)
     if (held := _as_stated(grid)) is not None:
+        if t.dialect.integer_only and grid.storage == UINT8 and node.outputs[0].is_graph_output():
+            order = output_order(t, node.outputs[0])  # nothing moves uint8 there
+            view = View.of(t.place(view, order), order)
         return t.give(node, _codes(t, view.tensor, held), view)
     codes = t.binary("ADD", _steps(t, view, grid), _spread(t, grid, grid.zero_point, view))
     dtype = grid.storage.dtype if grid.storage.bits >= 8 else INT8.dtype

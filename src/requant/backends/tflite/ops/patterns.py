@@ -21,7 +21,7 @@ def translate_pattern(t: Translation, node: ir.Node) -> bool:
         t.give(node, t.unary(_KINDS[found.op], view.tensor, grid), view)
         return True
     norm = t.norms.get(node)
-    if norm is None or "RMS_NORM" not in t.dialect.more_kernels:
+    if norm is None or "RMS_NORM" not in t.dialect.kernels:
         return False
     reduce = norm.statistics[1][0]
     averages = reduced_axes(reduce) == [(rank(norm.source) or 0) - 1] and math.isclose(

@@ -1,24 +1,18 @@
 """Functions of one element: on codes by a kernel, else on codes by a table, else in float."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.tflite.model import FLOAT, INDEX, Tensor
+from requant.backends.tflite.model import FLOAT, INDEX
+from requant.backends.tflite.ops.formulas import FORMULAS
+from requant.backends.tflite.ops.gates import without_table
 from requant.backends.tflite.translation import Translation, Translator
 from requant.graph.constants import is_constant, values_of
-from requant.graph.nodes import attribute, is_float, op_of, operand
+from requant.graph.nodes import CONTRIB, attribute, is_float, op_of, operand
 from requant.ops import clamp_limits
 from requant.runtimes.tabulate import tabulate
-
-Formula = Callable[[Translation, ir.Node, Tensor], Tensor]
-
-_ERF_LIMIT = 4.0
-_ERF_SERIES = (-2.85566383e-06, 6.83652932e-05, -0.000563072881, -0.00026390782, 0.102803585, 1.12837517)
-"""atanh(erf(x)) / x as a polynomial in x * x, highest power first. Erf comes out within 1e-6."""
 
 
 def look_up(t: Translation, node: ir.Node) -> bool:
@@ -49,7 +43,7 @@ def _kernel(node: ir.Node) -> tuple[str, dict[str, object]] | None:
     op = op_of(node)
     if op == "LeakyRelu":
         return "LEAKY_RELU", {"alpha": attribute(node, "alpha", 0.01)}
-    if op == "Gelu":
+    if node.op_type == "Gelu":
         return "GELU", {"approximate": attribute(node, "approximate") == "tanh"}
     if op == "Elu":
         return ("ELU", {}) if attribute(node, "alpha", 1.0) == 1 else None
@@ -59,10 +53,10 @@ def _kernel(node: ir.Node) -> tuple[str, dict[str, object]] | None:
 def _function(t: Translation, node: ir.Node) -> None:
     kind, options = _kernel(node) or ("", {})
     grid = t.plan(kind, operand(node)) if kind else None
-    if grid is None and look_up(t, node):
+    if grid is None and ((t.dialect.integer_only and without_table(t, node)) or look_up(t, node)):
         return
     view = t.operand(operand(node), grid)
-    y = t.unary(kind, view.tensor, grid, **options) if kind else _FORMULAS[op_of(node)](t, node, view.tensor)
+    y = t.unary(kind, view.tensor, grid, **options) if kind else FORMULAS[op_of(node)](t, node, view.tensor)
     t.give(node, y, view)
 
 
@@ -94,53 +88,15 @@ def _cast(t: Translation, node: ir.Node) -> None:
         t.give(node, t.cast(x, FLOAT if dtype.is_floating_point() else dtype.numpy()), view)
 
 
-def _hard_sigmoid(t: Translation, node: ir.Node, x: Tensor) -> Tensor:
-    line = t.binary("ADD", t.binary("MUL", x, attribute(node, "alpha", 0.2)), attribute(node, "beta", 0.5))
-    return t.clamp(line, 0.0, 1.0)
-
-
-def _softplus(t: Translation, node: ir.Node, x: Tensor) -> Tensor:
-    tail = t.unary("LOG", t.binary("ADD", t.unary("EXP", t.unary("NEG", t.unary("ABS", x))), 1))
-    return t.binary("ADD", t.unary("RELU", x), tail)
-
-
-def _exponential_unit(alpha: float, gamma: float, t: Translation, node: ir.Node, x: Tensor) -> Tensor:
-    below = t.binary("MUL", t.unary("ELU", t.binary("MINIMUM", x, 0)), attribute(node, "alpha", alpha))
-    return t.binary("MUL", t.binary("ADD", t.unary("RELU", x), below), attribute(node, "gamma", gamma))
-
-
-def _erf(t: Translation, node: ir.Node, x: Tensor) -> Tensor:
-    """Neither format has it."""
-    x = t.clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
-    square = t.binary("MUL", x, x)
-    series = t.binary("ADD", t.binary("MUL", square, _ERF_SERIES[0]), _ERF_SERIES[1])
-    for coefficient in _ERF_SERIES[2:]:
-        series = t.binary("ADD", t.binary("MUL", series, square), coefficient)
-    return t.unary("TANH", t.binary("MUL", series, x))
-
-
 _KINDS = {
     "Sigmoid": "LOGISTIC",
     "HardSwish": "HARD_SWISH",
     "Not": "LOGICAL_NOT",
     **{op: op.upper() for op in "Abs Ceil Cos Exp Floor Log Round Sign Sin Sqrt Tanh".split()},
 }
-_FORMULAS: dict[str, Formula] = {
-    "Elu": partial(_exponential_unit, 1.0, 1.0),
-    "Selu": partial(_exponential_unit, 1.6732632, 1.050701),
-    "Erf": _erf,
-    "HardSigmoid": _hard_sigmoid,
-    "Mish": lambda t, node, x: t.binary("MUL", x, t.unary("TANH", _softplus(t, node, x))),
-    "Reciprocal": lambda t, node, x: t.binary("DIV", 1, x),
-    "Softplus": _softplus,
-    "Softsign": lambda t, node, x: t.binary("DIV", x, t.binary("ADD", t.unary("ABS", x), 1)),
-    "Swish": lambda t, node, x: t.binary(
-        "MUL", x, t.unary("LOGISTIC", t.binary("MUL", x, attribute(node, "alpha", 1.0)))
-    ),
-}
 
 TABLE: dict[str, Translator] = {
-    **dict.fromkeys([*_KINDS, *_FORMULAS, "LeakyRelu", "Gelu"], _function),
+    **dict.fromkeys([*_KINDS, *FORMULAS, "LeakyRelu", "Gelu", f"{CONTRIB}.Gelu"], _function),
     "Relu": _clamp,
     "Clip": _clamp,
     "Cast": _cast,

@@ -10,15 +10,17 @@ from requant.backends.tflite.translation import Translation
 from requant.backends.tflite.weights import coded, weight_types
 from requant.backends.tflite.windows import Slide, image, image_order, image_shape, own_padding, padded, slides
 from requant.graph.nodes import attribute
-from requant.grid import Array, Grid
+from requant.grid import INT16, Array, Grid
 from requant.ops.depthwise import averaging_weights
 from requant.ops.geometry import Window
+from requant.passes.decompose.expansion import is_read
+from requant.passes.legalize.edges import widened
 
 
 def _max_pool(t: Translation, node: ir.Node) -> None:
     window = slides(t, node)
-    if any(slide.dilation > 1 for slide in window) or any(value.uses() for value in node.outputs[1:]):
-        raise t.unsupported("kernels have neither dilation nor an output of indices")
+    if any(slide.dilation > 1 for slide in window) or any(map(is_read, node.outputs[1:])):
+        raise t.unsupported("kernels have no output of indices, and dilation needs fixed sizes")
     (view,) = t.shared("MAX_POOL_2D", node.inputs[0])
     lowest = np.iinfo(view.tensor.dtype).min if view.tensor.grid is None and not view.tensor.is_float else None
     x, options = padded(t, image(t, view), window, float(np.finfo(FLOAT).min) if lowest is None else lowest)
@@ -41,8 +43,12 @@ def _average_pool(t: Translation, node: ir.Node) -> None:
     else:
         divisors = _divisors(t, Window.of(node), window)
         grid = t.plan("DEPTHWISE_CONV_2D", source) if divisors.min() == divisors.max() else None
-        x = image(t, t.operand(source, grid))
-        y = _pooled(t, x, window, shape) if native and grid is None else _summed(t, node, x, divisors, grid)
+        if grid is None and t.wanted is not None and (x := t.finer(image(t, t.view(source)))) is not None:
+            fine = t.wanted if t.wanted.storage == INT16 else widened(t.wanted, INT16, t.job.target)
+            y = t.weighted(_summed(t, node, x, divisors, fine), divisors.max() / divisors[None, :, :, None], fine)
+        else:
+            x = image(t, t.operand(source, grid))
+            y = _pooled(t, x, window, shape) if native and grid is None else _summed(t, node, x, divisors, grid)
     t.give(node, y, image_order(t.view(source).rank))
 
 
@@ -51,7 +57,7 @@ def _filter(window: Sequence[Slide]) -> dict[str, int]:
 
 
 def _pooled(t: Translation, x: Tensor, window: Sequence[Slide], shape: Shape) -> Tensor:
-    x, options = padded(t, x, window)
+    x, options = padded(t, x, window, averages=True)
     return t.add("AVERAGE_POOL_2D", [x], shape, None, **options, **_filter(window))
 
 
@@ -75,7 +81,7 @@ def _summed(t: Translation, node: ir.Node, x: Tensor, divisors: Array, grid: Gri
         weight, bias = t.constant(ones.astype(FLOAT)), t.constant(zeros.astype(FLOAT))
     else:
         share = Grid.of(weight_types(t, grid.storage)[0], 1 / divisors.max())
-        given = coded(t, x.grid.step, grid, ones, share, zeros, 3)
+        given = coded(t, x.grid.step, grid, ones, share, zeros, "DEPTHWISE_CONV_2D")
         weight, bias = given.weight, given.bias
     x, options = padded(t, x, window)
     options |= {"dilationHFactor": window[0].dilation, "dilationWFactor": window[1].dilation, "depthMultiplier": 1}

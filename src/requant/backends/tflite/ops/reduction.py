@@ -5,11 +5,14 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.tflite.layout import Order, View
-from requant.backends.tflite.model import Tensor
+from requant.backends.tflite.builder import product
+from requant.backends.tflite.kernels import FINE_SOFTMAX
+from requant.backends.tflite.layout import Order, View, ordered
+from requant.backends.tflite.model import FLOAT, Tensor
 from requant.backends.tflite.serialize import type_code
 from requant.backends.tflite.translation import Translation, Translator
 from requant.graph.nodes import attribute, op_of, operand
+from requant.grid import INT8, Grid
 from requant.ops.geometry import reduced_axes
 
 
@@ -33,8 +36,24 @@ def _reduce(kind: str, t: Translation, node: ir.Node) -> None:
     if not axes:
         return t.give(node, view.tensor, view)
     order = view.order
-    y = t.reduce(kind, t.place(view, order), [order.index(axis) for axis in axes], grid, keep)
+    x, places = t.place(view, order), [order.index(axis) for axis in axes]
+    if kind == "SUM" and grid is not None and grid.storage.bits == 8 and not t.dialect.sums_saturate:
+        y = _saturating_sum(t, x, places, grid, keep)
+    else:
+        y = t.reduce(kind, x, places, grid, keep)
     t.give(node, y, _left(order, axes, keep))
+
+
+def _saturating_sum(t: Translation, x: Tensor, axes: list[int], grid: Grid, keep: bool) -> Tensor:
+    """Where the kernel could wrap round: a MEAN that writes the same codes, times the count."""
+    assert x.grid is not None
+    count = product(ordered(x.shape, axes))
+    if isinstance(count, str):
+        return t.reduce("SUM", t.on_grid(x, None), axes, keep=keep)
+    if grid.bounds[0] <= count * x.grid.bounds[0] and count * x.grid.bounds[1] <= grid.bounds[1]:
+        return t.reduce("SUM", x, axes, grid, keep)
+    mean = t.reduce("MEAN", x, axes, grid.times(1 / count), keep)
+    return t.binary("MUL", mean, t.typed(t.constant(np.full([1] * len(mean.shape), count, FLOAT)), grid), grid)
 
 
 def _norm(t: Translation, node: ir.Node) -> None:
@@ -46,15 +65,16 @@ def _norm(t: Translation, node: ir.Node) -> None:
 
 
 def _arg(kind: str, t: Translation, node: ir.Node) -> None:
-    if attribute(node, "select_last_index"):
-        raise t.unsupported("the kernel gives the first index of equal values")
     view = t.view(operand(node))
     axis, grid, order = attribute(node, "axis", 0) % view.rank, view.tensor.grid, view.order
-    x = t.place(view, order)
+    x, order = innermost(t, view, axis) if t.dialect.for_npu else (t.place(view, order), order)
     x = x if grid is None or t.dialect.has_kernel(kind, grid.storage) else t.on_grid(x, None)
-    at, dtype = order.index(axis), np.dtype(np.int64)
+    at, dtype = order.index(axis), t.plain_type(np.dtype(np.int64))
     shape = x.shape[:at] + x.shape[at + 1 :]
+    if backwards := attribute(node, "select_last_index"):  # the kernel gives the first index of equal values
+        x = t.gather(x, t.binary("SUB", last := t.binary("ADD", t.size(x, at), -1), t.positions(x, at)), at)
     y = t.add(kind, [x, t.indices(at)], shape, dtype, outputType=type_code(t.dialect, dtype))
+    y = t.binary("SUB", t.cast(last, dtype), y) if backwards else y
     t.give(node, y, _left(order, [axis], keep=False))
     t.regroup(node, t.view(node.outputs[0]))
 
@@ -72,8 +92,19 @@ def innermost(t: Translation, view: View, axis: int) -> tuple[Tensor, Order]:
 
 
 def _softmax(kind: str, t: Translation, node: ir.Node) -> None:
-    grid = t.plan(kind, operand(node))
-    x, order = innermost(t, t.operand(operand(node), grid), attribute(node, "axis", -1))
+    grid, view, wanted = t.plan(kind, operand(node)), t.view(operand(node)), t.wanted
+    on_bytes = kind == "SOFTMAX" and view.tensor.grid is not None and view.tensor.grid.storage == INT8
+    if (
+        on_bytes
+        and t.dialect.fine_softmax
+        and wanted
+        and wanted.storage == INT8
+        and FINE_SOFTMAX.step * 2 <= wanted.step < 2**-8
+    ):
+        grid = FINE_SOFTMAX
+    else:
+        view = t.operand(operand(node), grid)
+    x, order = innermost(t, view, attribute(node, "axis", -1))
     t.give(node, t.unary(kind, x, grid, **({"beta": 1.0} if kind == "SOFTMAX" else {})), order)
 
 

@@ -1,7 +1,5 @@
 """Resize. The kernels know three ways to place samples, so ONNX's positions are computed and compared with theirs."""
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx_ir as ir
 
@@ -10,15 +8,10 @@ from requant.backends.tflite.model import Size, Tensor
 from requant.backends.tflite.translation import Translation
 from requant.graph.nodes import attribute, operand
 from requant.grid import Array
+from requant.ops.sampling import ROUNDINGS, resize_factors, sample_places
 
 _STAND_IN = 13
 _PLACINGS = {"asymmetric": {}, "half_pixel": {"halfPixelCenters": True}, "align_corners": {"alignCorners": True}}
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
-}
 
 
 def _resize(t: Translation, node: ir.Node) -> None:
@@ -26,27 +19,22 @@ def _resize(t: Translation, node: ir.Node) -> None:
     placing = attribute(node, "coordinate_transformation_mode", "half_pixel")
     if mode == "cubic" or attribute(node, "antialias") or placing == "tf_crop_and_resize":
         raise t.unsupported("kernels neither crop nor filter, and are nearest or linear")
-    sizes, factors = t.view(source).shape, _factors(t, node)
+    t.literal(node, 2)
+    sizes, factors = t.view(source).shape, resize_factors(node)
+    if factors is None:
+        raise t.needs_sizes()
     moved = [
         axis for axis, size in enumerate(sizes) if factors.get(axis, 1) != 1 or (not factors and size != shape[axis])
     ]
     spans = {axis: _span(t, sizes[axis], shape[axis], factors.get(axis)) for axis in moved}
-    places = {axis: _places(placing, *span, factors.get(axis)) for axis, span in spans.items()}
+    places = {axis: sample_places(placing, *span, factors.get(axis)) for axis, span in spans.items()}
     if not moved:
         t.views[node.outputs[0]] = t.view(source)
     elif mode == "nearest":
-        rounding = _ROUNDINGS[attribute(node, "nearest_mode", "round_prefer_floor")]
+        rounding = ROUNDINGS[attribute(node, "nearest_mode", "round_prefer_floor")]
         _nearest(t, node, {axis: rounding(at).clip(0, spans[axis][0] - 1) for axis, at in places.items()})
     else:
         _linear(t, node, places)
-
-
-def _factors(t: Translation, node: ir.Node) -> dict[int, float]:
-    scales = t.literal(node, 2)
-    if scales is None or not scales.size:
-        return {}
-    rank = t.view(operand(node)).rank
-    return {axis % rank: scale for axis, scale in zip(attribute(node, "axes", range(rank)), scales, strict=True)}
 
 
 def _span(t: Translation, size: Size, count: Size, factor: float | None) -> tuple[int, int]:
@@ -61,20 +49,7 @@ def _size(view: View, axis: int) -> int:
     return size if isinstance(size := view.shape[axis], int) else _STAND_IN
 
 
-def _places(placing: str, size: int, count: int, factor: float | None = None) -> Array:
-    """Where in the input each output sample lies, in float32 as runtimes compute it."""
-    steps, scale = np.arange(count, dtype=np.float32), np.float32(count / size if factor is None else factor)
-    if placing == "align_corners":
-        return steps * (size - 1) / max(count - 1, 1)
-    if placing == "asymmetric" or (placing == "pytorch_half_pixel" and count == 1):
-        return np.asarray(steps / scale)
-    if placing == "tf_half_pixel_for_nn":
-        return np.asarray((steps + 0.5) / scale)
-    shift = (size - count / scale) / 2 if placing == "half_pixel_symmetric" else 0
-    return np.asarray(shift + (steps + 0.5) / scale - 0.5)
-
-
-def _kernel_picks(placing: str, size: int, count: int) -> Array:
+def kernel_picks(placing: str, size: int, count: int) -> Array:
     steps, corners = np.arange(count, dtype=np.float32), placing == "align_corners" and count > 1
     places = (steps + 0.5 * (placing == "half_pixel")) * (np.float32(size - corners) / np.float32(count - corners))
     return np.asarray(np.floor(places + 0.5 * (placing == "align_corners")).clip(0, size - 1))
@@ -83,7 +58,7 @@ def _kernel_picks(placing: str, size: int, count: int) -> Array:
 def _nearest(t: Translation, node: ir.Node, picks: dict[int, Array]) -> None:
     (view,) = t.shared("RESIZE_NEAREST_NEIGHBOR", operand(node))
     for placing in _PLACINGS if _is_image(view, picks) else ():
-        if all(np.array_equal(at, _kernel_picks(placing, _size(view, a), len(at))) for a, at in picks.items()):
+        if all(np.array_equal(at, kernel_picks(placing, _size(view, a), len(at))) for a, at in picks.items()):
             return _give_resized(t, node, "RESIZE_NEAREST_NEIGHBOR", view, picks, placing)
     t.fixed(ordered(view.shape, list(picks)))
     x = t.place(view, view.order)
@@ -96,18 +71,43 @@ def _linear(t: Translation, node: ir.Node, places: dict[int, Array]) -> None:
     view = t.view(operand(node))
     for placing in _PLACINGS if _is_image(view, places) else ():
         sizes = {axis: _size(view, axis) for axis in places}
-        if all(np.allclose(at, _places(placing, sizes[a], len(at)), 0, 1e-4) for a, at in places.items()):
-            view = t.operand(operand(node), t.plan("RESIZE_BILINEAR", operand(node)))
-            return _give_resized(t, node, "RESIZE_BILINEAR", view, places, placing)
-    x = t.place(t.operand(operand(node), None), view.order)
+        if all(np.allclose(at, sample_places(placing, sizes[a], len(at)), 0, 1e-4) for a, at in places.items()):
+            spans = [(sizes[axis], len(at)) for axis, at in places.items()]
+            grid = t.plan("RESIZE_BILINEAR", operand(node)) if _suits_codes(t, view, spans, placing) else None
+            if grid is not None or not t.dialect.integer_only:
+                return _give_resized(t, node, "RESIZE_BILINEAR", t.operand(operand(node), grid), places, placing)
+    x = t.place(view, view.order)
+    x = t.finer(x) or t.on_grid(x, None)
     for axis, at in places.items():
         x = _blended(t, x, at.clip(0, t.fixed([view.shape[axis]])[0] - 1), view.order.index(axis))
     t.give(node, x, view.order)
 
 
+def _suits_codes(t: Translation, view: View, spans: list[tuple[int, int]], placing: str) -> bool:
+    """The built-in kernel holds the ratio of sizes in 10 bits, and drifts. XNNPACK's needs fixed sizes."""
+    before, after = map(list, zip(*spans, strict=True))
+    if t.dialect.for_npu and not (
+        len(spans) == view.rank - 2 and npu_resizes("RESIZE_BILINEAR", before, after, placing)
+    ):
+        return False
+    corners = placing == "align_corners"
+    exact = all(1024 * (size - corners) % max(count - corners, 1) == 0 for size, count in spans)
+    return exact or not (t.dialect.integer_only or any(isinstance(size, str) for size in view.shape[1:]))
+
+
+def npu_resizes(kind: str, before: list[int], after: list[int], placing: str) -> bool:
+    """Whether an Ethos-U55 does. The sizes are those of the spatial axes."""
+    corners = placing == "align_corners"
+    spans = [(size - corners, count - corners) for size, count in zip(before, after, strict=True) if count > 1]
+    factors = (2,) if kind == "RESIZE_BILINEAR" and placing == "half_pixel" else (2, 4, 8)
+    return set(before) == {1} or any(all(count == size * factor for size, count in spans) for factor in factors)
+
+
 def _blended(t: Translation, x: Tensor, places: Array, axis: int) -> Tensor:
     below, above = (t.gather(x, t.indices(side(places)), axis) for side in (np.floor, np.ceil))
     shares = (places - np.floor(places)).reshape([-1 if at == axis else 1 for at in range(len(x.shape))])
+    if x.grid is not None:
+        return t.binary("ADD", t.weighted(below, 1 - shares, x.grid), t.weighted(above, shares, x.grid), x.grid)
     return t.binary("ADD", below, t.binary("MUL", t.binary("SUB", above, below), shares))
 
 

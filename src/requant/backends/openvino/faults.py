@@ -1,0 +1,155 @@
+"""Steer around what OpenVINO's low-precision passes get wrong without a word.
+
+They move a DequantizeLinear down past each op that they take for linear or order-keeping. A barrier ends that.
+"""
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from requant.analysis.downstream_tolerance import finest_step_after
+from requant.graph.constants import is_constant, scalar_of, stored_of
+from requant.graph.lifted import BARRIER, PAIR, grid_of, node_grid
+from requant.graph.nodes import (
+    attribute,
+    dims,
+    is_float,
+    nodes_of,
+    op_of,
+    operand,
+    optional_operand,
+    produced_by,
+    rank,
+    readers,
+    static_shape,
+)
+from requant.grid import Grid, Interval
+from requant.ops import Kind, Trait, affine_of, before_moves, clamp_limits, has_trait, rule_of
+from requant.ops.layers import Layer, layers_of
+from requant.passes.job import Job
+from requant.passes.legalize.padding import counts_padding
+
+_DEPTH = 8
+
+
+def _codes_behind(value: ir.Value, depth: int = _DEPTH) -> list[Grid | None]:
+    """The 8-bit grids that may be moved down to a value. None stands for one that arithmetic has changed on the way."""
+    if (grid := grid_of(value)) is not None:
+        return [grid] if grid.storage.bits <= 8 and not is_constant(value) else []
+    node = value.producer()
+    if node is None or not depth:
+        return []
+    rule = rule_of(node)
+    if (
+        not rule.carries_grids
+        and rule.kind != Kind.SUM
+        and affine_of(node) is None
+        and op_of(node) not in ("Mul", "PRelu")
+    ):
+        return []
+    found = [grid for _, source in rule.data_inputs(node) for grid in _codes_behind(source, depth - 1)]
+    return found if rule.commutes else [None] * bool(found)
+
+
+def _is_shifted(grid: Grid | None) -> bool:
+    return grid is None or bool(grid.zero_point.any())
+
+
+def _bar(job: Job, node: ir.Node, why: str, index: int = 0) -> None:
+    edit, source = job.editor.exact("barrier", node, why), operand(node, index)
+    edit.set_input(node, index, edit.at(node)[BARRIER](source, like=source))
+
+
+def keep_dequantization_in_place(job: Job) -> None:
+    for node in nodes_of(job.model, *_FAULTS):
+        index = int(op_of(node) in ("Max", "Min") and len(node.inputs) > 1 and is_constant(node.inputs[0]))
+        if op_of(node) == "Pad" and attribute(node, "mode", "constant") != "constant" and optional_operand(node, 2):
+            job.editor.exact("explicit-padding", node, "its value is unused").set_input(node, 2, None)
+        grids = _codes_behind(operand(node, index)) if is_float(node.outputs[0]) else []
+        if fault := next(filter(None, (_FAULTS[op_of(node)](node, grid) for grid in grids)), ""):
+            _bar(job, node, fault, index)
+
+
+def _pool(node: ir.Node, grid: Grid | None) -> str:
+    if counts_padding(node) and _is_shifted(grid):
+        return "its padding would be the code 0"
+    scaled = any(affine_of(reader) is not None for reader in readers(node.outputs[0]))
+    return "its averages would be rounded to codes" * scaled
+
+
+def _mean(node: ir.Node, grid: Grid | None) -> str:
+    free = rank(operand(node)) == 3 and static_shape(operand(node)) is None
+    return "its kernel for codes is wrong at some sizes" * free
+
+
+def _pad(node: ir.Node, grid: Grid | None) -> str:
+    fills = attribute(node, "mode", "constant") == "constant"
+    return "its fill would be the code 0" * (
+        fills and (_is_shifted(grid) or rule_of(node).literal_values(node) not in ([], [0]))
+    )
+
+
+def _clamp(node: ir.Node, grid: Grid | None) -> str:
+    """A Max and a Min in a row become a Clip."""
+    numbers = [number for value in node.inputs if (number := scalar_of(value)) is not None]
+    # Even a limit on the grid may be cut to the code before it, which a finer grid would show.
+    if grid is not None and grid.per_tensor and finest_step_after(node.outputs[0]) >= grid.step / 2:
+        limits, (low, high) = clamp_limits(node) or Interval(math.nan, math.nan), grid.bounds
+        binding = [n for n in numbers if not ((n == limits.low <= low) or (n == limits.high >= high))]
+        numbers = [number for number in binding if not math.isclose(grid.full.round(number), number, rel_tol=1e-6)]
+    return "its limits would be rounded to codes" * bool(numbers)
+
+
+def _pair(node: ir.Node, grid: Grid | None) -> str:
+    own, earlier = node_grid(node), produced_by(before_moves(operand(node), (Kind.MOVE,)), PAIR)
+    if earlier is None or grid is None or own.storage.bits > 8 or own.full == grid.full:
+        return ""
+    if earlier is operand(node).producer() and produced_by(operand(earlier), "Concat"):
+        return "two pairs after a Concat can crash the compiler"
+    return "the pair before it would be dropped" * (own.step < grid.step)
+
+
+_FAULTS: dict[str, Callable[[ir.Node, Grid | None], str]] = {
+    **dict.fromkeys(("Clip", "Max", "Min"), _clamp),
+    "AveragePool": _pool,
+    "Pad": _pad,
+    "ReduceMean": _mean,
+    "ReduceSum": lambda node, grid: "its zero point would be summed wrongly" * _is_shifted(grid),
+    PAIR: _pair,
+}
+
+
+def keep_weights_right(job: Job) -> None:
+    """It drops the zero point of a ConvTranspose's weights, and misplaces the scales of a batch of matrices."""
+    for layer in layers_of(job.model, "ConvTranspose", "MatMul"):
+        if (stored := layer.stored) is None:
+            continue
+        if layer.op == "MatMul" and len(stored.shape) > 2 and not stored.grid.per_tensor:
+            _as_floats(job, layer, "a scale for each column of a batch of matrices")
+        elif layer.op == "ConvTranspose" and stored.grid.zero_point.any():
+            _as_floats(job, layer, "weights that have a zero point")
+
+
+def _as_floats(job: Job, layer: Layer, what: str) -> None:
+    stored = stored_of(layer.weight)
+    assert stored is not None
+    job.editor.exact("dequantize-ahead", layer.node, "weights").set_constant(layer.node, 1, stored.as_floats())
+    job.layers.pin(layer, "no-kernel", f"{job.target.name} computes a {layer.op} wrongly with {what}")
+
+
+def keep_factors_unfused(job: Job) -> None:
+    """A matrix product takes in the ops after it, and looks for their constants on its last axis, wherever they lie."""
+    for layer in layers_of(job.model, "MatMul"):
+        count, values = rank(layer.output) or 0, [layer.output]
+        for value in values if count > 2 else ():
+            for node in readers(value):
+                constants = [dims(each) or [] for each in node.inputs if each is not None and is_constant(each)]
+                one_source = len(constants) == len(node.inputs) - 1
+                across = any(set(sizes[:-1]) - {1} and sizes[-1] == 1 for sizes in constants)
+                if op_of(node) == "BatchNormalization" or (
+                    across and one_source and has_trait(node, Trait.ELEMENTWISE)
+                ):
+                    _bar(job, node, "a product would take it in", node.inputs.index(value))
+                elif op_of(node) == PAIR or (one_source and has_trait(node, Trait.ELEMENTWISE)):
+                    values.append(node.outputs[0])

@@ -1,0 +1,49 @@
+"""A TFLite file for Ethos-U NPUs. TFLite Micro checks its values, and Vela says what the NPU takes."""
+
+from requant.backends.backend import Artifact
+from requant.backends.tflite.artifact import FlatArtifact
+from requant.backends.tflite.dialect import ETHOS_U
+from requant.backends.tflite.micro import runners
+from requant.errors import RunError
+from requant.graph.interface import Interface
+from requant.passes.job import Job
+from requant.record import Finding, Verification
+from requant.report.units import count
+from requant.runtimes import vela
+from requant.verification.baseline import Baseline
+from requant.verification.gate import fail
+
+
+def emit(job: Job, interface: Interface) -> Artifact:
+    return _EthosArtifact(job, interface, ETHOS_U, runners)
+
+
+class _EthosArtifact(FlatArtifact):
+    def verify(self, baseline: Baseline) -> Verification:
+        record = super().verify(baseline)
+        if not vela.is_installed():
+            record.notes.append(
+                "Vela is not installed, so what the NPU takes is not known; the `ethos-u` extra brings it"
+            )
+        elif record.status != "failed":
+            try:
+                self._report(record, vela.place(self.model, self._job.target.accelerator))
+            except RunError as error:
+                fail(record, error.message)
+        return record
+
+    def _report(self, record: Verification, placement: vela.Placement) -> None:
+        record.npu = npu = placement.estimate
+        record.notes.append(
+            f"{npu.compiler} puts {count(npu.npu_operators, 'operator')} on the {npu.accelerator} and "
+            f"{npu.cpu_operators} on the CPU. It estimates {npu.cycles:,} cycles for the NPU's, with "
+            f"{npu.sram_bytes / 1024:,.0f} KiB of SRAM and {npu.external_bytes / 1024:,.0f} KiB of flash or DRAM"
+        )
+        left = [op for op in self._read_back().model.operators if op.outputs[0].name in placement.reasons]
+        for operator in left:
+            message = f"{operator.op} `{operator.node}` stays on the CPU"
+            note = f"Vela, of its {operator.kind}: {placement.reasons[operator.outputs[0].name]}"
+            self._job.editor.find(Finding("stays-on-cpu", "warning", message, operator.node, (note,)))
+        if npu.cpu_operators and not left:
+            message = f"Vela leaves {count(npu.cpu_operators, 'operator')} to the CPU, and gives no reason"
+            self._job.editor.find(Finding("stays-on-cpu", "warning", message))

@@ -1,0 +1,69 @@
+"""Write ops that a consumer lacks in simpler ones. This is mathematics from ONNX to ONNX, for any back end."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from requant.graph.constants import array_of
+from requant.graph.nodes import LIFTED, attribute, is_float, name_of, op_of, static_shape
+from requant.graph.opset import opset_of
+from requant.graph.shapes import shape_doubts
+from requant.ops import Trait, has_trait
+from requant.passes.decompose.einsum import einsum
+from requant.passes.decompose.expansion import Expansion, Recipe, Results, expand, infer_outputs, known_outputs
+from requant.passes.decompose.formulas import FORMULAS
+from requant.passes.decompose.functions import function_body
+from requant.passes.decompose.recurrent import unrolled
+from requant.passes.job import Job
+
+
+def decompose(job: Job, lacks: Callable[[ir.Node], bool], *, forced: bool = False) -> None:
+    """Also settles what fixed sizes decide: shapes, small constants and the branch of an If.
+
+    `forced` is for a writer that has no other way to hold these nodes, whatever the options say.
+    """
+    opset, pending, doubts = opset_of(job.model), list(reversed(job.model.graph)), shape_doubts(job.model)
+    while pending:
+        node = pending.pop()
+        if node.graph is None or not node.outputs:
+            continue
+        # With SAME padding, runtimes do not always give the size that the standard does.
+        trusted = node.name not in doubts and "SAME" not in attribute(node, "auto_pad", "")
+        if trusted and None in map(static_shape, node.outputs):
+            infer_outputs(node, opset)
+        folded = _folded(node, opset)
+        recipe = folded or (recipe_for(node, opset) if node.domain != LIFTED and lacks(node) else None)
+        if recipe is None:
+            continue
+        exact = op_of(node) == "If" or (folded is not None and not any(map(is_float, node.outputs)))
+        if edit := job.editor.respell() if forced else job.editor.exact_if(exact, "replace-op", node, node.op_type):
+            pending += reversed(expand(edit, node, recipe))
+
+
+def recipe_for(node: ir.Node, opset: int) -> Recipe | None:
+    op = op_of(node)
+    if has_trait(node, Trait.RECURRENT):
+        return unrolled(node)
+    if op in ("Einsum", "If"):
+        return einsum(node) if op == "Einsum" else _taken_branch(node)
+    return FORMULAS[op](node) if op in FORMULAS else function_body(node, opset)
+
+
+def _folded(node: ir.Node, opset: int) -> Recipe | None:
+    """An output needs a node to make it."""
+    is_final = op_of(node) in ("Constant", "Identity") and node.outputs[0].is_graph_output()
+    arrays = None if is_final else known_outputs(node, opset)
+    return None if arrays is None else lambda at: [at.edit.constant(array, name_of(node)) for array in arrays]
+
+
+def _taken_branch(node: ir.Node) -> Recipe | None:
+    def inline(at: Expansion) -> Results:
+        body: ir.Graph = attribute(node, "then_branch" if condition else "else_branch")
+        results, nodes = list(body.outputs), list(body)
+        body.outputs.clear()
+        body.remove(nodes)
+        node.prepend(nodes)
+        at.made.extend(nodes)
+        return results
+
+    return None if (condition := array_of(node.inputs[0])) is None else inline

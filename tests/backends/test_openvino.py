@@ -1,0 +1,92 @@
+"""What OpenVINO computes wrongly as it stands is right after `--target openvino`."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from graphs import codes, floats, graph, grid, largest_error, optimized, rewrites, run
+
+from requant.backends import find_runtime
+
+pytest.importorskip("openvino")
+
+IMAGE, STEP = "N,4,H,W", 0.021
+CONSTANTS = {
+    "g": grid(0.03, 100),
+    "coarse": grid(0.7, 100),
+    "h": grid(STEP, 90),
+    "low": -1.0,
+    "high": 1.0,
+    "row": np.int64([0, 0, 1, 0, 0, 0, 1, 0]),
+    "space": np.int64([2, 3]),
+    "last": np.int64([2]),
+    "slopes": floats(4, 1, 1),
+    "taps": codes(4, 3, 3, 3, low=-128, high=127),
+    "matrix": codes(8, 5),
+    "matrices": codes(4, 8, 5),
+    "plain": grid(0.004, 0, np.int8),
+    "shifted": grid(0.004, 9, np.int8),
+    "columns": grid(np.linspace(0.002, 0.004, 5), 0, np.int8),
+    "sums": grid(0.2, 128),
+}
+POOL = "kernel_shape=[3,3], pads=[1,1,1,1]"
+CASES = {
+    "padded-pool": (IMAGE, f"r = AveragePool<{POOL}, count_include_pad=1>(a)"),
+    "ceil-average": (IMAGE, f"r = AveragePool<{POOL}, count_include_pad=1, strides=[2,2], ceil_mode=1>(a)"),
+    "ceil-max": (IMAGE, f"r = MaxPool<{POOL}, strides=[3,3], ceil_mode=1>(a)"),
+    "pad": (IMAGE, "r = Pad(a, row)"),
+    "clip": (IMAGE, "b = Pair(x, coarse) c = Clip(b, low, high) r = Concat<axis=1>(a, c)"),
+    "mean": ("N,2,H", "r = ReduceMean(a, last)"),
+    "same-deconv": (IMAGE, 'w = Weight(taps, plain) r = ConvTranspose<strides=[2,2], auto_pad="SAME_UPPER">(a, w)'),
+    "shifted-deconv": (IMAGE, "w = Weight(taps, shifted) r = ConvTranspose(a, w)"),
+    "batch-of-weights": ("N,4,H,8", "w = Weight<axis=2>(matrices, columns) r = MatMul(a, w)"),
+    "slopes": ("N,4,H,8", "w = Weight(matrix, plain) p = MatMul(a, w) r = PRelu(p, slopes)"),
+    "factors": ("N,4,H,8", "w = Weight(matrix, plain) p = MatMul(a, w) r = Mul(p, slopes)"),
+}
+
+
+def model_of(shape, nodes, result="h"):
+    text = f"(float[{shape}] x) => (y) {{ a = Pair(x, g) {nodes} y = Pair(r, {result}) }}"
+    return onnx.shape_inference.infer_shapes(graph(text, opset=22, **CONSTANTS))
+
+
+def error_in_openvino(model, result, shape):
+    sizes = [{"N": 1, "H": 8, "W": 8}, {"N": 2, "H": 7, "W": 5}, {"N": 3, "H": 5, "W": 6}]
+    inputs = [{"x": floats(*(each.get(size) or int(size) for size in shape.split(",")))} for each in sizes]
+    session, worst = find_runtime("openvino").load(ir.from_proto(result), 1), 0.0
+    for feed, (want,) in zip(inputs, run(model, inputs), strict=True):
+        (got,) = session(feed)
+        assert got.shape == want.shape
+        worst = max(worst, np.abs(got - want).max())
+    assert largest_error(model, result, inputs) <= STEP * 1.01
+    return worst
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_faults_are_avoided(name):
+    model = model_of(*CASES[name])
+    result, report = optimized(model, target="openvino")
+    assert report.verification.passed and not [each for each in report.findings if each.code == "runtime-differs"]
+    assert {"barrier", "explicit-padding", "dequantize-ahead"} & rewrites(report).keys()
+    assert error_in_openvino(model, result, CASES[name][0]) <= STEP * 1.01
+
+
+def test_a_sum_leaves_a_shared_zero_point_alone():
+    result, report = optimized(model_of(IMAGE, "r = ReduceSum<keepdims=0>(a, space)", "sums"), target="openvino")
+    assert report.verification.passed and rewrites(report)["barrier"] == 1
+    assert [node.op_type for node in result.graph.node][2:4] == ["Max", "ReduceSum"]
+
+
+def test_codes_that_start_at_zero_need_no_barrier():
+    text = f"""(float[1,4,8,8] x) => (float[1,4,8,8] y) {{
+        a = Pair(x, g) r = AveragePool<{POOL}, count_include_pad=1>(a) y = Pair(r, g) }}"""
+    _, report = optimized(graph(text, g=grid(0.03)), target="openvino")
+    assert report.verification.passed and not rewrites(report)["barrier"]
+
+
+def test_a_16_bit_output_verifies():
+    text = (
+        "(float[N,4,6] x) => (float[N,4,6] y) { a = Pair(x, g) n = BatchNormalization(a, k, k, k, v) y = Pair(n, g) }"
+    )
+    _, report = optimized(graph(text, g=grid(1e-4, 0, np.int16), k=floats(4), v=np.ones(4)), target="openvino")
+    assert report.verification.passed and not report.verification.notes
