@@ -8,7 +8,7 @@ demo: .venv/.installed
 	.venv/bin/requant demo
 
 test: .venv/.installed-dev$(EXTRAS)
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4
 
 lint: .venv/.installed-dev$(EXTRAS)
 	.venv/bin/ruff check .

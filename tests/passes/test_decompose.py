@@ -100,7 +100,7 @@ def test_a_symbolic_number_of_steps_is_refused():
 @pytest.mark.parametrize(
     ("op", "nodes"),
     [
-        ("Attention", "y = Attention<is_causal=1>(x, x, x)"),
+        ("Attention", 'a, "", "", y = Attention<is_causal=1>(x, x, x)'),
         ("CenterCropPad", "y = CenterCropPad<axes=[2,3]>(x, size)"),
         ("MeanVarianceNormalization", "y = MeanVarianceNormalization(x)"),
         (

@@ -55,11 +55,6 @@ class KernelSupport:
         return self.target.integer_only
 
     @property
-    def wraps(self) -> bool:
-        """Whether -128 * -128 twice wraps around in its kernels."""
-        return False
-
-    @property
     def takes_run_time_scales(self) -> bool:
         return replace(self.target, complete="all").unlimited
 

@@ -1,8 +1,10 @@
 """Give integer ops uint8 weights. With int8 ones, the kernels of older x86 and Arm cores overflow 16 bits."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
+import onnx.parser
 import onnx_ir as ir
 
 from requant.graph.constants import computed, declared_constant, read, shape_of
@@ -20,6 +22,20 @@ _WEIGHTS: dict[str, tuple[tuple[int, ...], ...]] = {
 """The input indices of each weight and its zero point."""
 _SAFE = 64
 """Two products of such a weight and a uint8 fit 16 bits."""
+
+
+@functools.cache
+def kernels_overflow() -> bool:
+    """On this machine. The kernel is asked: CPU flags are not readable everywhere, and do not say what it uses."""
+    import onnxruntime
+
+    model = onnx.parser.parse_model("""<ir_version: 7, opset_import: ["": 13]>
+        probe (uint8[8, 8] x, int8[8, 8] w) => (int32[8, 8] y) { y = MatMulInteger(x, w) }""")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    x, w = np.tile(np.array([[255], [0]], np.uint8), (4, 8)), np.full((8, 8), -128, np.int8)
+    return bool((session.run(None, {"x": x, "w": w})[0] != x.astype(int) @ w).any())
 
 
 def may_saturate(node: ir.Node) -> bool:

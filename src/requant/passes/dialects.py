@@ -18,6 +18,8 @@ from requant.options import Options
 from requant.passes.job import Job
 from requant.record import Finding, Report
 
+_FOREIGN_DOMAINS = (CONTRIB, *VENDORS)
+
 
 def standard_form(
     model: ir.Model, support: KernelSupport, options: Options, report: Report, *, calibrates: bool = False
@@ -56,10 +58,16 @@ def fit_leftovers(job: Job) -> None:
         spell_out_measuring(job.editor)
     for node in filter(may_saturate, nodes_of(job.model)) if job.target.saturating_pairs else ():
         unsign_weights(job.editor.exact("avoid-saturation", node, "not proved safe"), node)
-    for node in filter(may_wrap_on_arm, nodes_of(job.model)) if job.support.wraps else ():
+    for node in filter(may_wrap_on_arm, nodes_of(job.model)) if job.target.wrapping_pairs else ():
         unsign_weights(job.editor.exact("avoid-wrapping", node), node)
     for finding in dynamic_convolutions(job.model, "`--samples FILE --allow calibrate` makes it static"):
         job.editor.find(finding)
+
+
+def is_foreign(node: ir.Node) -> bool:
+    """Whether it belongs to another dialect than QDQ."""
+    op = op_of(node)
+    return op in READERS or op == MEASURES or (node.domain in _FOREIGN_DOMAINS and op not in RAW_OPS)
 
 
 def report_leftovers(job: Job) -> None:
@@ -67,8 +75,7 @@ def report_leftovers(job: Job) -> None:
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
     for node in nodes_of(job.model):
         op = op_of(node)
-        foreign = op in READERS or (node.domain in (CONTRIB, *VENDORS) and op not in RAW_OPS)
-        if (foreign and not job.support.runs(node)) or (op == MEASURES and not job.support.takes_run_time_scales):
+        if is_foreign(node) and not (job.support.takes_run_time_scales if op == MEASURES else job.support.runs(node)):
             cause = why_unread(job.model, node) or ("it fell back" if op in READERS else "it has no standard spelling")
             found[node.op_type, "its scale is found at run time" if op == MEASURES else cause].append(name_of(node))
     for (op, cause), (first, *others) in found.items():

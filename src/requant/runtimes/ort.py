@@ -1,14 +1,12 @@
 """ONNX Runtime on the CPU."""
 
 import contextlib
-import functools
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
@@ -18,7 +16,7 @@ from requant.graph.nodes import CONTRIB, attribute, nodes_of
 from requant.graph.save import serialize, weight_bytes
 from requant.grid import Array
 from requant.ops import Trait, ops_with
-from requant.ops.unsigned import may_saturate, unsign_weights
+from requant.ops.unsigned import kernels_overflow, may_saturate, unsign_weights
 from requant.runtimes.child import Remote
 from requant.runtimes.session import Feed, Session, as_run_error, on_disk
 
@@ -58,21 +56,12 @@ def load_reference(model: ir.Model, threads: int = 0) -> Session:
     # Packing constant weights reorders sums, so results would depend on which weights are constants.
     # But only packed does MatMulNBits round its input as it says it will.
     packs = any(attribute(node, "accuracy_level") == 4 for node in nodes_of(model, f"{CONTRIB}.MatMulNBits"))
-    if saturates() and any(map(may_saturate, nodes_of(model))):
+    if kernels_overflow() and any(map(may_saturate, nodes_of(model))):
         edit = Edit(model := model.clone())
         for node in filter(may_saturate, nodes_of(model)):
             unsign_weights(edit, node)
     entries = {} if packs else {"session.disable_prepacking": "1"}
     return open_session(model, Settings(threads, "ORT_DISABLE_ALL", entries=entries))
-
-
-@functools.cache
-def saturates() -> bool:
-    """Whether this machine's kernels add two products with int8 weights in 16 bits, as older x86 and Arm cores do."""
-    probe = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
-        probe (uint8[8, 8] x, int8[8, 8] w) => (int32[8, 8] y) { y = MatMulInteger(x, w) }""")
-    x, w = np.tile(np.array([[255], [0]], np.uint8), (4, 8)), np.full((8, 8), -128, np.int8)
-    return bool((_open(probe.SerializeToString(), Settings(1))({"x": x, "w": w})[0] != x.astype(int) @ w).any())
 
 
 def load_optimized(model: ir.Model, threads: int = 0) -> Session:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 import typing
 from collections.abc import Collection
@@ -90,6 +91,10 @@ def _check(key: str, value: Any) -> None:
         _check_choice(key, value, typing.get_args(kind) or _CHOICES[key])
     elif typing.get_origin(kind) is tuple:
         _check_list(key, value)
+    elif key == "oldest_version" and not re.fullmatch(
+        r"1\.(1[89]|[2-9]\d)(\.\d+)?|", value if type(value) is str else "?"
+    ):
+        raise _wrong(key, value, 'a release of ONNX Runtime in quotes, "1.18" or later')
     elif kind is int and (type(value) is not int or value not in _ACCUMULATOR_BITS):
         raise _wrong(key, value, f"a whole number from {_ACCUMULATOR_BITS[0]} to {_ACCUMULATOR_BITS[-1]}")
     elif type(value) is not kind:

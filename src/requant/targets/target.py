@@ -29,6 +29,8 @@ class Target:
 
     integer_io: bool = False
     """Whether the inputs and outputs of a TFLite or Circle file hold codes, as with `--integer-io`."""
+    oldest_version: str = ""
+    """The oldest release of ONNX Runtime that must load the result."""
     accelerator: str = ""
     """The chip, by the name that its vendor's compiler has for it."""
 
@@ -76,6 +78,8 @@ class Target:
     """For 8-bit inputs. Kernels for wider inputs have wider accumulators."""
     saturating_pairs: bool = False
     """Whether uint8 x int8 kernels add neighbouring products in 16 bits."""
+    wrapping_pairs: bool = False
+    """Whether kernels with int8 weights add two products in 16 bits, where -128 * -128 twice wraps around."""
     ties: Literal["even", "up"] = "even"
     """Where a layer's kernel rounds a sum that lies halfway between two codes. ONNX rounds it to the even one."""
     rescaling: Literal["exact", "hexagon"] = "exact"

@@ -1,6 +1,6 @@
 import pytest
 from dialects import decibels
-from graphs import floats, graph, ops, optimized
+from graphs import feeds, floats, graph, ops, optimized, runs_on_integers
 
 import requant
 
@@ -34,3 +34,20 @@ def test_a_recurrent_layer_in_float_is_counted_and_explained(op, gates, allow, c
     assert [(layer.node, layer.op, layer.cause) for layer in report.layers] == [("memory", op, cause)]
     assert any(finding.code == cause and finding.node == "memory" for finding in report.findings)
     assert [layer.cause for layer in requant.inspect(model).layers] == ["float-weights"]
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_the_integer_format_unrolls_a_fixed_number_of_steps(op, gates):
+    model = recurrent(op, gates, "bidirectional", steps=3)
+    result, report = optimized(model, format="integer", samples=feeds(model, 16))
+    assert op not in ops(result) and len(report.layers) > 2 and all(layer.integer for layer in report.layers)
+    assert runs_on_integers(result) and decibels(model, result, optimized=True) > 20
+
+
+@pytest.mark.parametrize(("fewest", "unrolled"), [(100, True), (150_000, False)])
+def test_a_gru_is_unrolled_for_speed_only_if_it_is_large(fewest, unrolled, monkeypatch):
+    monkeypatch.setattr("requant.backends.onnxruntime.recurrent._FEWEST_WEIGHTS", fewest)
+    model = recurrent("GRU", 3, steps=2)
+    result, report = optimized(model, allow=["all"], samples=feeds(model, 16))
+    assert ("GRU" not in ops(result)) == all(layer.integer for layer in report.layers) == unrolled
+    assert decibels(model, result, optimized=True) > 25

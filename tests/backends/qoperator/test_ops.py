@@ -141,9 +141,9 @@ def test_samples_put_no_grids_where_no_integer_op_would_use_them():
     assert not rewrites(report)["calibrate"]
 
 
-def test_a_contrib_op_of_the_input_is_refused_by_standard_ops():
-    model = between("[fused] n = com.microsoft.SkipLayerNormalization(a, a, w)  b = Neg(n)", "[2, 4, 6]", w=floats(6))
-    with pytest.raises(requant.InputError, match="SkipLayerNormalization `fused`"):
+def test_a_contrib_op_with_no_spelling_is_refused_by_standard_ops():
+    model = between("[fused] n = com.microsoft.BiasAdd(a, w, a)  b = Neg(n)", "[2, 4, 6]", w=floats(6))
+    with pytest.raises(requant.InputError, match="BiasAdd `fused`"):
         requant.optimize(model, format="integer", standard_ops=True)
 
 

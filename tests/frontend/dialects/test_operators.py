@@ -186,7 +186,7 @@ def test_a_bias_that_makes_the_kernel_wrap_is_read_as_it_is_meant():
 @pytest.mark.parametrize("case", ["Conv", "MatMul", "Gemm"])
 def test_the_reference_has_the_same_products_on_a_cpu_that_saturates(case, monkeypatch):
     model, unsigned = operator(case), []
-    monkeypatch.setattr(ort, "saturates", lambda: True)
+    monkeypatch.setattr(ort, "kernels_overflow", lambda: True)
     monkeypatch.setattr("requant.ops.unsigned._SAFE", 0)
     unsign = ort.unsign_weights
     monkeypatch.setattr(ort, "unsign_weights", lambda edit, node: unsigned.append(unsign(edit, node)))

@@ -17,11 +17,11 @@ from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, round_i
 from requant.backends.onnxruntime.matrix import write_matrix_kernels
 from requant.backends.onnxruntime.narrow_convs import widen_narrow_convs
 from requant.backends.onnxruntime.pooling import drop_idle_pool_attributes, means_to_global_pools, use_depthwise_kernels
-from requant.backends.onnxruntime.recurrent import round_lstms_at_run_time
+from requant.backends.onnxruntime.recurrent import round_lstms_at_run_time, unroll_recurrences
 from requant.backends.onnxruntime.resize import upsample_by_copying
 from requant.backends.onnxruntime.support import CpuKernels, dequantize_misfit_biases, encode_kernel_weights
 from requant.backends.onnxruntime.transposed_convs import expand_transposed_convs
-from requant.backends.onnxruntime.versions import report_version
+from requant.backends.onnxruntime.versions import report_version, serve_oldest
 from requant.backends.onnxruntime.wide_inputs import claim_byte_products
 from requant.backends.onnxruntime.widen import widen_half_precision
 from requant.backends.onnxruntime.zero_points import center_weights, halve_wide_weights
@@ -72,7 +72,7 @@ class OnnxRuntime(Backend):
     tunable = computes_in_float32 = True
     kernel_support = CpuKernels
     hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: widen_half_precision,
+        Hook.START: (widen_half_precision, unroll_recurrences),
         Hook.FOLDED: means_to_global_pools,
         Hook.PROPAGATED: expand_transposed_convs,
         Hook.COMPLETED: Pass((round_inputs_at_run_time, round_lstms_at_run_time, center_weights), lossy=True),
@@ -98,7 +98,7 @@ class OnnxRuntime(Backend):
         drop_idle_ops(editor)
         split_pairs(editor.respell())
         drop_idle_pool_attributes(editor)
-        pack_small_tables(editor)
+        pack_small_tables(job)
         gather_before_dequantizing(editor)
         collapse_scale_ops(editor)
         move_codes(editor)
@@ -112,9 +112,10 @@ class OnnxRuntime(Backend):
         shape_float_ops(job)
         prepare_float_ops(job)
         lower(edit := editor.respell(), contrib=True)
+        serve_oldest(edit, job)
         interface.restore(edit)
         report_version(job)
-        if job.support.wraps:
+        if job.target.wrapping_pairs:
             return ArmArtifact(job.model, {name for name, (_, cause) in job.layers.decided.items() if cause is None})
         return OnnxArtifact(job.model)
 

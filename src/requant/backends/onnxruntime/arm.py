@@ -39,7 +39,7 @@ def can_wrap(layer: Layer) -> bool:
 
 
 def prevent_wrapping(job: Job) -> None:
-    for layer in layers_of(job.model) if job.support.wraps else ():
+    for layer in layers_of(job.model) if job.target.wrapping_pairs else ():
         if job.layers.is_integer(layer.node) and can_wrap(layer):
             _unsign_layer(job, layer)
 

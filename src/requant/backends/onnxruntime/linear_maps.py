@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from requant.backends.onnxruntime.versions import first_with, serves
 from requant.backends.qoperator.codes import (
     Coded,
     between_codes,
@@ -94,6 +95,7 @@ def _leak(job: Job, node: ir.Node) -> None:
     ):
         return
     faithful = all(ties_agree(source.grid, line, grid) for line in (1, slope))
+    faithful = faithful and serves(job.target, first_with("Max", grid.storage.name))
     if faithful and job.choices.wants("leak-as-maximum", node) and (edit := job.editor.bounded("integer-kernel", node)):
         lines = [_mapped(edit, source, line, grid, node) for line in (1, slope)]
         put_kernel(edit, node, quantize, edit.at(quantize).Max(*lines))

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from requant.backends.onnxruntime.versions import PACKED_BITS, first_with, serves
 from requant.backends.qoperator.codes import coded
 from requant.graph.constants import Stored, computed, stored_of
 from requant.graph.edit import Edit
@@ -28,6 +29,8 @@ def round_inputs_at_run_time(job: Job) -> None:
         stored, grid = _packable(layer), grid_of(layer.input)
         if stored is None or (grid is not None and (grid.storage.bits > 8 or not stored.grid.block_size)):
             continue
+        if not serves(job.target, PACKED_BITS[stored.grid.storage.bits]):
+            continue
         if job.why_float(layer) and (edit := job.editor.lossy("round-inputs", layer.node, allow="calibrate")):
             job.layers.decide(layer, None)
             _pack(edit, layer, stored, _INT8_PRODUCTS)
@@ -37,9 +40,10 @@ def round_inputs_at_run_time(job: Job) -> None:
             edit.set_attributes(node, accuracy_level=_INT8_PRODUCTS)
 
 
-def pack_small_tables(editor: Editor) -> None:
+def pack_small_tables(job: Job) -> None:
     """A Gather from 4-bit blocks reads them as they are stored."""
-    for node in () if editor.options.standard_ops else nodes_of(editor.model, "Gather"):
+    editor, available = job.editor, serves(job.target, first_with("GatherBlockQuantized", "int4"))
+    for node in nodes_of(job.model, "Gather") if available and not editor.options.standard_ops else ():
         table, source, result = stored_of(node.inputs[0]), coded(node.inputs[0]), node.outputs[0]
         if table is None or source is None or table.grid.storage.bits != 4 or table.grid.block_size not in _BLOCK_SIZES:
             continue

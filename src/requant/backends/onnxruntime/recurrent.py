@@ -1,12 +1,14 @@
-"""Run an LSTM on integers, in the kernel that rounds its input and its state at each step."""
+"""Recurrent layers on integers: an LSTM has a kernel, and the others are unrolled into matrix products."""
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import stored_of
+from requant.graph.lifted import grid_of
 from requant.graph.nodes import (
     CONTRIB,
     attribute,
+    count_along,
     name_of,
     nodes_of,
     operand,
@@ -15,10 +17,30 @@ from requant.graph.nodes import (
     static_shape,
 )
 from requant.grid import INT8, Array
+from requant.ops import Trait, before_moves, ops_with
+from requant.passes.decompose.expansion import expand
+from requant.passes.decompose.recurrent import unrolled
 from requant.passes.job import Job
+
+_FEWEST_WEIGHTS = 150_000
+"""In R, times the root of the number of steps. With fewer, the float kernel is faster than the unrolled products."""
+
+
+def unroll_recurrences(job: Job) -> None:
+    """Only where the products can then be put on integers."""
+    options, everything = job.editor.options, job.target.complete != "layers"
+    for node in nodes_of(job.model, *ops_with(Trait.RECURRENT)) if job.calibrates else ():
+        coded = "weights" in options.allow or all(grid_of(before_moves(operand(node, index))) for index in (1, 2))
+        if not coded or (recipe := unrolled(node)) is None:
+            continue
+        steps = count_along(operand(node), [attribute(node, "layout", 0)])
+        pays = node.op_type != "LSTM" and count_along(operand(node, 2), slice(None)) >= _FEWEST_WEIGHTS * steps**0.5
+        if (everything or pays) and (edit := job.editor.bounded("replace-op", node, node.op_type)):
+            expand(edit, node, recipe)
 
 
 def round_lstms_at_run_time(job: Job) -> None:
+    """Its kernel rounds the input, and the state at each step."""
     for node in () if job.editor.options.standard_ops else nodes_of(job.model, "LSTM"):
         matrices = [found for index in (1, 2) if (found := _gate_columns(operand(node, index))) is not None]
         if len(matrices) < 2 or attribute(node, "layout") or operand(node).dtype != ir.DataType.FLOAT:

@@ -24,10 +24,6 @@ class CpuKernels(KernelSupport):
     refines_weights = splits_leaky_relus = True
     takes_run_time_scales = True
 
-    @property
-    def wraps(self) -> bool:
-        return "uint8" not in self.target.activation_types
-
     def keeps(self, node: ir.Node, options: Options, calibrates: bool) -> bool:
         """A matrix product that measures its input is as fast as a static one, and more precise. A Conv is not."""
         if options.standard_ops and (node.domain or node.op_type == "SimplifiedLayerNormalization"):
@@ -66,7 +62,8 @@ class CpuKernels(KernelSupport):
     def recurrence_cause(self, node: ir.Node) -> Cause | None:
         if node.op_type == "LSTM" and not attribute(node, "layout"):
             return Cause("no-input-grid", "its state has no grid", AT_RUN_TIME)
-        return super().recurrence_cause(node)
+        note = f"ONNX Runtime has no integer {node.op_type}, and unrolling pays only for large layers with few steps"
+        return Cause("no-kernel", note, "`--format integer` with samples unrolls any fixed number of steps")
 
     def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
         if layer.op == "ConvTranspose":

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from requant.graph.constants import tensor_of
+from requant.graph.edit import Edit
 from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of
 from requant.graph.opset import opset_of
+from requant.ops.unsigned import unsign_weights
 from requant.passes.job import Job
 from requant.record import Finding
+from requant.targets import Target
 
 OLDEST = 18
 _OPSETS = {22: 21, 23: 23, 24: 24, 25: 24, 26: 25, 27: 32}
@@ -34,7 +38,12 @@ _BY_TYPE = {
     ("MatMulNBits", "float16"): 20,
 }
 """By op and the type of an input or output, the minor version that first has a kernel."""
-_PACKED_BITS = {8: 22, 2: 24}
+PACKED_BITS = {2: 24, 4: OLDEST, 8: 22}
+_ON_FLOATS_TOO = {
+    **dict.fromkeys(("Max", "Min", "Where", "DepthToSpace", "SpaceToDepth"), ir.DataType.FLOAT),
+    "ArgMin": ir.DataType.INT64,
+}
+"""The ops that requant moves onto codes, each with the type that it then writes."""
 
 
 class Need(NamedTuple):
@@ -63,11 +72,41 @@ def _needs(model: ir.Model) -> Iterator[Need]:
             yield Need(first_with(node.op_type, name), f"{node.op_type} on {name}", name_of(node))
         if node.op_type == "MatMulNBits":
             bits = attribute(node, "bits", 4)
-            yield Need(_PACKED_BITS.get(bits, OLDEST), f"MatMulNBits of {bits} bits", name_of(node))
+            yield Need(PACKED_BITS.get(bits, OLDEST), f"MatMulNBits of {bits} bits", name_of(node))
+
+
+def serves(target: Target, minor: int) -> bool:
+    """Whether the target's oldest release has what came with this one."""
+    return not target.oldest_version or int(target.oldest_version.split(".")[1]) >= minor
+
+
+def serve_oldest(edit: Edit, job: Job) -> None:
+    """For a lowered model. What the oldest release cannot do on narrow integers, it does on wide ones."""
+    for node in nodes_of(edit.model, *_ON_FLOATS_TOO, "ConvInteger") if job.target.oldest_version else ():
+        narrow = {
+            index: value
+            for index, value in enumerate(node.inputs)
+            if value and value.dtype and not serves(job.target, first_with(node.op_type, value.dtype.name.lower()))
+        }
+        if node.op_type == "ConvInteger":
+            if list(narrow)[:1] == [1] and tensor_of(narrow[1]) is not None:
+                unsign_weights(edit, node)
+        elif narrow:
+            at, result = edit.at(node), node.outputs[0]
+            inputs = [at.Cast(v, to=ir.DataType.FLOAT, like=v) if i in narrow else v for i, v in enumerate(node.inputs)]
+            wide = at[node.op_type](*inputs, like=result, dtype=_ON_FLOATS_TOO[node.op_type], **node.attributes)
+            new = at.cast(wide, result.dtype)
+            new.shape = result.shape
+            new.meta.update(result.meta)
+            edit.rebuild(node, new)
 
 
 def report_version(job: Job) -> None:
-    """For a lowered model. Its opset and IR version are the input's, and so need no word."""
-    if (need := newest_need(job.model)).node:
-        message = f"the result needs {need} or newer"
-        job.editor.find(Finding("runtime-version", "note", message, need.node, (f"older ones have no {need.cause}",)))
+    """For a lowered model. Its opset and IR version are the input's, and so need no word unless they are too new."""
+    need = newest_need(job.model)
+    message, notes = f"the result needs {need} or newer", (f"older ones have no {need.cause}",)
+    if not serves(job.target, need.minor):
+        message += f", and {job.target.name} asks for {job.target.oldest_version}"
+        job.editor.find(Finding("runtime-version", "error", message, need.node, notes, "export the model without it"))
+    elif need.node:
+        job.editor.find(Finding("runtime-version", "note", message, need.node, notes))

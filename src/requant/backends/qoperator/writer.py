@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.backends.backend import Artifact, OnnxArtifact
 from requant.backends.onnxruntime.floats import prepare_float_ops
-from requant.backends.onnxruntime.versions import report_version
+from requant.backends.onnxruntime.versions import report_version, serve_oldest
 from requant.backends.qoperator.arithmetic import write_arithmetic
 from requant.backends.qoperator.codes import coded, quantizer_of
 from requant.backends.qoperator.embeddings import gather_before_dequantizing
@@ -95,6 +95,7 @@ def _write_integer_ops(job: Job) -> dict[ir.Node, bool]:
 def _finished(edit: Edit, job: Job, interface: Interface) -> ir.Model:
     standard = job.editor.options.standard_ops
     lower(edit, contrib=not standard)
+    serve_oldest(edit, job)
     interface.restore(edit)
     for node in nodes_of(edit.model) if standard else ():
         if node.domain not in _STANDARD_DOMAINS:

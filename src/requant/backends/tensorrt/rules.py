@@ -10,6 +10,7 @@ from requant.frontend.lift import RAW_OPS, read_grid
 from requant.graph.constants import scalar_of, tensor_of
 from requant.graph.nodes import LIFTED, attribute, name_of, nodes_of, op_of
 from requant.passes.decompose.expansion import is_read
+from requant.passes.dialects import is_foreign
 from requant.passes.job import Job
 from requant.record import Finding
 
@@ -57,7 +58,8 @@ def _breaches(node: ir.Node) -> Iterator[tuple[str, str]]:
         elif isinstance(grid, str) and any(value and tensor_of(value) is None for value in node.inputs[1:]):
             yield "op", f"{node.op_type} with a grid that is computed at run time"
     elif what := refusal(node):
-        yield "op", what
+        if not is_foreign(node):  # those have a finding of their own
+            yield "op", what
     else:
         for value in filter(None, (*node.inputs, *node.outputs)):
             is_port = value.is_graph_input() or value.is_graph_output()

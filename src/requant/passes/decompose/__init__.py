@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from requant.analysis.dynamic import MEASURES
 from requant.graph.constants import array_of
 from requant.graph.nodes import LIFTED, attribute, is_float, name_of, op_of, static_shape
 from requant.graph.opset import opset_of
@@ -44,6 +45,8 @@ def recipe_for(node: ir.Node, opset: int) -> Recipe | None:
     op = op_of(node)
     if has_trait(node, Trait.RECURRENT):
         return unrolled(node)
+    if op == MEASURES:  # its rounding is dropped later, or made static
+        return None
     if op in ("Einsum", "If"):
         return einsum(node) if op == "Einsum" else _taken_branch(node)
     return FORMULAS[op](node) if op in FORMULAS else function_body(node, opset)
