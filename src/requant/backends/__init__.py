@@ -10,6 +10,7 @@ from requant.backends.expand_qdq import cast_boundaries
 from requant.backends.float16.analysis import overflow_findings
 from requant.backends.relax import TVM
 from requant.errors import unknown_name
+from requant.passes.dialects import report_leftovers
 from requant.passes.job import Job
 from requant.passes.legalize.unmet import report_unmet_limits
 from requant.passes.manager import Hook, PassManager, Run, Step
@@ -88,5 +89,5 @@ def load_backend(target: str | os.PathLike[str]) -> Backend:
 
 def pass_manager(job: Job, backend: Backend, format: Format) -> PassManager:
     hooks = {**backend.hooks, Hook.ENCODED: (_KEYED, backend.hooks.get(Hook.ENCODED, ()))}
-    skipped: dict[Run, Step] = {report_unmet_limits: ()} if format.checks_limits else {}
+    skipped: dict[Run, Step] = {report_unmet_limits: (), report_leftovers: ()} if format.checks_limits else {}
     return PassManager(job, hooks, {**backend.substitutes, **skipped})

@@ -90,6 +90,19 @@ def test_the_standard_attention(flags, mask, flat):
     )
 
 
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("as_floats", [False, True])
+def test_a_query_that_sees_no_key_gives_zeros(as_floats, causal):
+    seen = np.array([[0, 1, 1], [0, 0, 0], [1, 0, 1]], bool)
+    mask = np.where(seen, 0, -np.inf).astype("f") if as_floats else seen
+    model = graph(
+        f"(float[2,4,3,6] x) => (float[2,4,3,6] y) {{ y = Attention<is_causal={causal}>(x, x, x, mask) }}",
+        23,
+        mask=mask,
+    )
+    assert decibels(model, standard(model, target="tensorrt")[0]) > 90
+
+
 def test_a_mask_that_ends_early_hides_the_other_keys():
     inputs = {"q": floats(2, 4, 3, 6), "k": floats(2, 4, 5, 6), "v": floats(2, 4, 5, 6, seed=1), "mask": floats(3, 4)}
     model = graph("(float[2,4,3,6] q, float[2,4,5,6] k, float[2,4,5,6] v, float[3,4] mask) => (float[2,4,3,6] y)"

@@ -148,11 +148,15 @@ def _standard(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     if flat:
         heads = [split_heads(at, *each) for each in zip(heads, counts, sizes, strict=True)]
     query, key, value = heads[0], _after(at, old_key, heads[1]), _after(at, old_value, heads[2])
-    biases = [_causal(at, query, key, old_key) if attribute(node, "is_causal") else None]
-    if mask is not None:
-        mask = _penalty(at, mask, query) if mask.dtype == _BOOL else mask
-        biases.append(_lengthened(at, mask, key, operand(node, 3)))
-    result = _attend(at, node, (query, key, value), sizes[0], biases)
+    causal = _causal(at, query, key, old_key) if attribute(node, "is_causal") else None
+    bias = mask and _lengthened(at, _penalty(at, mask, query) if mask.dtype == _BOOL else mask, key, mask)
+    result = _attend(at, node, (query, key, value), sizes[0], [causal, bias])
+    if mask is not None and bias is not None:
+        seen = at.Greater(bias, _lowest(bias) if mask.dtype == _BOOL else -math.inf, dtype=_BOOL)
+        seen = seen if causal is None else at.And(seen, at.Equal(causal, 0, dtype=_BOOL))
+        # A query that may see no key gives zeros.
+        sees = at.Greater(at.reduce("ReduceMax", at.Cast(seen, to=ir.DataType.INT32), [-1]), 0, dtype=_BOOL)
+        result = at.Where(sees, result, np.zeros_like(_lowest(query)), dtype=query.dtype)
     return results(node, join_heads(at, result, counts[0] * sizes[2]) if flat else result, key, value)
 
 
