@@ -31,6 +31,7 @@ from requant.passes.job import Job
 from requant.passes.legalize.padding import counts_padding
 
 _DEPTH = 8
+_LONGEST_CHAIN = 2
 
 
 def _codes_behind(value: ir.Value, depth: int = _DEPTH) -> list[Grid | None]:
@@ -153,3 +154,20 @@ def keep_factors_unfused(job: Job) -> None:
                     _bar(job, node, "a product would take it in", node.inputs.index(value))
                 elif op_of(node) == PAIR or (one_source and has_trait(node, Trait.ELEMENTWISE)):
                     values.append(node.outputs[0])
+
+
+def keep_chains_short(job: Job) -> None:
+    """On one thread it fuses a row of matrix products into one kernel, for which three need too many registers."""
+    lengths: dict[ir.Value, int] = {}
+    for node in nodes_of(job.model):
+        sources = [value for value in node.inputs if value is not None and not is_constant(value)]
+        length, pair = (
+            lengths.get(sources[0], 0) if len(sources) == 1 else 0,
+            produced_by(next(iter(sources), None), PAIR),
+        )
+        if op_of(node) in ("MatMul", "Gemm", "Softmax") and pair is not None and len(sources) == 1:
+            if length == _LONGEST_CHAIN:
+                _bar(job, pair, "a longer chain of products does not load")
+            lengths[node.outputs[0]] = length % _LONGEST_CHAIN + 1
+        elif length and (op_of(node) == PAIR or has_trait(node, Trait.ELEMENTWISE)):
+            lengths[node.outputs[0]] = length
