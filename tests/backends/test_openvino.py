@@ -98,7 +98,7 @@ def test_a_long_chain_of_products_loads_on_one_thread():
         f"   b{n} = Weight(bias, plain)   x{n + 1} = Add(r{n}, b{n})   "
         for n in range(4)
     )
-    text = f"(float[1,16] x0) => (float[1,16] y) {{ {layers} last = Pair(x4, g)   y = Softmax(last) }}"
+    text = f"(float[1,16] x0) => (float[1,16] y) {{ {layers} z = Pair(x4, g)   y = Softmax(z) }}"
     model = graph(text, m=codes(16, 16), bias=codes(16), **CONSTANTS)
     result, report = optimized(model, target="openvino")
     assert report.verification.passed and rewrites(report)["barrier"] == 2
