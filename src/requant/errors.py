@@ -1,7 +1,9 @@
 """The errors that requant raises on purpose."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -39,3 +41,15 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name, choices, n=1)
     guess = f"did you mean `{nearest[0]}`? " if nearest else ""
     return InputError(f"unknown {what} `{name}`", f"{guess}The choices are {', '.join(choices)}")
+
+
+@contextlib.contextmanager
+def as_run_error(runtime: str, verb: str) -> Iterator[None]:
+    """A runtime's own complaint, on one line and cut to a readable length."""
+    try:
+        yield
+    except RequantError:
+        raise
+    except Exception as error:  # their exceptions share no base of their own
+        cause = re.sub(r"(?m)^(Exception from.*|\[ONNXRuntimeError\] : )", "", str(error))
+        raise RunError(f"{runtime} cannot {verb} the model: {' '.join(cause.split())[:400]}") from error

@@ -92,7 +92,7 @@ def test_a_16_bit_output_verifies():
     assert report.verification.passed and not report.verification.notes
 
 
-def test_a_long_chain_of_products_loads_on_one_thread():
+def test_a_chain_of_products_is_right_on_one_thread():
     layers = "".join(
         f"a{n} = Pair(x{n}, g)   w{n} = Weight(m, plain)   p{n} = MatMul(a{n}, w{n})   r{n} = Pair(p{n}, h)"
         f"   b{n} = Weight(bias, plain)   x{n + 1} = Add(r{n}, b{n})   "
@@ -101,7 +101,7 @@ def test_a_long_chain_of_products_loads_on_one_thread():
     text = f"(float[1,16] x0) => (float[1,16] y) {{ {layers} z = Pair(x4, g)   y = Softmax(z) }}"
     model = graph(text, m=codes(16, 16), bias=codes(16), **CONSTANTS)
     result, report = optimized(model, target="openvino")
-    assert report.verification.passed and rewrites(report)["barrier"] == 2
+    assert report.verification.passed and rewrites(report)["barrier"] == 3
     feed = {"x0": floats(1, 16)}
     got = find_runtime("openvino").load(ir.from_proto(result), threads=1)(feed)
     np.testing.assert_allclose(got[0], run(model, [feed])[0][0], atol=0.01)

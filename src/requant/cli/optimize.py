@@ -84,7 +84,7 @@ def optimize(
         float16_headroom: For float16, how many times under the limit a rescaled tensor stays.
     """
     if not no_verify:
-        child.start()  # it takes as long to import its runtime as this process does
+        child.start()  # it imports its runtime while this process imports the compiler
     from requant.runtimes.sources import open_optional, sample_files
 
     source = open_optional(samples, preprocess)

@@ -203,7 +203,7 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # runtimes print banners
-    import requant.runtimes.ort  # noqa: F401, while the parent is still compiling
+    import requant.runtimes.ort_child  # noqa: F401, while the parent is still compiling
 
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from requant.errors import as_run_error
 from requant.grid import Array
 from requant.runtimes.child import call
-from requant.runtimes.session import as_run_error, require
+from requant.runtimes.session import require
 
 
 def is_installed() -> bool:

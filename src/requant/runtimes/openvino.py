@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from requant.errors import as_run_error
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.grid import Array
-from requant.runtimes.session import Feed, Session, as_run_error, load_in_child, require
+from requant.runtimes.session import Feed, Session, load_in_child, require
 
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 """Importing OpenVINO reports the import. Its telemetry package obeys the first of these, and older ones the second."""

@@ -2,53 +2,23 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
+from requant.errors import as_run_error
 from requant.graph.edit import Edit
 from requant.graph.nodes import CONTRIB, attribute, nodes_of
 from requant.graph.save import serialize, weight_bytes
-from requant.grid import Array
 from requant.ops import Trait, ops_with
 from requant.ops.unsigned import kernels_overflow, may_saturate, unsign_weights
 from requant.runtimes.child import Remote
-from requant.runtimes.session import Feed, Session, as_run_error, on_disk
+from requant.runtimes.ort_child import NAME, Settings, open_loaded
+from requant.runtimes.session import Session, on_disk
 
-NAME = "ONNX Runtime"
 _IN_MEMORY_LIMIT = 1 << 20
-
-onnxruntime.disable_telemetry_events()
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Session options, in a form that can be sent to the child process."""
-
-    threads: int = 0
-    """With none, the runtime chooses."""
-    level: str = "ORT_ENABLE_ALL"
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    entries: Mapping[str, str] = field(default_factory=dict)
-
-    def options(self) -> Any:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, self.level)
-        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not self.threads:  # such a session runs once or twice, and is not timed
-            options.enable_mem_pattern = False
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        for name, value in self.fields.items():
-            setattr(options, name, value)
-        for name, entry in self.entries.items():
-            options.add_session_config_entry(name, entry)
-        return options
 
 
 def load_reference(model: ir.Model, threads: int = 0) -> Session:
@@ -75,7 +45,7 @@ def load_signed(model: ir.Model, threads: int = 0) -> Session:
 
 def load_file(path: Path, threads: int = 0) -> Session:
     """As an application loads a model: from its file, with default options."""
-    return Remote(NAME, _open, lambda: contextlib.nullcontext((path.absolute(), Settings(threads))))
+    return Remote(NAME, open_loaded, lambda: contextlib.nullcontext((path.absolute(), Settings(threads))))
 
 
 def optimized_graph(model: ir.Model) -> onnx.GraphProto:
@@ -96,7 +66,7 @@ def open_session(model: ir.Model, settings: Settings) -> Remote:
             else:
                 yield stack.enter_context(on_disk(model)), settings
 
-    return Remote(NAME, _open, arguments)
+    return Remote(NAME, open_loaded, arguments)
 
 
 @contextlib.contextmanager
@@ -110,23 +80,3 @@ def _seeded(model: ir.Model) -> Iterator[None]:
     finally:
         for node in unseeded:
             del node.attributes["seed"]
-
-
-class Loaded:
-    """In the child process."""
-
-    def __init__(self, session: Any) -> None:
-        self._session, self._wanted = session, [value.name for value in session.get_inputs()]
-
-    def __call__(self, feed: Feed) -> list[Array]:
-        with as_run_error(NAME, "run"):
-            outputs: list[Array] = self._session.run(None, {name: feed[name] for name in self._wanted})
-        return outputs
-
-    def end_profiling(self) -> str:
-        return str(self._session.end_profiling())
-
-
-def _open(source: bytes | Path, settings: Settings) -> Loaded:
-    with as_run_error(NAME, "load"):
-        return Loaded(onnxruntime.InferenceSession(source, settings.options(), providers=["CPUExecutionProvider"]))

@@ -10,9 +10,9 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime
 
-from requant.errors import RunError
-from requant.runtimes.ort import Loaded
-from requant.runtimes.session import Session, as_run_error, load_in_child, require
+from requant.errors import RunError, as_run_error
+from requant.runtimes.ort_child import Loaded
+from requant.runtimes.session import Session, load_in_child, require
 
 _FLOAT_CLASS = 2
 """The high byte of a QNN data type."""

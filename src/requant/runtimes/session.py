@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from types import ModuleType
 
 import onnx_ir as ir
 
-from requant.errors import InputError, RequantError, RunError
+from requant.errors import InputError
 from requant.graph.save import write_scratch
 from requant.grid import Array
 from requant.runtimes.child import Remote, call
@@ -21,18 +20,6 @@ Session = Callable[[Feed], list[Array]]
 """Runs a loaded model, and gives its outputs in order. It raises `RunError` when it cannot."""
 Loader = Callable[[ir.Model], Session]
 _FEWEST_ROUNDS = 5
-
-
-@contextlib.contextmanager
-def as_run_error(runtime: str, verb: str) -> Iterator[None]:
-    """A runtime's own complaint, on one line and cut to a readable length."""
-    try:
-        yield
-    except RequantError:
-        raise
-    except Exception as error:  # their exceptions share no base of their own
-        cause = re.sub(r"(?m)^(Exception from.*|\[ONNXRuntimeError\] : )", "", str(error))
-        raise RunError(f"{runtime} cannot {verb} the model: {' '.join(cause.split())[:400]}") from error
 
 
 @contextlib.contextmanager

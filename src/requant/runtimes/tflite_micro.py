@@ -3,9 +3,10 @@
 import importlib.util
 from collections.abc import Sequence
 
+from requant.errors import as_run_error
 from requant.grid import Array
 from requant.runtimes.child import call
-from requant.runtimes.session import as_run_error, require
+from requant.runtimes.session import require
 
 
 def is_installed() -> bool:

@@ -14,6 +14,7 @@ from requant.backends.kernel_graph import Kernel
 from requant.backends.onnxruntime.optimized_graph import OptimizedGraph
 from requant.runtimes import ort
 from requant.runtimes.child import call
+from requant.runtimes.ort_child import NAME, Loaded, Settings
 from requant.runtimes.samples import Samples
 from requant.verification.variations import usual_feed
 
@@ -40,7 +41,7 @@ def profile(kernels: OptimizedGraph, samples: Samples | None) -> None:
 def _record(kernels: OptimizedGraph, samples: Samples | None) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         fields = {"enable_profiling": True, "profile_file_prefix": str(Path(folder, "profile"))}
-        run = ort.open_session(kernels.marked, ort.Settings(threads=1, fields=fields))
+        run = ort.open_session(kernels.marked, Settings(threads=1, fields=fields))
         try:
             feed = usual_feed(run, kernels.marked, samples)
             deadline = time.perf_counter() + _SECONDS
@@ -49,7 +50,7 @@ def _record(kernels: OptimizedGraph, samples: Samples | None) -> list[dict[str, 
                     break
                 run(feed)
         finally:
-            path = Path(call(ort.NAME, ort.Loaded.end_profiling, run))
+            path = Path(call(NAME, Loaded.end_profiling, run))
         events: list[dict[str, Any]] = json.loads(path.read_text(errors="replace"), strict=False)
     return events
 

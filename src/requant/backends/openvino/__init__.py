@@ -6,9 +6,9 @@ from typing import ClassVar
 from requant.backends.backend import Backend
 from requant.backends.openvino.emulation import protect_emulated_pairs
 from requant.backends.openvino.faults import (
-    keep_chains_short,
     keep_dequantization_in_place,
     keep_factors_unfused,
+    keep_products_apart,
     keep_weights_right,
 )
 from requant.backends.openvino.pair_sums import separate_products
@@ -37,5 +37,5 @@ def _avoid_ceil_mode(job: Job) -> None:
 class OpenVino(Backend):
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (state_transposed_padding, _avoid_ceil_mode),
-        Hook.ENCODED: (keep_weights_right, keep_dequantization_in_place, keep_factors_unfused, keep_chains_short),
+        Hook.ENCODED: (keep_weights_right, keep_dequantization_in_place, keep_factors_unfused, keep_products_apart),
     }

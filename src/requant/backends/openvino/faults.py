@@ -31,7 +31,6 @@ from requant.passes.job import Job
 from requant.passes.legalize.padding import counts_padding
 
 _DEPTH = 8
-_LONGEST_CHAIN = 2
 
 
 def _codes_behind(value: ir.Value, depth: int = _DEPTH) -> list[Grid | None]:
@@ -156,18 +155,16 @@ def keep_factors_unfused(job: Job) -> None:
                     values.append(node.outputs[0])
 
 
-def keep_chains_short(job: Job) -> None:
-    """On one thread it fuses a row of matrix products into one kernel, for which three need too many registers."""
-    lengths: dict[ir.Value, int] = {}
+def keep_products_apart(job: Job) -> None:
+    """On one thread it fuses a row of products of matrices into one kernel, which is wrong or does not load."""
+    after_product: set[ir.Value] = set()
     for node in nodes_of(job.model):
         sources = [value for value in node.inputs if value is not None and not is_constant(value)]
-        length, pair = (
-            lengths.get(sources[0], 0) if len(sources) == 1 else 0,
-            produced_by(next(iter(sources), None), PAIR),
-        )
-        if op_of(node) in ("MatMul", "Gemm", "Softmax") and pair is not None and len(sources) == 1:
-            if length == _LONGEST_CHAIN:
-                _bar(job, pair, "a longer chain of products does not load")
-            lengths[node.outputs[0]] = length % _LONGEST_CHAIN + 1
-        elif length and (op_of(node) == PAIR or has_trait(node, Trait.ELEMENTWISE)):
-            lengths[node.outputs[0]] = length
+        if len(sources) != 1 or len(static_shape(sources[0]) or ()) != 2:
+            continue
+        if op_of(node) in ("MatMul", "Gemm"):
+            if sources[0] in after_product and (pair := produced_by(sources[0], PAIR)) is not None:
+                _bar(job, pair, "a row of products would be fused")
+            after_product.add(node.outputs[0])
+        elif sources[0] in after_product and (op_of(node) == PAIR or has_trait(node, Trait.ELEMENTWISE)):
+            after_product.add(node.outputs[0])

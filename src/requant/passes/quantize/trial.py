@@ -16,7 +16,8 @@ from requant.ops import Trait, has_trait
 from requant.ops.layers import layers_of
 from requant.passes.quantize.rounding import Rounding
 from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.ort import Settings, load_reference, open_session
+from requant.runtimes.ort import load_reference, open_session
+from requant.runtimes.ort_child import Settings
 from requant.runtimes.session import Feed
 
 _MOST_AHEAD = 1 << 28
