@@ -78,7 +78,7 @@ def test_the_bodies_of_control_flow_are_converted():
 
 
 def test_an_unknown_op_gets_true_float32_values():
-    text = "a = Pair(x, g)  w = Weight(c, gw)  h = MatMul(a, w)  t = com.microsoft.Gelu(h)  y = Add(t, h)"
+    text = "a = Pair(x, g)  w = Weight(c, gw)  h = MatMul(a, w)  t = com.microsoft.Trilu(h)  y = Add(t, h)"
     model = graph(f"(float[4,8] x) => (float[4,8] y) {{ {text} }}", g=wide(5), **weight(1000))
     result, report = optimized(model, format="float16", samples=stacked(feeds(model)))
     assert "not a standard op" in report.findings[0].notes[0]
