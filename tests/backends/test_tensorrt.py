@@ -83,9 +83,15 @@ def test_a_dilated_pool_is_spelled_out():
         ("(float[3,3] x) => (float y) { y = Det(x) }", "Det"),
         ("(uint16[4] x) => (float[4] y) { y = DequantizeLinear(x, g_s, g_z) }", "Cast on uint16"),
         ("(uint8[4] x) => (uint8[4] y) { y = Max(x, x) }", "Max on uint8"),
-        ("(float[4] x) => (uint8[4] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }", "DynamicQuantize"),
     ],
 )
 def test_what_no_rewrite_mends_is_an_error(text, note):
     _, report = optimized(graph(text, g=grid(0.001, 9, np.uint16)), target="tensorrt")
     assert note in limits(report) and "error" in {finding.severity for finding in report.findings}
+
+
+def test_a_scale_found_at_run_time_is_one_error():
+    model = graph("(float[4] x) => (uint8[4] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }")
+    _, report = optimized(model, target="tensorrt")
+    (error,) = [finding for finding in report.findings if finding.severity == "error"]
+    assert error.code == "unsupported-op" and "DynamicQuantizeLinear" in error.message
