@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ from graphs import graph
 from requant.errors import RunError
 from requant.runtimes.child import _Keeper, call
 from requant.runtimes.ort import load_reference
+from requant.verification.variations import Variations
 
 
 def negation():
@@ -47,3 +49,17 @@ def test_where_no_interpreter_can_be_started_runtimes_run_in_this_process(monkey
     assert negation()({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
     with pytest.raises(RunError, match="cannot run"):
         negation()({"x": np.float32([1, 2, 3])})
+
+
+@pytest.mark.parametrize(
+    ("executable", "tried"), [(sys.executable, True), ("/no/such/python", False)], ids=["child", "none"]
+)
+def test_empty_inputs_are_tried_only_where_a_crash_is_survived(monkeypatch, executable, tried):
+    monkeypatch.setattr("sys.executable", executable)
+    if not tried:
+        monkeypatch.setattr("requant.runtimes.child._keeper", _Keeper())
+    model = ir.from_onnx_text('<ir_version: 10, opset_import: ["": 21]> g (float[n,m] x) => (y) { y = Neg(x) }')
+    variations = Variations(lambda feed: [feed["x"]], model)
+    variations.usual()
+    sizes = {case.feed["x"].size for case in variations.edges()}
+    assert 1 in sizes and (0 in sizes) == tried

@@ -135,6 +135,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_keeper.forget)
 
 
+def survives_crashes() -> bool:
+    return isinstance(_keeper.child(), _Child)
+
+
 def call(runtime: str, function: Callable[..., T], *arguments: Any) -> T:
     """Run a function in the child. A `Remote` among the arguments arrives as the thing itself."""
     with _keeper.lock:

@@ -14,6 +14,7 @@ from requant.errors import RunError
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of, rank
 from requant.grid import Array
+from requant.runtimes.child import survives_crashes
 from requant.runtimes.generate import compared_with, expected_range, generate, is_switch
 from requant.runtimes.samples import Samples
 from requant.runtimes.session import Feed, Session
@@ -89,7 +90,8 @@ class Variations:
         lengths, cases = self._lengths[:_MOST_SYMBOLS], []
         small = self._sizes(1, [min(self._usual[symbol], 32) for symbol in self._lengths])
         wishes = [dict.fromkeys(small, 1)] * bool(lengths) + [{each: 1} for each in lengths if len(lengths) > 1]
-        wishes += [{each: 0} for each in [*lengths, *self._batches][:_MOST_SYMBOLS]]
+        if survives_crashes():  # some kernels crash on an empty tensor, as InstanceNormalization does
+            wishes += [{each: 0} for each in [*lengths, *self._batches][:_MOST_SYMBOLS]]
         for wish in wishes:
             choices = self._related([{**small, **wish}])
             fitting = (sizes for sizes in choices if len(wish) > 1 or wish.items() <= sizes.items())
