@@ -22,6 +22,7 @@ OLDEST_OPSET = 13
 """The first with per-axis grids. Rules and passes know no older spelling of any op."""
 
 _WEIGHT_READERS = (*LAYER_OPS, "QuantizeLinear", "DequantizeLinear", "BatchNormalization")
+_FOLDABLE_ON_SIZES = frozenset("CumSum Mod ReduceMax ReduceMin ReduceProd ReduceSum ScatterND".split())
 
 
 def flatten(model: ir.Model) -> None:
@@ -88,11 +89,11 @@ def _constant_outputs(node: ir.Node, opset: int) -> list[ir.TensorProtocol] | No
     if op == "Constant":
         tensor = declared_constant(node.outputs[0])
         return None if tensor is None else [ir.Tensor(read(tensor)) if tensor.size < LAZY_FROM else tensor]
+    if op == "Size" and (whole := static_shape(operand(node))) is not None:
+        return [ir.Tensor(np.array(math.prod(whole), np.int64))]
     if op in ("Shape", "Gather") and (sizes := _known_sizes(node)) is not None:
         return [ir.Tensor(sizes)]
-    if not has_trait(node, Trait.FOLDABLE) or any(
-        value is not None and tensor_of(value) is None for value in node.inputs
-    ):
+    if any(value is not None and tensor_of(value) is None for value in node.inputs) or not _is_foldable(node):
         return None
     tensors, run = [tensor_of(value) for value in node.inputs], Evaluator(node, opset)
     shapes = [static_shape(value) for value in node.outputs]
@@ -111,6 +112,12 @@ def _constant_outputs(node: ir.Node, opset: int) -> list[ir.TensorProtocol] | No
             return None
         folded.append(computed(lambda at=position: results()[at], value.dtype.numpy(), shape))  # type: ignore[misc]
     return folded
+
+
+def _is_foldable(node: ir.Node) -> bool:
+    if op_of(node) in _FOLDABLE_ON_SIZES:
+        return node.outputs[0].dtype in (ir.DataType.INT64, ir.DataType.BOOL) and 0 not in (dims(operand(node)) or ())
+    return has_trait(node, Trait.FOLDABLE)
 
 
 def _widens_weights(node: ir.Node) -> bool:

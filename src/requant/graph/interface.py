@@ -26,9 +26,9 @@ def fix_input_shapes(model: ir.Model, shapes: Mapping[str, tuple[int, ...]]) -> 
             len(declared) == len(shape)
             and all(old is None or old < 0 or old == new for old, new in zip(declared, shape, strict=True))
         )
-        if not fits or min(shape, default=1) < 1:
+        if not fits or min(shape, default=0) < 0:
             message = f"input `{name}` has the shape {inputs[name].shape}, which cannot become {list(shape)}"
-            raise InputError(message, "`--input-shape` fills in symbolic dimensions with positive sizes")
+            raise InputError(message, "`--input-shape` fills in symbolic dimensions with sizes of 0 or more")
         inputs[name].shape = ir.Shape(shape)
 
 

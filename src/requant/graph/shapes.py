@@ -1,5 +1,6 @@
 """Infer the type and shape of every value. Rewrites rely on shapes, so only what is proved is kept."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Iterable
@@ -7,8 +8,21 @@ from collections.abc import Iterable
 import onnx_ir as ir
 from onnx_shape_inference import ShapeInferenceContext, infer_symbolic_shapes, registry
 
+from requant.graph.constants import declared_constant, read
+from requant.graph.evaluate import Evaluator
 from requant.graph.limits import check_size
-from requant.graph.nodes import CONTRIB, attribute, bodies, dims, name_of, nodes_of, op_of, operand, optional_operand
+from requant.graph.nodes import (
+    CONTRIB,
+    attribute,
+    bodies,
+    dims,
+    name_of,
+    nodes_of,
+    op_of,
+    operand,
+    optional_operand,
+    static_shape,
+)
 
 CONTRIB_PAIR_OPS = (f"{CONTRIB}.QuantizeLinear", f"{CONTRIB}.DequantizeLinear")
 _MISJUDGED = tuple(f"{CONTRIB}.QLinear{op}" for op in ("AveragePool", "GlobalAveragePool", "ReduceMean"))
@@ -16,6 +30,12 @@ _MISJUDGED = tuple(f"{CONTRIB}.QLinear{op}" for op in ("AveragePool", "GlobalAve
 _GUARDED = "requant.guarded"
 """While a node has this domain, the library hands it to `_infer_node`."""
 _GROWING = "_state_"
+_SIZE_ARITHMETIC = frozenset(
+    "Add And Cast Ceil Concat ConstantOfShape Div Equal Expand Floor Gather Greater GreaterOrEqual Less LessOrEqual "
+    "Max Min Mul Neg Not Or Reshape Slice Squeeze Sub Unsqueeze Where".split()
+)
+_SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL, ir.DataType.FLOAT)
+_MOST_SIZES = 16
 _registered: set[str] = set()
 
 logging.getLogger("onnx_shape_inference").addHandler(logging.NullHandler())
@@ -85,6 +105,7 @@ def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
         doubts.setdefault(name_of(node), _cause(error))
     if op_of(node) == f"{CONTRIB}.QGemm" and (zero_point := optional_operand(node, 8)) is not None:
         node.outputs[0].type = zero_point.type  # the library takes it for floats
+    _compute_sizes(context, node)
     for position, value in enumerate(node.outputs):
         if value.shape is None:
             continue
@@ -94,6 +115,21 @@ def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
         elif guesses:
             sizes = enumerate(value.shape)
             value.shape = ir.Shape([context.new_symbolic_dim() if at in guesses else size for at, size in sizes])
+
+
+def _compute_sizes(context: ShapeInferenceContext, node: ir.Node) -> None:
+    """The library follows sizes through sums and slices, but not through tests, as in PyTorch's `expand`, or floats."""
+    if op_of(node) not in _SIZE_ARITHMETIC or (result := node.outputs[0]).const_value is not None:
+        return
+    shape, inputs = static_shape(result), [value for value in node.inputs if value is not None]
+    if shape is None or len(shape) > 1 or sum(shape) > _MOST_SIZES or result.dtype not in _SIZE_TYPES:
+        return
+    tensors = [None if value.is_graph_input() else declared_constant(value) for value in inputs]
+    from_sizes = any(op_of(value.producer()) not in ("", "Constant") for value in inputs)
+    if (from_sizes or result.dtype != ir.DataType.FLOAT) and all(t and t.size <= _MOST_SIZES for t in tensors):
+        with contextlib.suppress(ArithmeticError, IndexError, TypeError, ValueError):  # a run will name the fault
+            (array,) = Evaluator(node, context.opset)([read(tensor) for tensor in tensors if tensor is not None])
+            result.const_value = ir.Tensor(array.astype(result.dtype.numpy()).reshape(shape))
 
 
 def _cause(error: BaseException) -> str:

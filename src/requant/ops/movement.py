@@ -68,7 +68,9 @@ TABLE: Table = {
     **rows("DepthToSpace SpaceToDepth", replace(MOVE, links=dimensions.depth_and_space), traits=Trait.IMAGE),
     **rows("Resize", _NEAREST, _INTERPOLATION),
     **rows("Pad", _PAD, traits=Trait.FILLS),
-    **rows("Trilu", replace(MOVE, links=dimensions.broadcast, image=_input_or_fill), traits=Trait.FILLS),
+    **rows(
+        "Trilu", replace(MOVE, links=dimensions.broadcast, image=_input_or_fill), traits=Trait.FILLS | Trait.FOLDABLE
+    ),
     **rows("OneHot", replace(MOVE, data=(2,))),
     **rows("Concat", replace(JOIN, links=dimensions.concat), traits=Trait.FOLDABLE),
     **rows("Where", replace(JOIN, data=(1, 2), links=dimensions.broadcast), traits=Trait.FOLDABLE),

@@ -30,6 +30,7 @@ from requant.passes.quantize.weights import recover_weight_grids, round_weights
 from requant.passes.simplify.boundaries import pair_boundaries
 from requant.passes.simplify.constants import fold_constants
 from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
+from requant.passes.simplify.empty import drop_empty_operands
 from requant.passes.simplify.fold import fold_into_float_layers, fold_into_layers, matmuls_to_gemms
 from requant.passes.simplify.leaky import split_leaky_relus
 from requant.passes.simplify.pairs import simplify_pairs
@@ -103,6 +104,7 @@ COMPLETE: Step = (
 """Every lossy pass. It settles the function that the result computes."""
 
 FIT: Step = (
+    Pass(drop_empty_operands, then=simplify_pairs),
     _SPLIT_LEAKY_RELUS,
     grid_skips,
     encode_activations,
