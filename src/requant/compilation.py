@@ -18,6 +18,7 @@ from requant.frontend.inference import infer_operators
 from requant.frontend.load import ModelSource, display_name, load
 from requant.frontend.mend import mending_notes
 from requant.frontend.opening import lift_model
+from requant.graph.caches import cache_pairs
 from requant.graph.edit import copy_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface, fix_input_shapes
@@ -28,11 +29,12 @@ from requant.passes.advice import replace_spent_advice, without_spent_remedies
 from requant.passes.choices import Choices
 from requant.passes.conservative import keep_nodes
 from requant.passes.dialects import report_leftovers, standard_form
-from requant.passes.job import Job
+from requant.passes.job import Job, Unfixed
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
 from requant.record import Fidelity, Finding, Report, Verification
 from requant.report.units import count
+from requant.runtimes.fitted_samples import fitted_samples
 from requant.runtimes.samples import Samples, SampleSource
 from requant.verification.baseline import Baseline
 from requant.verification.comparison.compare import compare
@@ -85,6 +87,7 @@ class Compilation:
             progress.step("loading")
             self.original = load(source)
             self._untouched = copy_of(self.original) if verify or tune else None
+            self._unfixed = self._left_free(samples) if shapes and samples is not None else None
             fix_input_shapes(self.original, shapes)
             self._interface = Interface(self.original, keep_output_shapes=not shapes)
             infer_shapes(self.original)
@@ -95,13 +98,26 @@ class Compilation:
             support = backend.kernel_support(backend.target)
             self.original = standard_form(source_model, support, options, self._read, calibrates=calibrates)
             self._reading: Reading | None = None
-            self.samples = None if samples is None else Samples(samples, self.original)
+            if self._unfixed is not None:
+                self.samples: Samples | None = fitted_samples(self._unfixed.samples, self.original)
+            else:
+                self.samples = None if samples is None else Samples(samples, self.original)
             self.reference: Reference | None = None
             if verify or tune:
                 progress.step("running the input")
                 self.reference = Reference.of(self.original, self.samples, self._untouched)
                 if self.original is not source_model:
                     self._reading = Reading(source_model, self.reference, self._read.rewrites)
+
+    def _left_free(self, samples: SampleSource) -> Unfixed | None:
+        if not cache_pairs(self.original.graph):
+            return None
+        infer_shapes(model := copy_of(self.original))
+        infer_operators(model)
+        support = self.backend.kernel_support(self.backend.target)
+        model = standard_form(model, support, self.options, Report(), calibrates="calibrate" in self.options.allow)
+        given = Samples(samples, model)
+        return Unfixed(lift_model(model, self.options, Report()).model, given)
 
     def _without_wrapping(self, model: ir.Model) -> ir.Model:
         """A kernel whose sums wrap around is no reference. What its op means is."""
@@ -123,7 +139,8 @@ class Compilation:
         """Run the passes that settle which function the result computes."""
         progress.step("rewriting")
         with _collector_paused():
-            job, checkpoints = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan), []
+            job = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan, unfixed=self._unfixed)
+            checkpoints = []
             job.editor.spared = restraint.spared | keep_nodes(job, restraint.kept)
             if self.output.fits_target:
                 manager = pass_manager(job, self.backend, self.output)

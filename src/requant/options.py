@@ -19,6 +19,7 @@ _ONLY_FOR = {
     "integer_io": ("integer", "tflite", "circle"),
     "channels_last_io": ("tflite", "circle"),
     "keep_float": ("qdq", "integer", "float16", "relax", "tflite", "circle"),
+    "max_positions": ("tflite", "circle", "qdq", "integer", "relax"),
     "float16_limit": ("float16",),
     "float16_headroom": ("float16",),
 }
@@ -36,6 +37,7 @@ class Options:
     float16_limit: float = FLOAT16_MAX
     float16_headroom: float = 2.0
     keep_float: tuple[str, ...] = ()
+    max_positions: int | None = None
 
     def __post_init__(self) -> None:
         if self.calibration not in CALIBRATIONS:
@@ -43,6 +45,8 @@ class Options:
         if not (1 <= self.float16_limit <= FLOAT16_MAX and 1 <= self.float16_headroom <= self.float16_limit):
             remedy = "give a limit from 1 to 65504, and a headroom from 1 to the limit"
             raise InputError("the float16 limit or headroom is out of range", remedy)
+        if self.max_positions is not None and (type(self.max_positions) is not int or self.max_positions < 1):
+            raise InputError(f"`--max-positions` is {self.max_positions!r}", "give a whole number of at least 1")
         if self.exact and self.scales:
             raise InputError("`--exact` refuses the new grids that `--scales` gives", "give only one of them")
         if self.exact and self.allow:

@@ -47,6 +47,7 @@ def optimize(
     labels: LabelSource | None = None,
     keep_float: Iterable[str] = (),
     outputs: Iterable[str] = (),
+    max_positions: int | None = None,
     repair: bool = False,
     tune: bool = False,
     strict: bool = False,
@@ -76,6 +77,7 @@ def optimize(
         labels: A CSV of `file,label`, an .npy, or an array in the order of the samples.
         keep_float: Nodes to leave in float, by name, glob or op type.
         outputs: Tensors or nodes at which to cut the model. They become its outputs.
+        max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
         repair: Replace or remove the stated grids that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail on an error finding, a fall-back or a result that is not verified.
@@ -103,6 +105,7 @@ def optimize(
         float16_limit=float16_limit,
         float16_headroom=float16_headroom,
         keep_float=one_or_many(keep_float),
+        max_positions=max_positions,
     )
     options.check_format(format)
     if tune:

@@ -44,6 +44,7 @@ def optimize(
     labels: Path | None = None,
     keep_float: Repeated = None,
     outputs: Repeated = None,
+    max_positions: int | None = None,
     repair: Flag = False,
     tune: Flag = False,
     strict: Flag = False,
@@ -74,6 +75,7 @@ def optimize(
         labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
         keep_float: Leave nodes in float, by name, glob or op type. Can be repeated.
         outputs: Cut the model at this tensor or node, which becomes an output. Can be repeated.
+        max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
         repair: Replace or remove the stated grids that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail on an error finding, a fall-back or a result that is not verified.
@@ -110,6 +112,7 @@ def optimize(
                 labels=labels,
                 keep_float=keep_float or (),
                 outputs=outputs or (),
+                max_positions=max_positions,
                 repair=repair,
                 tune=tune,
                 strict=strict,

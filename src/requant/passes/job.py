@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from requant.analysis.support import Cause, KernelSupport
 from requant.graph.editor import Editor
+from requant.graph.names import values_by_name
 from requant.grid import Grid
 from requant.ops.layers import Layer
 from requant.passes.choices import Choices
@@ -24,12 +25,21 @@ class Offer(NamedTuple):
     how: Literal["calibrated", "table"]
 
 
+class Unfixed(NamedTuple):
+    """A lifted decoder with the sizes that its file leaves free, and samples of all sizes."""
+
+    model: ir.Model
+    samples: Samples
+
+
 @dataclass(frozen=True)
 class Job:
     editor: Editor
     support: KernelSupport
     samples: Samples | None = None
     """The user's own samples. Generated inputs never decide a rewrite."""
+    unfixed: Unfixed | None = None
+    """What is measured where sizes were fixed, so that the graphs for prefill and decode get the same grids."""
     choices: Choices = field(default_factory=Choices)
     layers: LayerLedger = field(default_factory=LayerLedger)
     offers: dict[ir.Value, Offer] = field(default_factory=dict)
@@ -59,6 +69,16 @@ class Job:
     @property
     def calibrates(self) -> bool:
         return "calibrate" in self.editor.options.allow and self.samples is not None
+
+    def measuring(self, values: list[ir.Value]) -> list[tuple[ir.Model, list[ir.Value], Samples]]:
+        """The models in which to watch these values, each with its share of them and its samples."""
+        names = values_by_name(self.unfixed.model) if self.unfixed else {}
+        shares = [(self.model, [value for value in values if value.name not in names], self.samples)]
+        if self.unfixed:
+            shares.insert(
+                0, (self.unfixed.model, [value for value in values if value.name in names], self.unfixed.samples)
+            )
+        return [(model, some, samples) for model, some, samples in shares if some and samples is not None]
 
     def has_done(self, rewrite: str) -> bool:
         return any(each.name == rewrite for each in self.editor.report.rewrites)

@@ -22,9 +22,12 @@ from requant.passes.legalize.unmet import report_unmet_limits, require_static_sh
 from requant.passes.legalize.weight_codes import encode_weights
 from requant.passes.legalize.weights import dequantize_biases, regrid_weights
 from requant.passes.manager import Hook, Pass, Run, Step
+from requant.passes.quantize.caches import share_cache_grids
 from requant.passes.quantize.calibrate import offer_measured_grids
 from requant.passes.quantize.fill import place_leading_grids, place_other_grids
+from requant.passes.quantize.masks import grid_masks, shorten_fills
 from requant.passes.quantize.planned import narrow_activations, place_planned_grids, scale_planned_rows
+from requant.passes.quantize.proved import grid_positional_values
 from requant.passes.quantize.scale_table import apply_encodings, offer_table_ranges, read_scale_table
 from requant.passes.quantize.weights import recover_weight_grids, round_weights
 from requant.passes.simplify.boundaries import pair_boundaries
@@ -35,11 +38,17 @@ from requant.passes.simplify.fold import fold_into_float_layers, fold_into_layer
 from requant.passes.simplify.leaky import split_leaky_relus
 from requant.passes.simplify.pairs import simplify_pairs
 from requant.passes.simplify.propagate import propagate
+from requant.passes.simplify.rotary import tabulate_rotations, wants_tables
 from requant.passes.simplify.scales import repair_scales
 
 
 def _lossy(run: Run, then: Step = ()) -> Pass:
     return Pass(run, lossy=True, then=then)
+
+
+def _unmeasured(run: Run, then: Step = ()) -> Pass:
+    """It gives the grids that calibration must not, and so runs where that may."""
+    return Pass(run, lossy=True, when=lambda job: "calibrate" in job.editor.options.allow, then=then)
 
 
 def _decide_layers(job: Job) -> None:
@@ -91,9 +100,13 @@ COMPLETE: Step = (
     scale_planned_rows,
     _lossy(place_planned_grids, then=_SPREAD),
     Pass((offer_table_ranges, _PLACE_OFFERS), when=lambda job: job.editor.options.scales),
+    Pass((_unmeasured(grid_positional_values), Pass(tabulate_rotations, when=wants_tables)), then=_SPREAD),
+    _unmeasured(share_cache_grids, then=_SPREAD),
     offer_measured_grids,
     _PLACE_OFFERS,
     Pass(derive_what_was_not_measured, then=_SPREAD),
+    _unmeasured(share_cache_grids, then=_SPREAD),
+    _unmeasured(grid_masks, then=(shorten_fills, _SPREAD)),
     Pass(_SPLIT_LEAKY_RELUS, when=lambda job: job.target.integer_only),  # or it would ask for a grid in between
     _ADMIT,
     _lossy(meet_kernel_grids, then=(propagate, _lossy(meet_kernel_grids))),

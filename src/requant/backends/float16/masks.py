@@ -5,8 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.masks import MASKING, Mask, holds_fill, masks_of
 from requant.backends.float16.analysis.extents import Extents
-from requant.backends.float16.analysis.masks import MASKING, Mask, masks_of
 from requant.backends.float16.analysis.ops import STRIPPED, is_float32
 from requant.backends.float16.analysis.weights import Weights
 from requant.backends.float16.peaks import measure
@@ -31,7 +31,12 @@ def tame_infinities(job: Job, weights: Weights) -> None:
 
 def shrink_masks(job: Job, weights: Weights) -> set[ir.Value]:
     """Returns the tensors that now hold other values."""
-    masks = list(masks_of(job.model, weights))
+
+    def is_fill(value: ir.Value) -> bool:
+        low = is_float32(value) and is_constant(value) and weights.size(value).span.low <= MASKING
+        return low and holds_fill(value, MASKING)
+
+    masks = list(masks_of(job.model, is_fill))
     changed = {value for mask in masks for value in mask.path}
     if not masks:
         return changed
@@ -45,9 +50,9 @@ def shrink_masks(job: Job, weights: Weights) -> set[ir.Value]:
             if softmax not in floored and _may_hide_a_row(mask, softmax):
                 floored.add(softmax)
                 _level(edit, softmax, fill)
-        if mask.constant not in shrunk:
-            shrunk[mask.constant] = _refilled(edit, mask.constant, fill)
-        edit.set_input(mask.reader, mask.index, shrunk[mask.constant])
+        if mask.fill not in shrunk:
+            shrunk[mask.fill] = _refilled(edit, mask.fill, fill)
+        edit.set_input(mask.reader, mask.index, shrunk[mask.fill])
         for value in mask.path:  # a grid that was made for the old fill no longer tells a size
             grid = value.meta.get(STRIPPED)
             if grid is not None and grid.bounds[0] <= MASKING:
@@ -57,7 +62,7 @@ def shrink_masks(job: Job, weights: Weights) -> set[ir.Value]:
 
 def _fill(job: Job, masks: list[Mask], changed: set[ir.Value], weights: Weights) -> float:
     """A quarter of the range, so that two masks can be summed; lower only if the logits need it."""
-    constants = {mask.constant for mask in masks}
+    constants = {mask.fill for mask in masks}
     logits = list(dict.fromkeys(v for mask in masks for v in mask.logits if v not in changed and v not in constants))
     extents = Extents(job.model, measure(job.model, logits, job.samples), weights)
     largest = max((min(extents[value].top, extents[value].likely * 2) for value in logits), default=0.0)
@@ -77,9 +82,9 @@ def _may_hide_a_row(mask: Mask, softmax: ir.Node) -> bool:
     if not any(op_of(value.producer()) in ("Add", "Sum") for value in mask.path):
         return False
     last_axis = attribute(softmax, "axis", -1) in (-1, (rank(operand(softmax)) or 0) - 1)
-    if operand(softmax) is not mask.reader.outputs[0] or not last_axis or not is_constant(mask.constant):
+    if operand(softmax) is not mask.reader.outputs[0] or not last_axis or not is_constant(mask.fill):
         return True
-    return bool(np.atleast_1d(np.asarray(values_of(mask.constant)) <= MASKING).all(-1).any())
+    return bool(np.atleast_1d(np.asarray(values_of(mask.fill)) <= MASKING).all(-1).any())
 
 
 def _level(edit: Edit, softmax: ir.Node, fill: float) -> None:

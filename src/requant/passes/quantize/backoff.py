@@ -35,9 +35,10 @@ def judge(
 ) -> Verdict:
     """`grids` has the likeliest culprits first. `spare` tensors can do without a grid at little cost, and
     `forced` ones cannot do without."""
-    assert job.samples is not None
-    feeds = job.samples.spread(_MOST_SAMPLES)
-    trial = Trial(job.model, grids, feeds)
+    model, _, samples = job.measuring(list(grids))[0] if grids else (job.model, [], job.samples)
+    assert samples is not None
+    feeds = samples.spread(_MOST_SAMPLES)
+    trial = Trial(model, grids, feeds)
     all_db = kept_db = trial.decibels(grids)
     dropped = [value for value in grids if value in spare] if all_db < needed_db + _SPARE_MARGIN_DB else []
     kept = {value: grid for value, grid in grids.items() if value not in dropped}
@@ -46,7 +47,7 @@ def judge(
     if kept_db >= needed_db:
         return Verdict(dropped, all_db, needed_db)
     # In some networks one flipped code spreads everywhere. No result gets above that noise, so no grid need.
-    ceiling_db = Trial(job.model, {value: _far_finer(grid) for value, grid in kept.items()}, feeds).decibels(kept)
+    ceiling_db = Trial(model, {value: _far_finer(grid) for value, grid in kept.items()}, feeds).decibels(kept)
     goal_db = needed_db + _SELECTION_MARGIN_DB
     if math.isfinite(ceiling_db):
         needed_db, goal_db = min(needed_db, ceiling_db - 2), min(goal_db, ceiling_db - 1)

@@ -3,8 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.attention import masked_values
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.holes import leaders_of, wanted_holes
+from requant.analysis.positions import positional_values
 from requant.analysis.ranges import Ranges
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.names import values_by_name
@@ -34,6 +36,9 @@ _SOFTMAX_DEPTH = 16.0
 
 def offer_measured_grids(job: Job) -> None:
     holes = _wanted(job)
+    if holes and "calibrate" in job.editor.options.allow:
+        unmeasurable = {*positional_values(job.model), *masked_values(job.model)}
+        holes = [value for value in holes if value not in unmeasurable]
     spare = {layer.output for layer in layers_of(job.model, "Conv") if leak_after(job, layer)}
     if "calibrate" not in job.editor.options.allow:
         for value in dict.fromkeys(leaders_of([hole for hole in holes if hole not in spare]).values()):
@@ -42,7 +47,7 @@ def offer_measured_grids(job: Job) -> None:
         message = f"there are no samples on which to measure the missing grids ({missing})"
         job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
     elif job.samples is not None and holes:
-        grids, clarity = _choose(job, _measure(job, holes, job.samples), usual_storage(job))
+        grids, clarity = _choose(job, _histograms(job, holes), usual_storage(job))
         leaders = leaders_of(list(grids))
         on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
         forced = {leader for value, leader in leaders.items() if _is_forced(job, value)}
@@ -64,7 +69,7 @@ def offer_measured_grids(job: Job) -> None:
 
 def measured_grids(job: Job, values: list[ir.Value], samples: Samples, storage: Storage) -> dict[ir.Value, Grid]:
     """For those to which the samples give a finite range."""
-    return _choose(job, _measure(job, values, samples), storage)[0]
+    return _choose(job, _measure(job, job.model, values, samples), storage)[0]
 
 
 def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:
@@ -77,8 +82,13 @@ def _is_forced(job: Job, value: ir.Value) -> bool:
     return job.target.complete == "all" or (job.editor.options.integer_io and is_port)
 
 
-def _measure(job: Job, holes: list[ir.Value], samples: Samples) -> dict[ir.Value, Histogram]:
-    probe, names = with_probes(job.model, holes)
+def _histograms(job: Job, holes: list[ir.Value]) -> dict[ir.Value, Histogram]:
+    found = {value: each for share in job.measuring(holes) for value, each in _measure(job, *share).items()}
+    return {value: found[value] for value in holes if value in found}
+
+
+def _measure(job: Job, model: ir.Model, holes: list[ir.Value], samples: Samples) -> dict[ir.Value, Histogram]:
+    probe, names = with_probes(model, holes)
     histograms, known = {value: Histogram() for value in names}, values_by_name(probe)
     thinned = job.editor.options.calibration == "minmax"
     for tensors in observe(probe, [known[name] for name in names.values()], samples) if names else ():

@@ -32,7 +32,7 @@ class Switchboard:
         copy = model.clone()
         edit, known = Edit(copy), values_by_name(copy)
         edit.expose(watched := watched_values(copy))
-        alive = [rounding for rounding in roundings if known[rounding.tensor].uses()]
+        alive = [rounding for rounding in roundings if rounding.tensor in known and known[rounding.tensor].uses()]
         # Those for some readers come first, while the readers still read the tensor itself.
         alive.sort(key=lambda rounding: not rounding.layers)
         self._switches = {each: _add_switch(edit, known[each.tensor], each) for each in alive}

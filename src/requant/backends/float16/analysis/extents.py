@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import addend_window
+from requant.analysis.masks import is_indicator
 from requant.backends.float16.analysis.bounds import TRUSTED_SLACK, Bounds
-from requant.backends.float16.analysis.masks import is_indicator
 from requant.backends.float16.analysis.ops import is_float32, linear_inputs, scaling_of, stated_grid
 from requant.backends.float16.analysis.weights import Weights
 from requant.graph.constants import is_constant, stored_of

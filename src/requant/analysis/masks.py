@@ -1,15 +1,13 @@
 """Attention masks: constants whose huge negative entries only ever say "far below the rest"."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.float16.analysis.ops import is_float32
-from requant.backends.float16.analysis.weights import Weights
 from requant.graph.constants import is_constant, scalar_of, values_of
-from requant.graph.lifted import PAIR, node_grid
+from requant.graph.lifted import PAIR, grid_of, node_grid
 from requant.graph.nodes import SIZE_OPS, nodes_of, op_of, operand
 from requant.ops import Kind, clamp_limits, rule_of
 
@@ -22,7 +20,7 @@ _MOST_HOPS = 32
 
 @dataclass
 class Mask:
-    """One use of a constant, and all that lies between it and the Softmaxes or clamps that end its effect."""
+    """One use of a fill, and all that lies between it and the Softmaxes or clamps that end its effect."""
 
     reader: ir.Node
     index: int
@@ -32,26 +30,25 @@ class Mask:
     softmaxes: list[ir.Node] = field(default_factory=list)
 
     @property
-    def constant(self) -> ir.Value:
+    def fill(self) -> ir.Value:
         return operand(self.reader, self.index)
 
 
-def masks_of(model: ir.Model, weights: Weights) -> Iterator[Mask]:
+def masks_of(model: ir.Model, is_fill: Callable[[ir.Value], bool]) -> Iterator[Mask]:
     for node in nodes_of(model):
         if op_of(node) not in ("Add", "Sum", "Mul") and rule_of(node).kind not in (Kind.MOVE, Kind.JOIN):
             continue
         for index, value in enumerate(node.inputs):
-            if value is not None and is_float32(value) and is_constant(value) and _is_fill(value, weights):
-                mask = Mask(node, index)
-                if _follow(mask):
-                    yield mask
+            if value is not None and is_fill(value) and _follow(mask := Mask(node, index)):
+                yield mask
 
 
-def _is_fill(constant: ir.Value, weights: Weights) -> bool:
-    if weights.size(constant).span.low > MASKING:
+def holds_fill(constant: ir.Value, highest: float) -> bool:
+    """Whether some of its entries are at `highest` or under, and all the others are small."""
+    if (grid := grid_of(constant)) is not None and grid.bounds[0] > highest:
         return False
     array = np.asarray(values_of(constant))
-    return bool(((array <= MASKING) | (np.abs(array) < -_NEAR)).all())
+    return bool(array.min(initial=0) <= highest and ((array <= highest) | (np.abs(array) < -_NEAR)).all())
 
 
 def _follow(mask: Mask) -> bool:

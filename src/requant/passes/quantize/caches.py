@@ -1,0 +1,34 @@
+"""A cache's input takes the grid of its output, so that the codes can be fed back as they are."""
+
+import onnx_ir as ir
+
+from requant.analysis.facts import usable_grid
+from requant.graph.caches import cache_pairs
+from requant.graph.lifted import PAIR, Origin, node_grid
+from requant.graph.nodes import op_of, readers
+from requant.grid import Grid
+from requant.ops import Kind, rule_of
+from requant.passes.job import Job
+from requant.passes.quantize.proved import wanted_among
+
+
+def share_cache_grids(job: Job) -> None:
+    """A cache holds only rows that the model wrote, so their grid loses nothing and needs no samples."""
+    grids = {past: usable_grid(present) or _grid_of_new_rows(past) for past, present in cache_pairs(job.model.graph)}
+    usable = {past: g for past, g in grids.items() if g is not None and g.per_tensor and job.target.takes_activation(g)}
+    holes = wanted_among(job, list(usable))
+    for past, grid in usable.items():
+        pairs = [node for node in readers(past) if op_of(node) == PAIR and node_grid(node).full != grid]
+        if past in holes and (edit := job.editor.lossy("cache-grid", past, str(grid), allow="calibrate")):
+            edit.pair_for_all(past, grid, Origin("cache"))
+        for pair in pairs if job.target.integer_only or job.editor.options.integer_io else ():
+            if edit := job.editor.lossy("cache-grid", past, f"{node_grid(pair)} to {grid}", allow="merge-grids"):
+                edit.set_grid(pair, grid)
+                pair.meta["origin"] = Origin("cache")
+
+
+def _grid_of_new_rows(past: ir.Value) -> Grid | None:
+    for node in readers(past):
+        if rule_of(node).kind == Kind.JOIN:
+            return next(filter(None, (usable_grid(value) for _, value in rule_of(node).data_inputs(node))), None)
+    return None
