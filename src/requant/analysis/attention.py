@@ -9,7 +9,7 @@ import onnx_ir as ir
 from requant.analysis.masks import Mask, holds_fill, masks_of
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant, values_of
-from requant.graph.lifted import PAIR, grid_of, node_grid
+from requant.graph.lifted import PAIR, grid_of, node_grid, origin_of
 from requant.graph.nodes import SIZE_OPS, attribute, count_along, is_float, name_of, nodes_of, op_of, operand
 from requant.grid import Interval
 from requant.ops import clamp_limits, rule_of
@@ -18,6 +18,7 @@ FILL = -5e3
 """The highest fill that is taken for one. Older exports write -10000."""
 _LONGEST_ROW = 1 << 15
 """How many slots a row of unknown length is taken to have."""
+_MOST_HOPS = 16
 _ZERO = Interval(0.0, 0.0)
 
 
@@ -56,6 +57,22 @@ def masked_values(model: ir.Model) -> dict[ir.Value, None]:
     weights = (softmax.outputs[0] for mask in masks for softmax in mask.softmaxes)
     filled = (value for mask in masks for value in (mask.fill, *mask.path) if not is_constant(value))
     return dict.fromkeys([*filled, *weights])
+
+
+def is_masked(scores: ir.Value) -> bool:
+    """Once fills are cut short, the pairs that did it tell."""
+    values = [scores]
+    for value in values:
+        node = value.producer()
+        if node is not None and op_of(node) == PAIR and origin_of(node).how == "mask":
+            return True
+        if (
+            node is not None
+            and len(values) < _MOST_HOPS
+            and (op_of(node) in (PAIR, "Add", "Sum") or rule_of(node).commutes)
+        ):
+            values += [source for _, source in rule_of(node).data_inputs(node)]
+    return False
 
 
 def masked_spans(model: ir.Model, masks: list[Mask], bits: int) -> dict[ir.Value, Interval]:

@@ -18,7 +18,7 @@ PAIR, QUANTIZE, DEQUANTIZE = "Pair", "Quantize", "Dequantize"
 class Origin:
     """Where a pair's grid came from. Following `tensor` from pair to pair leads back to a stated grid."""
 
-    how: Literal["stated", "forward", "backward", "derived", "calibrated", "table", "target", "proved", "cache"]
+    how: Literal["stated", "forward", "backward", "derived", "calibrated", "table", "target", "proved", "mask", "cache"]
     via: str = ""
     """The node that the grid crossed."""
     tensor: str = ""

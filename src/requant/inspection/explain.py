@@ -28,7 +28,8 @@ _SOURCES = {
     "derived": "derived: it covers all of the range that the grids after {via} can see",
     "calibrated": "measured on the samples",
     "table": "taken from the table of scales",
-    "proved": "derived: it covers every position and every mask",
+    "proved": "derived: it covers every position and every length",
+    "mask": "derived: it reaches so low that a masked slot gets no attention",
     "cache": "taken from the rows that are written to this cache",
     "target": "required by the target",
 }

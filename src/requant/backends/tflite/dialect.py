@@ -35,6 +35,8 @@ class Dialect:
     """Whether an 8-bit SUM does. If not, it wraps round."""
     fine_softmax: bool = True
     """Whether SOFTMAX can write int16 from int8."""
+    leaky_softmax: bool = True
+    """Whether the 16-bit SOFTMAX gives each score far under the best some weight, as its table ends at -10."""
     operators: Mapping[str, Collection[str]] | None = None
     """For a consumer with no floats and no int64: all the kinds that it has, each with the types of its data."""
     for_npu: bool = False
@@ -142,6 +144,7 @@ CIRCLE = Dialect(
     flat_products=True,
     sums_saturate=False,
     fine_softmax=False,
+    leaky_softmax=False,
     missing_casts=frozenset({("uint8", "uint8")}),
     spellings={"adjX": "adjointLhs", "adjY": "adjointRhs"},
 )

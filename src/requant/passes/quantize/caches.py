@@ -28,7 +28,8 @@ def share_cache_grids(job: Job) -> None:
 
 
 def _grid_of_new_rows(past: ir.Value) -> Grid | None:
-    for node in readers(past):
-        if rule_of(node).kind == Kind.JOIN:
-            return next(filter(None, (usable_grid(value) for _, value in rule_of(node).data_inputs(node))), None)
+    olds = [past, *(node.outputs[0] for node in readers(past) if op_of(node) == PAIR)]
+    for node in (node for old in olds for node in readers(old) if rule_of(node).kind == Kind.JOIN):
+        rows = (value for _, value in rule_of(node).data_inputs(node) if value not in olds)
+        return next(filter(None, map(usable_grid, rows)), None)
     return None

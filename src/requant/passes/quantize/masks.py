@@ -13,7 +13,7 @@ from requant.grid import Interval
 from requant.passes.job import Job
 from requant.passes.legalize.edges import round_edge
 from requant.passes.quantize.fill import usual_storage
-from requant.passes.quantize.proved import place_proved, proved_grid, wanted_among
+from requant.passes.quantize.proved import proved_grid, wanted_among
 
 _UNIT = Interval(0.0, 1.0)
 
@@ -36,10 +36,10 @@ def grid_masks(job: Job) -> None:
         elif is_constant(mask.fill) or grid_of(mask.fill) is None:
             continue
         if grid is not None and (edit := job.editor.lossy("mask-grid", mask.reader, str(grid), allow="calibrate")):
-            round_edge(edit, mask.reader, index, grid, Origin("proved"))
+            round_edge(edit, mask.reader, index, grid, Origin("mask"))
     for value in wanted:
-        if (grid := grids[value]) is not None:
-            place_proved(job, "mask-grid", value, grid)
+        if (grid := grids[value]) and (edit := job.editor.lossy("mask-grid", value, str(grid), allow="calibrate")):
+            edit.pair_for_all(value, grid, Origin("mask"))
 
 
 def shorten_fills(job: Job) -> None:

@@ -24,8 +24,9 @@ def grid_positional_values(job: Job) -> None:
     ]
     masked = masked_values(job.model) if ends else {}
     for value in wanted_among(job, [value for value in ends if value not in masked]):
-        if (grid := proved_grid(job, value, known[value], usual_storage(job))) is not None:
-            place_proved(job, "proved-grid", value, grid)
+        grid = proved_grid(job, value, known[value], usual_storage(job))
+        if grid and (edit := job.editor.lossy("proved-grid", value, str(grid), allow="calibrate")):
+            edit.pair_for_all(value, grid, Origin("proved"))
 
 
 def wanted_among(job: Job, values: list[ir.Value]) -> list[ir.Value]:
@@ -43,8 +44,3 @@ def proved_grid(job: Job, value: ir.Value, extent: Extent, storage: Storage) -> 
             return None
         grid = grid.but(scale=2.0 ** math.ceil(math.log2(grid.step)))
     return grid if grid.stable else None
-
-
-def place_proved(job: Job, rewrite: str, value: ir.Value, grid: Grid) -> None:
-    if edit := job.editor.lossy(rewrite, value, str(grid), allow="calibrate"):
-        edit.pair_for_all(value, grid, Origin("proved"))

@@ -64,7 +64,7 @@ def wants_tables(job: Job) -> bool:
 
 def tabulate_rotations(job: Job) -> None:
     _fold_fixed_angles(job)
-    products = {node: found for node in job.model.graph if (found := _product(node)) is not None}
+    products = {node: product for node in job.model.graph if (product := _product(node)) is not None}
     if not products or not (count := _position_count(job, list(products.values()))):
         return
     found: dict[ir.Value, _Rows] = {}
@@ -183,7 +183,7 @@ def _next_rows(node: ir.Node, found: dict[ir.Value, _Rows], opset: int) -> _Rows
 
 def _indices(edit: Edit, layout: _Layout) -> ir.Value:
     """The positions as the integers that they were, without the axis of the frequencies."""
-    cast, moves, value = _cast_of(layout.positions), [], layout.positions
+    cast, moves, value = _cast_of(layout.positions), list[ir.Node](), layout.positions
     while (node := producer_of(value)) is not cast:
         moves, value = [node, *moves], operand(node)
     whole = operand(node)

@@ -5,15 +5,17 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.attention import is_masked
 from requant.backends.tflite.builder import product
 from requant.backends.tflite.kernels import FINE_SOFTMAX
 from requant.backends.tflite.layout import Order, View, ordered
 from requant.backends.tflite.model import FLOAT, Tensor
 from requant.backends.tflite.serialize import type_code
 from requant.backends.tflite.translation import Translation, Translator
-from requant.graph.nodes import attribute, op_of, operand
+from requant.graph.nodes import attribute, name_of, op_of, operand
 from requant.grid import INT8, Grid
 from requant.ops.geometry import reduced_axes
+from requant.record import Finding
 
 
 def _axes(t: Translation, node: ir.Node) -> list[int]:
@@ -93,6 +95,8 @@ def innermost(t: Translation, view: View, axis: int) -> tuple[Tensor, Order]:
 
 def _softmax(kind: str, t: Translation, node: ir.Node) -> None:
     grid, view, wanted = t.plan(kind, operand(node)), t.view(operand(node)), t.wanted
+    if grid is not None and grid.storage.bits == 16 and t.dialect.leaky_softmax and is_masked(operand(node)):
+        grid = _without_leak(t, node, grid)
     on_bytes = kind == "SOFTMAX" and view.tensor.grid is not None and view.tensor.grid.storage == INT8
     if (
         on_bytes
@@ -106,6 +110,15 @@ def _softmax(kind: str, t: Translation, node: ir.Node) -> None:
         view = t.operand(operand(node), grid)
     x, order = innermost(t, view, attribute(node, "axis", -1))
     t.give(node, t.unary(kind, x, grid, **({"beta": 1.0} if kind == "SOFTMAX" else {})), order)
+
+
+def _without_leak(t: Translation, node: ir.Node, grid: Grid) -> Grid | None:
+    """A thousand masked slots would take 6% of the best slot's weight, so it runs in float where there are floats."""
+    if not t.dialect.integer_only:
+        return None
+    message = f"the 16-bit Softmax of {t.job.target.name} gives each masked slot 0.006% of the best slot's weight"
+    t.job.editor.find(Finding("target-limit", "warning", message, name_of(node), help="keep rows of scores short"))
+    return grid
 
 
 _REDUCTIONS = {
