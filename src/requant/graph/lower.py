@@ -13,6 +13,8 @@ from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of, upgrade
 from requant.graph.shapes import CONTRIB_PAIR_OPS, forget_inferred_symbols
 from requant.grid import Grid
 
+_RMS_NORM_OPSET = 23
+
 
 @dataclass(frozen=True)
 class Meaning:
@@ -75,7 +77,9 @@ def lower(edit: Edit, *, contrib: bool = False) -> None:
     for node in nodes_of(model, BARRIER):
         edit.rebuild(node, edit.at(node).Max(operand(node), operand(node), like=node.outputs[0]))
     split_pairs(edit)
-    needed = 0
+    # A pass may have written this op, which has no like in ONNX Runtime's own domain.
+    needed = _RMS_NORM_OPSET if list(nodes_of(model, "RMSNormalization")) else 0
+    contrib = contrib and needed <= opset_of(model)
     # Grids divide in float32, as every node did before a newer opset made it say so.
     wide = {name_of(node) for node in nodes_of(model, QUANTIZE)}
     for node in nodes_of(model, QUANTIZE, DEQUANTIZE):

@@ -44,7 +44,8 @@ class Target:
     mixed_types: bool = True
     """Whether the activations of one op may differ in type. If not, conversions go where 8 and 16 bits meet."""
     eight_bit_factors: bool = False
-    """Whether what 16-bit activations are multiplied by has 8 bits: a MatMul's second input, a norm's scale."""
+    """Whether what 16-bit activations are multiplied by has 8 bits: a MatMul's second input, any norm's scale but
+    RMSNorm's."""
     per_axis_activations: bool = True
     narrow_ranges: bool = False
     """Whether a Relu or Clip that no grid implies should become a Clip of the codes."""

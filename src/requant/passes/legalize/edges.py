@@ -64,7 +64,7 @@ def round_output(edit: Edit, value: ir.Value, grid: Grid, origin: Origin) -> Non
 
 def is_narrow_factor(node: ir.Node, index: int, target: Target) -> bool:
     multiplies = op_of(node) in (*LAYER_OPS, "PRelu") or rule_of(node).kind == Kind.NORMALIZE
-    return target.eight_bit_factors and index == 1 and multiplies
+    return target.eight_bit_factors and index == 1 and multiplies and op_of(node) != "RMSNormalization"
 
 
 def widened(grid: Grid, storage: Storage, target: Target) -> Grid:
