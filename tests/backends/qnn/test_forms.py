@@ -80,7 +80,8 @@ def test_a_layer_that_stays_refused_is_not_counted_as_integer():
 @pytest.mark.parametrize("g", [grid(0.046, 18), grid(0.0002, 4600, np.uint16)], ids=["8-bit", "16-bit"])
 def test_faint_channels_do_not_saturate(g):
     pytest.importorskip("onnxruntime_qnn")
-    scales = np.float32([2e-3, 3e-12, 2e-3, 1e-9, 2e-8, 2e-3, 9e-13, 2e-3])
+    usual = 1.2 * 2**-9  # its multiplier needs no fitting
+    scales = np.float32([usual, 3e-12, usual, 1e-9, 2e-8, usual, 9e-13, usual])
     model = graph(
         """(float[1,64,4,4] x) => (float[1,8,4,4] y) {
             a = Pair(x, g) w = Weight<axis=0>(c, gw) r = Conv(a, w, b) y = Pair(r, h) }""",

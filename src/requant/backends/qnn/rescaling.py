@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from requant.graph.constants import Stored
 from requant.graph.lifted import grid_after
 from requant.graph.nodes import attribute, sole_reader
 from requant.grid import Array, Grid
@@ -14,6 +15,7 @@ from requant.passes.layer_edits import set_bias
 
 _FLOAT_NOISE = 5e-7
 """What a few float32 roundings leave of a number that was meant to be whole."""
+_MULTIPLIER_BITS = 11
 _TYPICAL_CODES = 32
 """Most values lie within about this many codes of the zero point."""
 
@@ -35,13 +37,48 @@ class Rescaling:
 def rescalings(job: Job) -> Iterator[Rescaling]:
     for layer in layers_of(job.model, "Conv", "ConvTranspose", "Gemm") if job.target.bias == "int32" else ():
         units, bias, source = layer.product_scales, layer.bias(), layer.input_grid
-        relu = sole_reader(layer.output, "Relu")
-        grid = grid_after(layer.output if relu is None else relu.outputs[0])
+        grid = _output_grid(layer)
         if units is None or bias is None or source is None or grid is None or not (grid.per_tensor and grid.stable):
             continue
         plain = bias.ndim == 1 and np.isfinite(bias).all() and np.isfinite(units).all() and (units > 0).all()
         if plain and source.storage.bits == grid.storage.bits == 8 and grid.scale.dtype == np.float32:
             yield Rescaling(layer, grid.full, units, snapped(bias / units), snapped(grid.step / units))
+
+
+def _output_grid(layer: Layer) -> Grid | None:
+    relu = sole_reader(layer.output, "Relu")
+    return grid_after(layer.output if relu is None else relu.outputs[0])
+
+
+def fit_multipliers(job: Job) -> None:
+    """Move each weight scale of a 16-bit layer, by at most 1 in 2048, to where half precision holds its multiplier.
+
+    Older NPUs multiply the output's zero point by that rounded factor too. On a grid centred on 32768, that shifts a
+    whole channel by up to 16 steps, however small its values are."""
+    for layer, stored, factors in _misfits(job):
+        detail = f"weight scales by up to {np.abs(factors - 1).max():.3%}"
+        if edit := job.editor.lossy("fit-multiplier", layer.node, detail, allow="regrid"):
+            edit.set_constant(layer.node, 1, stored.times(factors, stored.grid.axis))
+
+
+def settle_weights(job: Job) -> None:
+    """End the run of lossy rewrites before scales move: within one, verification lets a weight be rounded once."""
+    if any(_misfits(job)):
+        job.editor.respell()
+
+
+def _misfits(job: Job) -> Iterator[tuple[Layer, Stored, Array]]:
+    """Each with the factors that its weight scales need."""
+    for layer in layers_of(job.model) if job.target.rescaling == "hexagon" else ():
+        stored, source = layer.stored, layer.input_grid
+        grid = grid_after(layer.node.outputs[0]) or _output_grid(layer)
+        if stored is None or source is None or grid is None or layer.weight_scales is None:
+            continue
+        if grid.per_tensor and grid.stable and stored.grid.stable and grid.storage.bits == 16:
+            units = np.frexp(stored.grid.scale.astype(np.float64) * source.step / grid.step)[0] * 2**_MULTIPLIER_BITS
+            factors = np.asarray(np.rint(units) / units)
+            if np.abs(factors - 1).max() > _FLOAT_NOISE:
+                yield layer, stored, factors
 
 
 def aim_biases(job: Job) -> None:
