@@ -101,6 +101,18 @@ class Loss:
 
 
 @dataclass(frozen=True)
+class DecoderCheck:
+    """The worst output of a model with a cache, in one of its uses."""
+
+    use: str
+    """`prefill`, `decode`, `far positions`, `padding`, or `feedback` of its own cache for several steps."""
+    output: str
+    sqnr_db: float
+    """Signal to noise, where the mean counts for no signal."""
+    loss: Loss | None = None
+
+
+@dataclass(frozen=True)
 class NpuEstimate:
     """What the NPU's own compiler makes of a result. Nothing here was measured on the chip."""
 
@@ -136,6 +148,7 @@ class Verification:
     unexercised: list[str] = field(default_factory=list)
     """What the model leaves free, and no input varied."""
     npu: NpuEstimate | None = None
+    decoding: list[DecoderCheck] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -230,6 +243,8 @@ class Timing:
     load_seconds: float
     file_bytes: int
     input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    group: int = 0
+    """Timings with the same number took turns. There is one for each shape of the inputs."""
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,11 @@ def bench(
 
     Args:
         models: ONNX or TFLite models. Ratios are to the first.
-        samples: An .npz with one array per input, a folder of them, or one of images. The first sample is used.
+        samples: An .npz with one array per input, a folder of them, or one of images. Each shape is timed.
         preprocess: For images: imagenet, unit, raw or a .toml file.
         runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
         threads: How many threads each model may use.
-        seconds: How long to keep timing. Each model runs at least five times.
+        seconds: How long to keep timing, for all shapes together. Each model runs at least five times.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         json: Print the record as JSON.
         report: Also write the report, to a .json or .html file.

@@ -14,7 +14,7 @@ from requant.runtimes.metrics import sqnr_db
 from requant.runtimes.samples import Samples, SampleSource
 from requant.runtimes.session import Feed
 from requant.verification.baseline import new_record
-from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, describe_loss, fail
+from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, describe_loss, describe_use, fail
 from requant.verification.reference import MOST_SAMPLES, Reference
 from requant.verification.replay import Column
 from requant.verification.variations import Variations
@@ -40,12 +40,17 @@ def verify_flat(
         record.unexercised.append("the sizes that only the ONNX model takes")
     try:
         gots = _columns(flat, [(case.feed, dict(zip(names, case.outputs, strict=True))) for case in cases.all])
+        if cases.rollout and all(flat.fitted(step.feed) is not None for step in cases.rollout.steps):
+            like = dict(zip(names, cases.rollout.steps[0].outputs, strict=True))
+            cases = cases.decoded_by(lambda feed: [column[0] for column in _columns(flat, [(feed, like)])])
     except RunError as error:
         fail(record, f"the .tflite file does not run. {error.message}")
         return record
     add_outputs(record, reference, cases, gots, FAITHFUL_DB if rounds_activations(model) else USABLE_DB)
     for loss in record.losses:
         fail(record, describe_loss(loss))
+    for check in (check for check in record.decoding if check.loss):
+        fail(record, describe_use(check))
     return record
 
 

@@ -19,7 +19,7 @@ from requant.record import (
 )
 from requant.report.groups import Group, grouped
 from requant.report.layout import shorten, table, wrap
-from requant.report.units import count, decibels, difference, drop, duration, figure, percent, size, tally
+from requant.report.units import count, decibels, difference, drop, duration, figure, percent, shapes, size, tally
 
 _MOST_ROWS = 8
 _BAR = 20
@@ -209,6 +209,9 @@ def _verdict(record: Verification) -> Iterator[str]:
         yield from wrap(f"`{name}`: {decibels(value)} end to end", "  ", "    ")
     if len(outputs) > _MOST_ROWS:
         yield f"  and {len(outputs) - _MOST_ROWS} more outputs, none of them worse"
+    if record.decoding:
+        uses = ", ".join(f"{check.use} {decibels(check.sqnr_db)}" for check in record.decoding)
+        yield from wrap(f"as a decoder, in its worst output: {uses}", "  ", "    ")
     for note in record.notes:
         yield from wrap(note, "  note: ")
     if record.unexercised:
@@ -238,13 +241,18 @@ def _region(check: RegionCheck) -> list[str]:
 
 
 def _timings(timings: list[Timing]) -> Iterator[str]:
-    if not timings:
-        return
+    for group in dict.fromkeys(timing.group for timing in timings):
+        yield from _timed_together([timing for timing in timings if timing.group == group])
+    if timings:
+        yield "Spread is the interquartile range. Ratio is time over the first model's."
+
+
+def _timed_together(timings: list[Timing]) -> Iterator[str]:
     first = timings[0]
     runtimes = " and ".join(dict.fromkeys(timing.runtime for timing in timings))
     yield f"{count(first.runs, 'interleaved run')} in {runtimes}, on {count(first.threads, 'thread')}"
-    for shapes in dict.fromkeys(map(_shapes, timings)):
-        yield from wrap(shapes, "  inputs: ")
+    for inputs in dict.fromkeys(shapes(timing.input_shapes) for timing in timings):
+        yield from wrap(inputs, "  inputs: ")
     yield ""
     rows = [["model", "median", "spread", "ratio", "size", "load"]]
     for timing in timings:
@@ -253,8 +261,3 @@ def _timings(timings: list[Timing]) -> Iterator[str]:
         rows.append([timing.model, *figures, size(timing.file_bytes), duration(timing.load_seconds)])
     yield from table(rows)
     yield ""
-    yield "Spread is the interquartile range. Ratio is time over the first model's."
-
-
-def _shapes(timing: Timing) -> str:
-    return ", ".join(f"`{name}` {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in timing.input_shapes.items())

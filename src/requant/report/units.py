@@ -1,6 +1,7 @@
 """Figures in words, the same in the terminal and on the page."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 from requant.record import Score, Unit
 
@@ -52,3 +53,9 @@ def drop(value: float, unit: Unit) -> str:
 def tally(counts: dict[str, int]) -> str:
     ordered = sorted(counts.items(), key=lambda item: -item[1])
     return ", ".join(f"{number} {name}" for name, number in ordered) or "none"
+
+
+def shapes(inputs: Mapping[str, Sequence[int]]) -> str:
+    """Of a long list, such as a decoder's caches, only the first few."""
+    named = [f"`{name}` {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in inputs.items()]
+    return ", ".join(named if len(named) <= 6 else [*named[:5], f"and {len(named) - 5} more"])

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from requant.errors import InputError
 from requant.graph.interface import fed_inputs
 from requant.graph.limits import MOST_ELEMENTS
-from requant.graph.nodes import dims, fits, name_of
+from requant.graph.nodes import dims, fits, name_of, static_shape
 from requant.grid import Array
 from requant.record import Finding
 from requant.runtimes.images import ImageFolder, ImageInput
@@ -100,6 +100,18 @@ class Samples(Iterable[Feed]):
             if stretch not in chosen or _is_blank(chosen[stretch]):
                 chosen[stretch] = feed
         return list(chosen.values())
+
+    def of_each_shape(self, most: int) -> list[Feed]:
+        """The first sample of each shape, in their order. Of too many shapes, some from the smallest to the largest."""
+        fixed = all(static_shape(value) is not None for value in self._inputs.values())
+        if fixed or isinstance(self.source, ImageFolder):
+            return [next(iter(self))]
+        firsts: dict[tuple[tuple[int, ...], ...], int] = {}
+        for position, arrays in zip(self.positions, self._arrays(), strict=True):
+            firsts.setdefault(tuple(array.shape for array in arrays.values()), position)
+        by_size = sorted(firsts, key=lambda shapes: sum(map(math.prod, shapes)))
+        places = np.linspace(0, len(by_size) - 1, min(most, len(by_size))).round().astype(int)
+        return list(self.only(firsts[by_size[place]] for place in places))
 
     def files_of(self, position: int) -> list[Path]:
         """The images of a sample. The last sample may have fewer than its batch has rows."""

@@ -1,17 +1,22 @@
 """The end-to-end gate: judge each output, and each part of one, against the model's own rounding noise."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from requant.errors import RunError
 from requant.graph.nodes import name_of
 from requant.grid import Array
-from requant.record import Finding, Loss, Severity, Verification
+from requant.record import DecoderCheck, Finding, Loss, Severity, Verification
 from requant.runtimes.metrics import differences, sqnr_db
+from requant.runtimes.session import Session
+from requant.verification.decoding import USES
 from requant.verification.kinds import after_decisions, holds_amounts
 from requant.verification.reference import Cases, Reference
 from requant.verification.replay import Column
+from requant.verification.variations import Case
 
 FAITHFUL_DB = 30.0
 """What must be left of a model that was quantized already."""
@@ -22,6 +27,9 @@ RUINED_DB = 3.0
 _MARGIN_DB = 6.0
 """A loss of up to twice the model's own noise is no loss."""
 _FEW = 16
+_COVER = "if grids were measured, give samples of prompts and of single steps"
+Rows = Sequence[list[Array]]
+"""The outputs, for each feed."""
 
 
 def add_outputs(record: Verification, reference: Reference, cases: Cases, gots: list[Column], needed_db: float) -> None:
@@ -42,31 +50,92 @@ def add_outputs(record: Verification, reference: Reference, cases: Cases, gots: 
     record.losses += [each for each in losses(reference, gots, needed_db) if (each.output, each.part) not in known]
     if worst := min((loss for loss in record.losses if loss.ruined), key=lambda loss: loss.sqnr_db, default=None):
         fail(record, describe_loss(worst))
+    checks = sorted([*record.decoding, *_uses(reference, cases, gots, needed_db)], key=_gravity, reverse=True)
+    worst_of = {check.use: check for check in checks}
+    record.decoding = [worst_of[use] for use in USES if use in worst_of]
+    for check in record.decoding:
+        if check.loss and check.loss.ruined:
+            fail(record, describe_use(check))
 
 
 def losses(reference: Reference, gots: list[Column], needed_db: float) -> Iterator[Loss]:
     """Of the typical cases, with which `gots` begins."""
-    cases, yardstick = reference.cases, reference.yardstick
-    for at, (value, wants) in enumerate(zip(reference.model.graph.outputs, cases.wants, strict=True)):
+    cases = reference.cases
+    for at, wants in enumerate(cases.wants):
         wants, got = wants[: cases.typical], gots[at][: cases.typical]
         if np.asarray(wants[0]).dtype.kind in "OU" or sqnr_db(wants, got) == math.inf:
             continue
-        discrete = wants[0].dtype.kind in "biu" and not holds_amounts(value)
-        whole = [np.ones(want.shape, bool) for want in wants]
-        for part, masks in [*_parts(reference, at), ("", whole)]:
-            floor = yardstick.resolution(part or name_of(value)) if wants[0].dtype.kind == "f" else 1.0
-            decibels, size = _clarity(wants, got, masks, floor, discrete)
-            if decibels >= (min(needed_db, USABLE_DB) if discrete else needed_db):
-                continue
-            shaken = yardstick.shaken
-            own_db = math.inf if shaken is None else _clarity(wants, shaken[at], masks, 0.0, discrete)[0]
-            # Few elements say little, either way.
-            if decibels < own_db - _MARGIN_DB - 12 / math.sqrt(size):
-                # Generated inputs may leave a sound model's output all but constant, so there its mean counts.
-                proof_db = _clarity(wants, got, masks, floor, discrete, centred=reference.sampled)[0]
-                ruined = proof_db < RUINED_DB and (not discrete or size >= _FEW or (size > 2 and proof_db <= 0))
-                yield Loss(name_of(value), part, decibels, own_db, ruined)
+        for part in [*_parts(reference, at), None]:
+            if loss := _judged(reference, at, wants, got, lambda: reference.yardstick.shaken, needed_db, part)[1]:
+                yield loss
                 break
+
+
+def _judged(
+    reference: Reference,
+    position: int,
+    wants: Column,
+    gots: Column,
+    shake: Callable[[], list[Column] | None],
+    needed_db: float,
+    part: tuple[str, list[Array]] | None = None,
+) -> tuple[float, Loss | None]:
+    """What is left of an output or of a part of it, and the loss if that is one."""
+    value = reference.model.graph.outputs[position]
+    name, masks = part or ("", [np.ones(want.shape, bool) for want in wants])
+    discrete = wants[0].dtype.kind in "biu" and not holds_amounts(value)
+    floor = reference.yardstick.resolution(name or name_of(value)) if wants[0].dtype.kind == "f" else 1.0
+    decibels, size = _clarity(wants, gots, masks, floor, discrete)
+    if decibels >= (min(needed_db, USABLE_DB) if discrete else needed_db):
+        return decibels, None
+    own_db = math.inf if (shaken := shake()) is None else _clarity(wants, shaken[position], masks, 0.0, discrete)[0]
+    # Few elements say little, either way.
+    if decibels >= own_db - _MARGIN_DB - 12 / math.sqrt(size):
+        return decibels, None
+    # Generated inputs may leave a sound model's output all but constant, so there its mean counts.
+    proof_db = _clarity(wants, gots, masks, floor, discrete, centred=reference.sampled)[0]
+    ruined = proof_db < RUINED_DB and (not discrete or size >= _FEW or (size > 2 and proof_db <= 0))
+    return decibels, Loss(name_of(value), name, decibels, own_db, ruined)
+
+
+def _uses(reference: Reference, cases: Cases, gots: list[Column], needed_db: float) -> Iterator[DecoderCheck]:
+    """Each use of a decoder on its own: among the many tokens of a prompt, a wrong step would be drowned."""
+    shaken = functools.cache(reference.yardstick.shaken_session)
+
+    def check(name: str, steps: Sequence[Case], rows: Rows, run: Callable[[Session], Rows]) -> DecoderCheck:
+        @functools.cache
+        def shake() -> list[Column] | None:
+            try:
+                return _by_output(run(shaken()))
+            except RunError:
+                return None
+
+        found = [DecoderCheck(name, name_of(reference.model.graph.outputs[0]), math.inf)]
+        sides = zip(_by_output([step.outputs for step in steps]), _by_output(rows), strict=True)
+        for at, (value, (wants, got)) in enumerate(zip(reference.model.graph.outputs, sides, strict=True)):
+            if wants[0].dtype.kind not in "OU":
+                found.append(DecoderCheck(name, name_of(value), *_judged(reference, at, wants, got, shake, needed_db)))
+        return min(found, key=_gravity)
+
+    for name in dict.fromkeys(case.name for case in cases.all if case.name):
+        places = [at for at, case in enumerate(cases.all) if case.name == name]
+        steps, rows = [cases.all[at] for at in places], [[column[at] for column in gots] for at in places]
+        yield check(name, steps, rows, functools.partial(_each, steps))
+    if cases.rollout and cases.fed_back:
+        yield check("feedback", cases.rollout.steps[1:], cases.fed_back, cases.rollout.run)
+
+
+def _each(cases: Sequence[Case], session: Session) -> Rows:
+    return [session(case.feed) for case in cases]
+
+
+def _by_output(rows: Rows) -> list[Column]:
+    return [list(map(np.asarray, column)) for column in zip(*rows, strict=True)]
+
+
+def _gravity(check: DecoderCheck) -> tuple[bool, bool, float]:
+    """The worst is the least."""
+    return not (check.loss and check.loss.ruined), check.loss is None, check.sqnr_db
 
 
 def _parts(reference: Reference, position: int) -> Iterator[tuple[str, list[Array]]]:
@@ -107,6 +176,11 @@ def describe_loss(loss: Loss) -> str:
     return f"{what} {'is noise: it ' * loss.ruined}keeps {loss.sqnr_db:.1f} dB around its mean{own}"
 
 
+def describe_use(check: DecoderCheck) -> str:
+    assert check.loss is not None
+    return f"{USES[check.use]}, {describe_loss(check.loss)}"
+
+
 def fail(record: Verification, reason: str) -> None:
     """The first reason is the one that is kept."""
     record.status, record.failure = "failed", record.failure or reason
@@ -117,6 +191,11 @@ def findings_of(record: Verification, notes: Sequence[str] = (), help: str = "")
     for loss in record.losses:
         severity: Severity = "error" if loss.ruined else "warning"
         yield Finding("output-loss", severity, describe_loss(loss), loss.part or loss.output, tuple(notes), help)
+    known = {loss.output for loss in record.losses}
+    for check in record.decoding:
+        if check.loss and (check.loss.ruined or check.output not in known):
+            severity = "error" if check.loss.ruined else "warning"
+            yield Finding("output-loss", severity, describe_use(check), check.output, help=help or _COVER)
     if record.refused:
         yield Finding(
             "empty-input", "warning", "the result does not run on an empty input", notes=tuple(record.refused)

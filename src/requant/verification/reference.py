@@ -11,9 +11,11 @@ from requant.errors import RunError
 from requant.frontend.inference import infer_operators
 from requant.graph.interface import fed_inputs
 from requant.graph.shapes import infer_shapes
+from requant.grid import Array
 from requant.runtimes.samples import Samples
 from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed
+from requant.runtimes.session import Feed, Session
+from requant.verification.decoding import POSITIONS, Decoding, Rollout
 from requant.verification.replay import Column
 from requant.verification.variations import Case, Variations
 from requant.verification.watcher import Watcher
@@ -30,6 +32,9 @@ class Cases:
     typical: int = 0
     hollow: Sequence[Feed] = ()
     """Inputs for which every output is empty. There is nothing to compare, but they should run."""
+    rollout: Rollout | None = None
+    fed_back: Sequence[list[Array]] = ()
+    """What a result gave for the rollout, once it is `decoded_by` that."""
 
     @property
     def feeds(self) -> list[Feed]:
@@ -45,7 +50,18 @@ class Cases:
         return replace(self, all=[case for at, case in enumerate(self.all) if at < self.typical or wanted(case.feed)])
 
     def without_empty(self) -> "Cases":
-        return replace(self.keeping(lambda feed: all(array.size for array in feed.values())), hollow=())
+        """An input that is empty in all the typical ones may be so in the others."""
+        typical = self.feeds[: self.typical]
+
+        def filled(feed: Feed) -> bool:
+            return all(array.size or not any(each[name].size for each in typical) for name, array in feed.items())
+
+        rollout = self.rollout and replace(self.rollout, steps=[s for s in self.rollout.steps if filled(s.feed)])
+        return replace(self.keeping(filled), hollow=(), rollout=rollout)
+
+    def decoded_by(self, session: Session) -> "Cases":
+        """With what a result gives when its own cache is fed back."""
+        return replace(self, fed_back=self.rollout.run(session)) if self.rollout and self.rollout.steps[1:] else self
 
 
 @dataclass
@@ -61,6 +77,8 @@ class Reference:
     unexercised: list[str] = field(default_factory=list)
     untouched: bool = False
     """Whether the untouched model is what ran."""
+    positions: int = POSITIONS
+    """How many a decoder is tried on."""
 
     @staticmethod
     def of(
@@ -70,9 +88,10 @@ class Reference:
         *,
         vary: bool = True,
         shown: ir.Model | None = None,
+        positions: int | None = None,
     ) -> "Reference":
         """What runs is the `untouched` model, unless it holds stale shapes that stop it."""
-        reference = Reference(model, samples is not None)
+        reference = Reference(model, samples is not None, positions=positions or POSITIONS)
         if not all(map(can_cross, [*fed_inputs(model), *model.graph.outputs])):
             return replace(
                 reference, error=RunError("Its inputs or outputs are not all arrays that NumPy can hand over.")
@@ -102,8 +121,14 @@ class Reference:
     def _run(self, watcher: Watcher, samples: Sequence[Feed], vary: bool, shown: ir.Model | None) -> None:
         variations, hollow = Variations(watcher, self.model, samples, shown), list[Feed]()
         cases = [Case(feed, watcher(feed, given=True)) for feed in samples] or [variations.usual()]
+        typical, rollout = len(cases), None
+        if variations.decoder and (vary or not samples):
+            decoding = Decoding(variations.decoder, watcher, variations, cases)
+            cases, typical = decoding.cases(sampled=bool(samples))
+            rollout = Rollout(variations.decoder, decoding.steps)
+            cases += [*decoding.far(self.positions), *decoding.padded()] if vary else []
         cases += variations.other() if vary or not samples else []
-        typical = len(samples) or len(cases)
+        typical = typical if samples or rollout else len(cases)
         if vary:
             edges = variations.edges()
             cases += [case for case in edges if any(map(np.size, case.outputs))]
@@ -112,5 +137,5 @@ class Reference:
             while watcher.untaken and (case := next(more, None)):
                 cases += [case] * (len(watcher.untaken) < missing)
                 missing = len(watcher.untaken)
-        self.cases, self.disproved = Cases(cases, typical, hollow), list(watcher.disproved)
+        self.cases, self.disproved = Cases(cases, typical, hollow, rollout), list(watcher.disproved)
         self.unexercised = [*variations.unvaried(self.cases.feeds), *watcher.unseen_branches()]

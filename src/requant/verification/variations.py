@@ -15,6 +15,7 @@ from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of, rank
 from requant.grid import Array
 from requant.runtimes.child import survives_crashes
+from requant.runtimes.decoder import Decoder
 from requant.runtimes.generate import compared_with, expected_range, generate, is_switch
 from requant.runtimes.samples import Samples
 from requant.runtimes.session import Feed, Session
@@ -25,6 +26,9 @@ Relation = Callable[[Sizes], Sizes]
 
 _USUAL_SIZES = (32, 224, 256, 1)
 """Tried in turn for symbolic dimensions, until the model runs."""
+_HEAD_SIZES = (64, 128, 32, 96, 80, 256, 16, 8)
+"""The same for what a decoder leaves free besides its lengths."""
+PROMPT_LENGTH = 16
 _SMALL_ENOUGH, _MOST_ELEMENTS = 2**22, 2**27
 _MOST_SYMBOLS = 4
 """So many are each set to 0 and to 1, and tried as the sum of two others."""
@@ -33,6 +37,8 @@ _MOST_SYMBOLS = 4
 class Case(NamedTuple):
     feed: Feed
     outputs: list[Array]
+    name: str = ""
+    """For a decoder, the use that it stands for. The outputs for each are judged on their own."""
 
 
 class Variations:
@@ -49,7 +55,9 @@ class Variations:
         ]
         self._lengths = list(dict.fromkeys(symbol for axis, symbol in symbols if axis))
         self._batches = [each for each in dict.fromkeys(symbol for _, symbol in symbols) if each not in self._lengths]
-        self._switches = [value for value in self._inputs if is_switch(value)]
+        self.decoder = Decoder.of(model)
+        counted = self.decoder.positions if self.decoder else ()
+        self._switches = [value for value in self._inputs if is_switch(value) and value not in counted]
         self._relations = list(self._possible_relations())
         self._usual: Sizes = self._sizes_in(samples[0]) if samples else {}
         self._error: RunError | None = None
@@ -65,7 +73,8 @@ class Variations:
             raise RunError(
                 "Its inputs are too large to generate.", "give real inputs with `--samples`, or smaller sizes"
             )
-        if (case := self._first_that_runs(self._feed(sizes) for sizes in self._related(choices))) is None:
+        feeds = itertools.chain(self._prompts(), (self._feed(sizes) for sizes in self._related(choices)))
+        if (case := self._first_that_runs(feeds)) is None:
             assert self._error is not None
             raise RunError(f"{self._error.message} (on generated inputs)", "give real inputs with `--samples`")
         self._usual = self._sizes_in(case.feed)
@@ -121,6 +130,37 @@ class Variations:
         for name in map(name_of, self._switches):
             if len(seen := np.unique(np.concatenate([feed[name].ravel() for feed in feeds]))) == 1:
                 yield f"any value but {seen[0]} in `{name}`"
+
+    def tokens(self, value: ir.Value, shape: list[int], turn: int) -> Array:
+        """For an input whose axis 1 is a sequence: the next ones in the text of all samples, or generated ones."""
+        given = [array[:1] for sample in self._samples if (array := sample[name_of(value)]).size]
+        if not given or any(array.shape[2:] != tuple(shape[2:]) for array in given):
+            return generate(self._ranged[value], shape, self._rng, flat=False)
+        return _wrapped(np.roll(np.concatenate(given, 1), -turn * shape[1], 1), shape)
+
+    def resized(self, feed: Feed, shapes: Mapping[str, list[int]]) -> Feed:
+        """Those of its arrays that have another shape, cropped or repeated. An empty one gives zeros."""
+        return {name: _wrapped(feed[name], shape) for name, shape in shapes.items() if list(feed[name].shape) != shape}
+
+    def count_of(self, value: ir.Value) -> int:
+        """How many rows the table has that an input of integers looks up, if there is one."""
+        span = expected_range(self._ranged[value])
+        return int(span.high) + 1 if span and span.high else _MOST_ELEMENTS
+
+    def _prompts(self) -> Iterator[Feed]:
+        """For a decoder: some tokens, and no past if it can do without."""
+        seen = []
+        for size in _HEAD_SIZES if self.decoder else ():
+            assert self.decoder is not None
+            sizes = self._sizes(1, [size])
+            blank = {name_of(value): np.broadcast_to(0, self._shape(value, sizes)) for value in self._inputs}
+            if (shapes := self.decoder.shapes(blank, 0, PROMPT_LENGTH)) not in seen:
+                seen.append(shapes)
+                feed = {
+                    name_of(v): generate(self._ranged[v], shapes[name_of(v)], self._rng, flat=False)
+                    for v in self._inputs
+                }
+                yield self.decoder.attending(self.decoder.placed(feed))
 
     def _first_that_runs(self, feeds: Iterable[Feed]) -> Case | None:
         for feed in feeds:
@@ -179,8 +219,11 @@ class Variations:
             shape = self._shape(value, sizes) if value in self._axes else list(given[0].shape)
             if (array := _resized(given, shape)) is None:
                 array = generate(self._ranged[value], shape, self._rng, flat=flat)
-            feed[name_of(value)] = _cleared(array) if value in cleared else array
-        return feed
+            feed[name_of(value)] = array
+        usual: Feed = feed
+        if self.decoder and not self._samples:
+            usual = self.decoder.attending(self.decoder.placed(feed))
+        return {**usual, **{name: _cleared(usual[name]) for name in map(name_of, cleared)}}
 
 
 def usual_feed(session: Session, model: ir.Model, samples: Samples | None) -> Feed:
@@ -210,7 +253,12 @@ def _resized(arrays: Sequence[Array], shape: Sequence[int]) -> Array | None:
     if not (arrays := [array for array in arrays if array.size]):
         return None
     alike = [array for array in arrays if array.shape == arrays[0].shape]
-    array = np.concatenate(alike) if shape else arrays[0]
+    return _wrapped(np.concatenate(alike) if shape else arrays[0], shape)
+
+
+def _wrapped(array: Array, shape: Sequence[int]) -> Array:
+    if not array.size:
+        return np.zeros(shape, array.dtype)
     for axis, size in enumerate(shape):
         array = array.take(np.arange(size), axis, mode="wrap")
     return np.asarray(array)

@@ -46,6 +46,7 @@ def run_whole(
             else:
                 record.notes.append(f"the result refuses {_shapes(feed)}, for which the input gives empty outputs")
     cases = cases.keeping(lambda feed: id(feed) in rows)
+    cases = _decoded(record, cases, session, untouched)
     record.variation_count = len(cases.all) + len(cases.hollow) - cases.typical
     runs = [[list(column) for column in zip(*rows.values(), strict=True)]]
     # Left to choose, a runtime takes every core.
@@ -53,6 +54,18 @@ def run_whole(
         again = run_all(runtime.load(result, threads=1 if (os.cpu_count() or 1) > 1 else 2), cases.feeds)
         runs += [again] * (not same_bits(runs[0], again))
     return cases, runs
+
+
+def _decoded(record: Verification, cases: Cases, session: Session, untouched: Callable[[], Session]) -> Cases:
+    try:
+        return cases.decoded_by(session)
+    except RunError as error:
+        try:
+            cases.decoded_by(untouched())
+        except RunError:
+            record.unexercised.append("feeding the cache back, for which the runtime cannot run the input either")
+            return cases
+        raise RunError(f"{error.message} (with its cache fed back)") from error
 
 
 def _holds_nothing(feed: Feed) -> bool:

@@ -13,7 +13,7 @@ from requant.graph.names import values_by_name
 from requant.graph.nodes import CONTRIB, fixed_values, is_float, nodes_of, op_of, operand
 from requant.grid import Array
 from requant.ops import Kind, before_moves
-from requant.runtimes.session import Feed, run_all
+from requant.runtimes.session import Feed, Session, run_all
 from requant.runtimes.stepper import reference_session
 from requant.verification.parts import Parts
 from requant.verification.replay import Column
@@ -41,16 +41,20 @@ class Yardstick:
     def shaken(self) -> list[Column] | None:
         """The outputs when every value is moved by up to half a step before it is rounded: another rounding, as
         right as the model's own."""
+        try:
+            return run_all(self.shaken_session(), self._feeds)
+        except RunError:
+            return None
+
+    def shaken_session(self) -> Session:
+        """It gives `shaken` for any feed."""
         edit, rng = Edit(copy := self._model.clone()), np.random.default_rng(0)
         fixed = fixed_values(copy)
         for seed, node in enumerate(nodes_of(copy, *ROUNDING_OPS)):
             if operand(node) not in fixed and is_float(operand(node)):
                 _shake(edit, node, seed)
-        feeds = [{name: _nudged(array, rng) for name, array in feed.items()} for feed in self._feeds]
-        try:
-            return run_all(reference_session(copy), feeds)
-        except RunError:
-            return None
+        session = reference_session(copy)
+        return lambda feed: session({name: _nudged(array, rng) for name, array in feed.items()})
 
     def resolution(self, name: str) -> float:
         """An error that says nothing of a tensor, however faint these inputs leave it: a step of the grid that it
@@ -80,7 +84,9 @@ def _nudged(array: Array, rng: np.random.Generator) -> Array:
     """Float32 has its own noise, which an ill-conditioned model magnifies."""
     if array.dtype != np.float32:
         return array
-    return np.asarray(array * (1 + _FLOAT_NOISE * rng.standard_normal(array.shape, np.float32)), np.float32)
+    with np.errstate(over="ignore"):  # a mask may hold the lowest float
+        nudged = array * (1 + _FLOAT_NOISE * rng.standard_normal(array.shape, np.float32))
+    return np.asarray(np.where(np.isfinite(nudged), nudged, array), np.float32)
 
 
 def rounds_activations(model: ir.Model) -> bool:

@@ -28,7 +28,7 @@ from requant.runtimes.metrics import sqnr_db
 from requant.runtimes.ort import load_reference
 from requant.runtimes.segments import can_cross
 from requant.runtimes.session import Feed, run_all
-from requant.runtimes.stepper import Stepper
+from requant.runtimes.stepper import Stepper, reference_session
 from requant.verification.baseline import Baseline, add_checks
 from requant.verification.gate import fail
 from requant.verification.reference import Cases
@@ -90,7 +90,7 @@ def check_float16(
     _check_stripping(record, baseline.original, stripped, grids, feeds)
     typical = [column[: cases.typical] for column in outputs]
     _add_drift(record, result, run_all(load_reference(stripped), feeds[: cases.typical]), typical)
-    baseline.add_outputs(record, cases, outputs)
+    baseline.add_outputs(record, cases.decoded_by(reference_session(device)) if cases.rollout else cases, outputs)
 
 
 def _grids(stripped: ir.Model) -> dict[str, Grid]:

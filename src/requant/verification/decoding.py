@@ -1,0 +1,121 @@
+"""The inputs that a decoder meets in use: a prompt, single tokens on its cache, far positions and padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from requant.errors import RunError
+from requant.graph.nodes import name_of
+from requant.grid import Array
+from requant.runtimes.decoder import Decoder
+from requant.runtimes.session import Feed, Session
+from requant.verification.variations import PROMPT_LENGTH, Case, Variations
+
+USES = {
+    "prefill": "at prefill",
+    "decode": "at decode",
+    "far positions": "at far positions",
+    "padding": "with padding",
+    "feedback": "with its own cache fed back",
+}
+"""The names of the cases, and how a message says them."""
+POSITIONS = 1024
+"""How far positions go, unless the result is meant for another number."""
+_STEPS = 4
+_LONG_PAST = 255
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Steps of the reference, each on the cache of the one before. The tokens are the same for every model."""
+
+    decoder: Decoder
+    steps: Sequence[Case]
+
+    def run(self, session: Session) -> list[list[Array]]:
+        """The outputs of another model on its own cache, for all steps but the first."""
+        feed, rows = self.steps[0].feed, [session(self.steps[0].feed)]
+        for step in self.steps[1:]:
+            feed = {**step.feed, **self.decoder.fed_back(feed, rows[-1])}
+            rows.append(session(feed))
+        return rows[1:]
+
+
+class Decoding:
+    """Its cases are those on which `session` runs. `given` are the samples, or the generated input in their place."""
+
+    def __init__(self, decoder: Decoder, session: Session, variations: Variations, given: Sequence[Case]) -> None:
+        self._decoder, self._session, self._variations = decoder, session, variations
+        self.given = [self._named(case) for case in given]
+        self._like = given[0].feed
+        self.steps = self._steps()
+
+    def phases(self) -> list[Case]:
+        """A prompt and a step after it, unless one of their kind was given."""
+        names = {case.name for case in self.given}
+        firsts = {case.name: case for case in reversed(self.steps)}
+        return [case for name, case in reversed(firsts.items()) if name not in names]
+
+    def cases(self, *, sampled: bool) -> tuple[list[Case], int]:
+        """Both phases, and how many at the start are typical. Of generated ones, a prompt is that only if nothing
+        follows it, as some runtimes take no empty past."""
+        if sampled or len(self.steps) < 3:
+            return [*self.given, *self.phases()], len(self.given)
+        return [self.steps[1], self.steps[-1], self.steps[0]], 2
+
+    def far(self, positions: int) -> list[Case]:
+        """The last positions. A model that counts them itself gets a long past."""
+        decoder, feed = self._decoder, self.steps[-1].feed
+        past, count = decoder.lengths(feed)
+        if decoder.positions:
+            last = min(positions, *map(self._variations.count_of, decoder.positions))
+            return self._tried(decoder.placed(feed, last - count), "far positions") if last > past + count else []
+        shapes = decoder.shapes(feed, min(_LONG_PAST, positions - count), count)
+        longer = {**feed, **self._variations.resized(feed, shapes)}
+        return self._tried(decoder.attending(longer), "far positions") if decoder.lengths(longer)[0] > past else []
+
+    def padded(self) -> list[Case]:
+        """The first third of the past is hidden, or with none the last third of the tokens. Each token still sees
+        some slot: what one that sees none computes is of no use, and runtimes differ on it."""
+        decoder, feed = self._decoder, self.steps[-1].feed
+        past, count = decoder.lengths(feed)
+        hidden = slice(-(-past // 3)) if past else slice(count - count // 3, count)
+        masked = decoder.masks and (past or count > 2)
+        return self._tried(decoder.attending(feed, self._like, hidden), "padding") if masked else []
+
+    def _steps(self) -> list[Case]:
+        decoder, start = self._decoder, self.given[0]
+        prompts = [case for case in self.given if case.name == "prefill"]
+        if not prompts and decoder.lengths(prompt := self._fresh(start.feed, 0, PROMPT_LENGTH, 0))[0] == 0:
+            prompts = self._tried(decoder.attending(decoder.placed(prompt), self._like))
+        steps = [prompts[0] if prompts else start]
+        for turn in range(1, _STEPS + 1):
+            before = steps[-1]
+            caches = decoder.fed_back(before.feed, before.outputs)
+            if not (past := decoder.lengths({**before.feed, **caches})[0]):
+                break
+            feed: Feed = {**self._fresh(before.feed, past, 1, turn), **caches}
+            feed = decoder.attending(decoder.placed(feed, decoder.next_position(before.feed)), self._like)
+            if not (case := self._tried(feed)):
+                break
+            steps += case
+        return steps
+
+    def _fresh(self, like: Feed, past: int, count: int, turn: int) -> Feed:
+        """With other tokens, and these lengths where the model leaves them free."""
+        shapes, tokens = self._decoder.shapes(like, past, count), self._decoder.tokens
+        new = self._variations.tokens(tokens, shapes[name_of(tokens)], turn)
+        return {**like, **self._variations.resized(like, shapes), name_of(tokens): new}
+
+    def _tried(self, feed: Feed, name: str = "") -> list[Case]:
+        try:
+            case = Case(feed, self._session(feed), name)
+        except RunError:
+            return []
+        usable = all(np.isfinite(array).all() for array in case.outputs if array.dtype.kind == "f")
+        return [case if name else self._named(case)] if usable else []
+
+    def _named(self, case: Case) -> Case:
+        flags = [case.feed[name_of(flag)].all() for flag in self._decoder.flags]
+        return case._replace(name="decode" if self._decoder.lengths(case.feed)[0] and all(flags) else "prefill")
