@@ -105,7 +105,9 @@ class Compilation:
             self.reference: Reference | None = None
             if verify or tune:
                 progress.step("running the input")
-                self.reference = Reference.of(self.original, self.samples, self._untouched)
+                self.reference = Reference.of(
+                    self.original, self.samples, self._untouched, positions=options.max_positions
+                )
                 if self.original is not source_model:
                     self._reading = Reading(source_model, self.reference, self._read.rewrites)
 

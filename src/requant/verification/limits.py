@@ -9,9 +9,20 @@ import onnx_ir as ir
 
 from requant.frontend.codes import same_step
 from requant.frontend.lift import RAW_OPS, read_grid
+from requant.graph.constants import tensor_of
 from requant.graph.lower import Meaning
 from requant.graph.names import values_by_name
-from requant.graph.nodes import bodies, is_float, name_of, needs, op_of, optional_operand, produced_by
+from requant.graph.nodes import (
+    bodies,
+    is_float,
+    name_of,
+    needs,
+    op_of,
+    operand,
+    optional_operand,
+    produced_by,
+    producer_of,
+)
 from requant.grid import Grid
 from requant.ops.layers import LAYER_OPS
 from requant.ops.qoperators import is_layer
@@ -47,6 +58,8 @@ class RegionJudge:
             tolerance = replace(tolerance, slack=slack + max(map(_bias_unit, region), default=0.0))
             measure = measure_of(self._known[anchor.reference], wants[0].dtype, decided=value in self._decided)
             return judge(place, wants, gots, tolerance, measure)
+        if lost := _lost_in_kernel(node, grid, tolerance):
+            tolerance = replace(tolerance, steps=tolerance.steps + lost, mean=tolerance.mean + lost)
         holds_codes = anchor.grid is not None and anchor.real is None
         if stated is not None and anchor.rounded and (detail := _other_grid(stated, grid, wants)):
             return RegionCheck(*place, False, sqnr_db(wants, [grid.round(want) for want in wants]), detail=detail)
@@ -119,9 +132,28 @@ def _step_before(value: ir.Value, anchors: Mapping[ir.Value, Anchor]) -> float:
 def _bias_unit(node: ir.Node) -> float:
     """One count of a layer's accumulator, if it has a bias that may be rounded to those."""
     biased = optional_operand(node, 2) is not None or any(op_of(after) == "Add" for after in node.successors())
-    makers = [produced_by(value, *RAW_OPS) for value in node.inputs[:2]] if op_of(node) in LAYER_OPS and biased else []
+    return _count(_factor_grids(node)) if biased else 0.0
+
+
+def _lost_in_kernel(node: ir.Node, result: Grid, tolerance: Tolerance) -> int:
+    """The whole steps that a 16-bit layer loses on a runtime whose arithmetic is narrower than its grids."""
+    grids = _factor_grids(node) if tolerance.dropped_counts or tolerance.multiplier_error else []
+    if not grids or grids[0].storage.bits != 16 or not result.per_tensor:
+        return 0
+    computed = tensor_of(operand(producer_of(operand(node, 1)))) is None
+    shift = tolerance.multiplier_error * (int(result.zero_point) - result.storage.lowest) * computed
+    return math.floor(tolerance.dropped_counts * _count(grids) / result.step + shift)
+
+
+def _factor_grids(node: ir.Node) -> list[Grid]:
+    """Of a layer's input and weight, if both have one."""
+    makers = [produced_by(value, *RAW_OPS) for value in node.inputs[:2]] if op_of(node) in LAYER_OPS else []
     grids = [grid for maker in makers if maker is not None and not isinstance(grid := read_grid(maker), str)]
-    return math.prod(float(np.abs(grid.scale).max()) for grid in grids) if len(grids) == 2 else 0.0
+    return grids if len(grids) == 2 else []
+
+
+def _count(factors: list[Grid]) -> float:
+    return math.prod(float(np.abs(grid.scale).max()) for grid in factors) if factors else 0.0
 
 
 def region_of(value: ir.Value, anchors: Mapping[ir.Value, Anchor], limit: int = 64) -> list[ir.Node]:

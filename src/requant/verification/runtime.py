@@ -25,6 +25,11 @@ class Tolerance:
     """The share of decisions that may fall the other way."""
     slack: float = 0.0
     """An error in floats that passes at any ratio of signal to noise."""
+    dropped_counts: int = 0
+    """How much of its accumulator a layer with 16-bit inputs may lose before it scales that."""
+    multiplier_error: float = 0.0
+    """Relative, of the factor by which such a layer scales its sums and its output's zero point. It counts only in
+    a product of two activations, where no weight scale can be chosen to make it exact."""
 
 
 @dataclass(frozen=True)

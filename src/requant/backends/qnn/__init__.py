@@ -19,7 +19,9 @@ from requant.runtimes import qnn
 from requant.verification.runtime import Runtime, Tolerance
 
 # The NPU evaluates curves from tables, holds its multipliers in few bits, and computes floats in half precision.
-RUNTIME = Runtime("qnn", qnn.load, Tolerance(steps=4, share=2**-9, float_db=40, half_db=30), remarks=qnn.remarks)
+# A 16-bit layer drops the low byte of its sum, and before Hexagon v73 also that of the constant which it adds.
+_TOLERANCE = Tolerance(steps=4, share=2**-9, float_db=40, half_db=30, dropped_counts=512, multiplier_error=2**-11)
+RUNTIME = Runtime("qnn", qnn.load, _TOLERANCE, remarks=qnn.remarks)
 KEYED: Step = (round_ties_to_even, aim_biases)
 
 
