@@ -26,7 +26,7 @@ from requant.grid import Array
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.record import Finding, Verification
-from requant.runtimes.session import run_all
+from requant.runtimes.session import Feed, run_all
 from requant.runtimes.stepper import reference_session
 from requant.verification.baseline import Baseline, add_checks, add_regions
 from requant.verification.reference import Cases
@@ -90,10 +90,12 @@ class FlatArtifact:
             outputs = [
                 [_as_onnx(port, got, want) for got, want in zip(*sides, strict=True)] for port, *sides in columns
             ]
+            cases = cases.decoded_by(partial(_run_once, translated, runner, cases))
             break
         else:
             record.notes.append(_NOT_RUN)
-            outputs = run_all(reference_session(fitted), feeds)
+            session = reference_session(fitted)
+            outputs, cases = run_all(session, feeds), cases.decoded_by(session)
         baseline.add_outputs(record, cases, outputs)
 
     def _read_back(self) -> Translated:
@@ -108,6 +110,12 @@ class FlatArtifact:
         )
         cuts = [replace(cut, view=cut.view.holding(twin[cut.view.tensor])) for cut in written.cuts]
         return Translated(model, inputs, outputs, cuts)
+
+
+def _run_once(translated: Translated, runner: Runner, cases: Cases, feed: Feed) -> list[Array]:
+    assert cases.rollout is not None
+    (row,) = runner.run(translated.model, [[port.stored(feed[port.view.tensor.name]) for port in translated.inputs]])
+    return [_as_onnx(*each) for each in zip(translated.outputs, row, cases.rollout.like(feed), strict=True)]
 
 
 def _as_onnx(port: Port, stored: Array, like: Array) -> Array:
