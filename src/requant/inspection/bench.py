@@ -110,5 +110,5 @@ def _own_feeds(loaded: Runnable, samples: SampleSource | None, shapes: Shapes) -
     variations = Variations(run, loaded.model)
     cases = [variations.usual()]
     if variations.decoder and not loaded.flat:  # a .tflite file has one shape
-        cases += Decoding(variations.decoder, run, variations, cases).phases()
+        cases += Decoding(variations.decoder, variations, cases).phases()
     return [case.feed for case in cases]

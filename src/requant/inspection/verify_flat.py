@@ -9,6 +9,7 @@ from requant.frontend.load import ModelSource, load
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
+from requant.grid import Array
 from requant.record import Verification
 from requant.runtimes.metrics import sqnr_db
 from requant.runtimes.samples import Samples, SampleSource
@@ -40,9 +41,13 @@ def verify_flat(
         record.unexercised.append("the sizes that only the ONNX model takes")
     try:
         gots = _columns(flat, [(case.feed, dict(zip(names, case.outputs, strict=True))) for case in cases.all])
-        if cases.rollout and all(flat.fitted(step.feed) is not None for step in cases.rollout.steps):
-            like = dict(zip(names, cases.rollout.steps[0].outputs, strict=True))
-            cases = cases.decoded_by(lambda feed: [column[0] for column in _columns(flat, [(feed, like)])])
+        if (rollout := cases.rollout) and all(flat.fitted(step.feed) is not None for step in rollout.steps):
+
+            def step(feed: Feed) -> list[Array]:
+                like = dict(zip(names, rollout.like(feed), strict=True))
+                return [column[0] for column in _columns(flat, [(feed, like)])]
+
+            cases = cases.decoded_by(step)
     except RunError as error:
         fail(record, f"the .tflite file does not run. {error.message}")
         return record

@@ -31,6 +31,8 @@ class Decoder:
     positions: list[ir.Value]
     flags: list[ir.Value]
     """True if there is a past, as Optimum's `use_cache_branch` is."""
+    in_place: bool
+    """Whether the cache comes out as long as it went in, so that positions may have to lie within it."""
 
     @staticmethod
     def of(model: ir.Model) -> "Decoder | None":
@@ -46,7 +48,11 @@ class Decoder:
         rest = [value for value in own if value not in (*masks, *positions, *flags) and len(_sizes(value)) > 1]
         tokens = min(rest, key=lambda value: not re.search("ids|token|embeds", _word(value)), default=None)
         axes = {past: _time_axis(past, outputs[at]) for past, at in caches.items() if not _CROSS.search(_word(past))}
-        return None if tokens is None else Decoder(tokens, caches, axes, masks, list(filter(rank, positions)), flags)
+        if tokens is None:
+            return None
+        lengths = [(_sizes(past)[axis], _sizes(outputs[caches[past]])[axis:][:1]) for past, axis in axes.items()]
+        in_place = all(old is not None and [old] == new for old, new in lengths)
+        return Decoder(tokens, caches, axes, masks, list(filter(rank, positions)), flags, in_place)
 
     def lengths(self, feed: Feed) -> tuple[int, int]:
         """Of the past, and of the new tokens."""
@@ -71,8 +77,8 @@ class Decoder:
         return shapes
 
     def placed(self, feed: Feed, start: int | None = None) -> Feed:
-        """With positions that count up from `start`, or else from the end of the past."""
-        past, changes = self.lengths(feed)[0], {}
+        """With positions that count up from `start`, or else from the end of a past that grows."""
+        past, changes = 0 if self.in_place else self.lengths(feed)[0], {}
         for name in map(name_of, self.positions):
             steps = np.arange(feed[name].shape[-1]) + (past if start is None else start)
             changes[name] = np.broadcast_to(steps, feed[name].shape).astype(feed[name].dtype, order="C")

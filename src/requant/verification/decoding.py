@@ -12,16 +12,17 @@ from requant.runtimes.decoder import Decoder
 from requant.runtimes.session import Feed, Session
 from requant.verification.variations import PROMPT_LENGTH, Case, Variations
 
+_FAR = "far positions"
 USES = {
     "prefill": "at prefill",
     "decode": "at decode",
-    "far positions": "at far positions",
+    _FAR: "at far positions",
     "padding": "with padding",
     "feedback": "with its own cache fed back",
 }
 """The names of the cases, and how a message says them."""
-POSITIONS = 1024
-"""How far positions go, unless the result is meant for another number."""
+_POSITIONS = 1024
+"""How far positions go, where nothing says how many there are."""
 _STEPS = 4
 _LONG_PAST = 255
 
@@ -41,12 +42,17 @@ class Rollout:
             rows.append(session(feed))
         return rows[1:]
 
+    def like(self, feed: Feed) -> list[Array]:
+        """The reference's outputs for the step that has the shapes of this feed."""
+        alike = (step for step in self.steps if all(step.feed[name].shape == feed[name].shape for name in feed))
+        return next(alike, self.steps[-1]).outputs
+
 
 class Decoding:
-    """Its cases are those on which `session` runs. `given` are the samples, or the generated input in their place."""
+    """Its cases are those on which the reference runs. `given` are the samples, or a generated input."""
 
-    def __init__(self, decoder: Decoder, session: Session, variations: Variations, given: Sequence[Case]) -> None:
-        self._decoder, self._session, self._variations = decoder, session, variations
+    def __init__(self, decoder: Decoder, variations: Variations, given: Sequence[Case]) -> None:
+        self._decoder, self._variations = decoder, variations
         self.given = [self._named(case) for case in given]
         self._like = given[0].feed
         self.steps = self._steps()
@@ -64,16 +70,17 @@ class Decoding:
             return [*self.given, *self.phases()], len(self.given)
         return [self.steps[1], self.steps[-1], self.steps[0]], 2
 
-    def far(self, positions: int) -> list[Case]:
+    def far(self) -> list[Case]:
         """The last positions. A model that counts them itself gets a long past."""
         decoder, feed = self._decoder, self.steps[-1].feed
         past, count = decoder.lengths(feed)
+        last = self._variations.positions or _POSITIONS
         if decoder.positions:
-            last = min(positions, *map(self._variations.count_of, decoder.positions))
-            return self._tried(decoder.placed(feed, last - count), "far positions") if last > past + count else []
-        shapes = decoder.shapes(feed, min(_LONG_PAST, positions - count), count)
+            ends = (end for end in (last, past * decoder.in_place) if end > decoder.next_position(feed))
+            return next(filter(None, (self._tried(decoder.placed(feed, end - count), _FAR) for end in ends)), [])
+        shapes = decoder.shapes(feed, max(min(_LONG_PAST, last - count), 0), count)
         longer = {**feed, **self._variations.resized(feed, shapes)}
-        return self._tried(decoder.attending(longer), "far positions") if decoder.lengths(longer)[0] > past else []
+        return self._tried(decoder.attending(longer), _FAR) if decoder.lengths(longer)[0] > past else []
 
     def padded(self) -> list[Case]:
         """The first third of the past is hidden, or with none the last third of the tokens. Each token still sees
@@ -110,7 +117,7 @@ class Decoding:
 
     def _tried(self, feed: Feed, name: str = "") -> list[Case]:
         try:
-            case = Case(feed, self._session(feed), name)
+            case = Case(feed, self._variations.run(feed), name)
         except RunError:
             return []
         usable = all(np.isfinite(array).all() for array in case.outputs if array.dtype.kind == "f")

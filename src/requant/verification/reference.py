@@ -15,7 +15,7 @@ from requant.grid import Array
 from requant.runtimes.samples import Samples
 from requant.runtimes.segments import can_cross
 from requant.runtimes.session import Feed, Session
-from requant.verification.decoding import POSITIONS, Decoding, Rollout
+from requant.verification.decoding import Decoding, Rollout
 from requant.verification.replay import Column
 from requant.verification.variations import Case, Variations
 from requant.verification.watcher import Watcher
@@ -77,8 +77,8 @@ class Reference:
     unexercised: list[str] = field(default_factory=list)
     untouched: bool = False
     """Whether the untouched model is what ran."""
-    positions: int = POSITIONS
-    """How many a decoder is tried on."""
+    positions: int | None = None
+    """How many the result of a decoder is meant for."""
 
     @staticmethod
     def of(
@@ -91,7 +91,7 @@ class Reference:
         positions: int | None = None,
     ) -> "Reference":
         """What runs is the `untouched` model, unless it holds stale shapes that stop it."""
-        reference = Reference(model, samples is not None, positions=positions or POSITIONS)
+        reference = Reference(model, samples is not None, positions=positions)
         if not all(map(can_cross, [*fed_inputs(model), *model.graph.outputs])):
             return replace(
                 reference, error=RunError("Its inputs or outputs are not all arrays that NumPy can hand over.")
@@ -119,14 +119,14 @@ class Reference:
         return Yardstick(self.model, self.cases.feeds[: self.cases.typical])
 
     def _run(self, watcher: Watcher, samples: Sequence[Feed], vary: bool, shown: ir.Model | None) -> None:
-        variations, hollow = Variations(watcher, self.model, samples, shown), list[Feed]()
+        variations, hollow = Variations(watcher, self.model, samples, shown, self.positions), list[Feed]()
         cases = [Case(feed, watcher(feed, given=True)) for feed in samples] or [variations.usual()]
         typical, rollout = len(cases), None
         if variations.decoder and (vary or not samples):
-            decoding = Decoding(variations.decoder, watcher, variations, cases)
+            decoding = Decoding(variations.decoder, variations, cases)
             cases, typical = decoding.cases(sampled=bool(samples))
             rollout = Rollout(variations.decoder, decoding.steps)
-            cases += [*decoding.far(self.positions), *decoding.padded()] if vary else []
+            cases += [*decoding.far(), *decoding.padded()] if vary else []
         cases += variations.other() if vary or not samples else []
         typical = typical if samples or rollout else len(cases)
         if vary:

@@ -42,9 +42,17 @@ class Case(NamedTuple):
 
 
 class Variations:
-    """Its methods give cases on which `session` runs. Inputs with no range take that of their like in `shown`."""
+    """Its methods give cases on which `session` runs. Inputs with no range take that of their like in `shown`.
+    A decoder gets no more than so many `positions`."""
 
-    def __init__(self, session: Session, model: ir.Model, samples: Sequence[Feed] = (), shown: ir.Model | None = None):
+    def __init__(
+        self,
+        session: Session,
+        model: ir.Model,
+        samples: Sequence[Feed] = (),
+        shown: ir.Model | None = None,
+        positions: int | None = None,
+    ):
         self._session, self._samples, self._rng = session, samples, np.random.default_rng(0)
         self._inputs = fed_inputs(model)
         twins = {value.name: value for value in fed_inputs(shown)} if shown else {}
@@ -57,6 +65,9 @@ class Variations:
         self._batches = [each for each in dict.fromkeys(symbol for _, symbol in symbols) if each not in self._lengths]
         self.decoder = Decoder.of(model)
         counted = self.decoder.positions if self.decoder else ()
+        tables = [expected_range(each) for value in counted for each in (value, twins.get(value.name, value))]
+        limits = [positions, *(int(span.high) + 1 for span in tables if span and span.high)]
+        self.positions = min(filter(None, limits), default=None)
         self._switches = [value for value in self._inputs if is_switch(value) and value not in counted]
         self._relations = list(self._possible_relations())
         self._usual: Sizes = self._sizes_in(samples[0]) if samples else {}
@@ -142,10 +153,11 @@ class Variations:
         """Those of its arrays that have another shape, cropped or repeated. An empty one gives zeros."""
         return {name: _wrapped(feed[name], shape) for name, shape in shapes.items() if list(feed[name].shape) != shape}
 
-    def count_of(self, value: ir.Value) -> int:
-        """How many rows the table has that an input of integers looks up, if there is one."""
-        span = expected_range(self._ranged[value])
-        return int(span.high) + 1 if span and span.high else _MOST_ELEMENTS
+    def run(self, feed: Feed) -> list[Array]:
+        """The session, for the inputs that a result is meant for."""
+        if self.decoder and self.positions and self.decoder.next_position(feed) > self.positions:
+            raise RunError(f"It needs more than {self.positions} positions.")
+        return self._session(feed)
 
     def _prompts(self) -> Iterator[Feed]:
         """For a decoder: some tokens, and no past if it can do without."""
@@ -165,7 +177,7 @@ class Variations:
     def _first_that_runs(self, feeds: Iterable[Feed]) -> Case | None:
         for feed in feeds:
             try:
-                return Case(feed, self._session(feed))
+                return Case(feed, self.run(feed))
             except RunError as error:
                 self._error = self._error or error
         return None
