@@ -184,3 +184,15 @@ def test_other_formats_are_checked_as_decoders(options, sizes):
     record = requant.optimize(decoder(sizes=sizes), samples=samples, **options).report.verification
     uses = ["decode", *USES[2:]] if past else ["prefill", *USES[2:4]]
     assert record.passed and [check.use for check in record.decoding] == uses
+
+
+def test_the_bodies_of_a_merged_model_are_cut_into_regions():
+    def body(side, op):
+        return f"""{side}_branch = {side} () => (float[n,8] {side}_y) {{
+            {side}_a = Pair(x, g)  {side}_b = {op}({side}_a)  {side}_c = Pair({side}_b, g)
+            {side}_y = Sin({side}_c) }}"""
+
+    text = f"""(float[n,8] x, bool[1] use_cache_branch) => (float[n,8] y) {{
+        y = If(use_cache_branch) <{body("then", "Tanh")}, {body("else", "Erf")}> }}"""
+    record = optimized(graph(text, g=CONSTANTS["g"]))[1].verification
+    assert record.passed and {"then_c", "else_c"} <= {check.tensor for check in record.regions}

@@ -15,6 +15,7 @@ from requant.record import RegionCheck, Rewrite, Verification
 from requant.runtimes.metrics import same_bits
 from requant.runtimes.session import Feed, run_all
 from requant.runtimes.stepper import reference_session
+from requant.verification.branches import by_branch
 from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
 from requant.verification.reading import Reading
 from requant.verification.reference import Cases, Reference
@@ -85,9 +86,9 @@ class Baseline:
         starts, ends = self.checkpoints[::2], self.checkpoints[1::2]
         for end, start, next_end in zip([None, *ends], starts, ends, strict=False):
             earlier, later = self.original if end is None else lowered_copy(end), lowered_copy(start)
-            anchors = anchors_of(later, earlier)
-            changed, feeds = changed_regions(earlier, later, anchors), self.reference.cases.without_empty().feeds
-            add_checks(record, check_regions(earlier, later, anchors, feeds, REFERENCE, only=changed))
+            for theirs, ours, feeds in by_branch(earlier, later, self.reference.cases.without_empty().feeds):
+                changed = changed_regions(theirs, ours, anchors := anchors_of(ours, theirs))
+                add_checks(record, check_regions(theirs, ours, anchors, feeds, REFERENCE, only=changed))
             add_checks(record, list(more_than_rounding(start, next_end, self.lossy)))
 
 
@@ -130,8 +131,9 @@ def in_runtime_or_reference(record: Verification, runtime: Runtime, check: Calla
 def add_regions(
     record: Verification, reference: ir.Model, result: ir.Model, feeds: list[Feed], runtime: Runtime
 ) -> None:
-    anchors = anchors_of(result, reference)
-    add_checks(record, check_regions(reference, result, anchors, feeds, runtime, whole_pairs=runtime.needs_whole_pairs))
+    for theirs, ours, group in by_branch(reference, result, feeds):
+        anchors = anchors_of(ours, theirs)
+        add_checks(record, check_regions(theirs, ours, anchors, group, runtime, whole_pairs=runtime.needs_whole_pairs))
 
 
 def add_checks(record: Verification, checks: list[RegionCheck]) -> None:

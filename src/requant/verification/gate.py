@@ -53,6 +53,8 @@ def add_outputs(record: Verification, reference: Reference, cases: Cases, gots: 
     checks = sorted([*record.decoding, *_uses(reference, cases, gots, needed_db)], key=_gravity, reverse=True)
     worst_of = {check.use: check for check in checks}
     record.decoding = [worst_of[use] for use in USES if use in worst_of]
+    left_out = {case.name for case in reference.cases.all} - {"", *worst_of}
+    record.unexercised += [use for use in USES if use in left_out and use not in record.unexercised]
     for check in record.decoding:
         if check.loss and check.loss.ruined:
             fail(record, describe_use(check))

@@ -3,8 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import codes, feeds, floats, graph, grid, largest_error, ops, optimized, rewrites
+from graphs import codes, feeds, finding_codes, floats, graph, grid, largest_error, ops, optimized, rewrites
 from ml_dtypes import int4, uint4
+
+import requant
 
 pytest.importorskip("onnxruntime_qnn")
 
@@ -113,3 +115,18 @@ def test_other_4_bit_weights_become_int8(case):
     result, report = for_npu(model)
     assert report.verification.passed and report.verification.notes[-1] == WHOLE
     assert weight_types(result) == {"INT8"} and largest_error(model, result) <= error
+
+
+def coarse_layer(turned=1):
+    """One count of its accumulator is a twelfth of a step."""
+    weights = codes(WIDTH, WIDTH, low=-7, high=7)
+    weights[0] *= turned
+    return layer(weights.astype(int4), np.linspace(0.07, 0.09, WIDTH))
+
+
+def test_dropped_low_bits_pass_and_a_wrong_row_of_weights_does_not():
+    faint = feeds(coarse_layer(), spread=0.05)
+    result, report = optimized(coarse_layer(), target="qnn", samples=faint)
+    assert report.verification.passed and not finding_codes(report) & {"fell-back", "runtime-differs"}
+    assert max(check.steps or 0 for check in report.verification.regions) > 16
+    assert not requant.verify(coarse_layer(-1), result, faint, runtime="qnn")
