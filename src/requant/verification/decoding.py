@@ -79,7 +79,7 @@ class Decoding:
             ends = (end for end in (last, past * decoder.in_place) if end > decoder.next_position(feed))
             return next(filter(None, (self._tried(decoder.placed(feed, end - count), _FAR) for end in ends)), [])
         shapes = decoder.shapes(feed, max(min(_LONG_PAST, last - count), 0), count)
-        longer = {**feed, **self._variations.resized(feed, shapes)}
+        longer = {**feed, **self._variations.reshaped(feed, shapes)}
         return self._tried(decoder.attending(longer), _FAR) if decoder.lengths(longer)[0] > past else []
 
     def padded(self) -> list[Case]:
@@ -113,7 +113,7 @@ class Decoding:
         """With other tokens, and these lengths where the model leaves them free."""
         shapes, tokens = self._decoder.shapes(like, past, count), self._decoder.tokens
         new = self._variations.tokens(tokens, shapes[name_of(tokens)], turn)
-        return {**like, **self._variations.resized(like, shapes), name_of(tokens): new}
+        return {**like, **self._variations.reshaped(like, shapes), name_of(tokens): new}
 
     def _tried(self, feed: Feed, name: str = "") -> list[Case]:
         try:

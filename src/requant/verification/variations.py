@@ -16,6 +16,7 @@ from requant.graph.nodes import name_of, rank
 from requant.grid import Array
 from requant.runtimes.child import survives_crashes
 from requant.runtimes.decoder import Decoder
+from requant.runtimes.fitted_samples import resized
 from requant.runtimes.generate import compared_with, expected_range, generate, is_switch
 from requant.runtimes.samples import Samples
 from requant.runtimes.session import Feed, Session
@@ -147,11 +148,11 @@ class Variations:
         given = [array[:1] for sample in self._samples if (array := sample[name_of(value)]).size]
         if not given or any(array.shape[2:] != tuple(shape[2:]) for array in given):
             return generate(self._ranged[value], shape, self._rng, flat=False)
-        return _wrapped(np.roll(np.concatenate(given, 1), -turn * shape[1], 1), shape)
+        return resized(np.roll(np.concatenate(given, 1), -turn * shape[1], 1), shape)
 
-    def resized(self, feed: Feed, shapes: Mapping[str, list[int]]) -> Feed:
+    def reshaped(self, feed: Feed, shapes: Mapping[str, list[int]]) -> Feed:
         """Those of its arrays that have another shape, cropped or repeated. An empty one gives zeros."""
-        return {name: _wrapped(feed[name], shape) for name, shape in shapes.items() if list(feed[name].shape) != shape}
+        return {name: resized(feed[name], shape) for name, shape in shapes.items() if list(feed[name].shape) != shape}
 
     def run(self, feed: Feed) -> list[Array]:
         """The session, for the inputs that a result is meant for."""
@@ -265,15 +266,7 @@ def _resized(arrays: Sequence[Array], shape: Sequence[int]) -> Array | None:
     if not (arrays := [array for array in arrays if array.size]):
         return None
     alike = [array for array in arrays if array.shape == arrays[0].shape]
-    return _wrapped(np.concatenate(alike) if shape else arrays[0], shape)
-
-
-def _wrapped(array: Array, shape: Sequence[int]) -> Array:
-    if not array.size:
-        return np.zeros(shape, array.dtype)
-    for axis, size in enumerate(shape):
-        array = array.take(np.arange(size), axis, mode="wrap")
-    return np.asarray(array)
+    return resized(np.concatenate(alike) if shape else arrays[0], shape)
 
 
 def _cleared(switch: Array) -> Array:
