@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from attention import attention, shapes_of, step
 from graphs import codes, feeds, finding_codes, floats, graph, grid, largest_error, ops, optimized, rewrites
 from ml_dtypes import int4, uint4
 
@@ -130,3 +131,12 @@ def test_dropped_low_bits_pass_and_a_wrong_row_of_weights_does_not():
     assert report.verification.passed and not finding_codes(report) & {"fell-back", "runtime-differs"}
     assert max(check.steps or 0 for check in report.verification.regions) > 16
     assert not requant.verify(coarse_layer(-1), result, faint, runtime="qnn")
+
+
+@pytest.mark.parametrize(("past", "new"), [(0, 6), (7, 1)], ids=["prefill", "decode"])
+def test_attention_with_a_cache_runs_wholly_on_the_npu(past, new):
+    samples = [step(past, new, seed=seed) for seed in range(6)]
+    _, report = optimized(attention(), target="qnn", samples=samples, input_shapes=shapes_of(samples[0]))
+    record = report.verification
+    assert record.passed and record.notes[-1] == WHOLE and min(record.outputs_db.values()) > 35
+    assert len(record.decoding) == 3 + bool(past) and not any(check.loss for check in record.decoding)
