@@ -100,6 +100,15 @@ class Edit:
             node, index, self.stored(data, node, hint) if isinstance(data, Stored) else self.constant(data, hint)
         )
 
+    @staticmethod
+    def inline(node: ir.Node, body: ir.Graph) -> list[ir.Value]:
+        """Move the nodes of a branch in front of its If, and give what the branch gave."""
+        results, nodes = list(body.outputs), list(body)
+        body.outputs.clear()
+        body.remove(nodes)
+        node.prepend(nodes)
+        return results
+
     def move_after_input(self, node: ir.Node) -> None:
         assert node.graph is not None and node.graph is operand(node).graph
         node.graph.remove(node)

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.attention import is_mask_input
 from requant.graph.caches import cache_pairs
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import dims, name_of, rank
@@ -88,12 +90,12 @@ class Decoder:
         """With masks that show each token all up to itself, but for the `hidden` slots. They use the two values that
         the masks of `like` do."""
         changes = {name: np.full_like(feed[name], self.lengths(feed)[0] > 0) for name in map(name_of, self.flags)}
-        for name in map(name_of, self.masks):
-            shape = feed[name].shape
+        for mask in self.masks:
+            shape = feed[name := name_of(mask)].shape
             rows = shape[-2] if len(shape) > 2 else 1
             seen = np.tri(rows, shape[-1], shape[-1] - rows, dtype=bool)
             seen[:, hidden] = False
-            shown, masked = _mask_values(feed[name], None if like is None else like[name])
+            shown, masked = _mask_values(mask, feed[name].dtype, None if like is None else like[name])
             changes[name] = np.broadcast_to(np.where(seen, shown, masked), shape).astype(feed[name].dtype, order="C")
         return {**feed, **changes}
 
@@ -139,11 +141,12 @@ def _time_axis(cache: ir.Value, present: ir.Value) -> int:
     return (changed or named or [axis for axis in free if axis < len(sizes) - 1] or free or [len(sizes) - 2])[-1]
 
 
-def _mask_values(mask: Array, like: Array | None) -> tuple[float, float]:
+def _mask_values(mask: ir.Value, dtype: np.dtype[np.generic], like: Array | None) -> tuple[float, float]:
     """For a slot that is seen, and one that is not. Floats with an axis for the queries are added to the scores."""
-    if mask.dtype.kind != "f":
+    if dtype.kind != "f":
         return 1, 0
+    lowest = float(ml_dtypes.finfo(dtype).min)
     if like is not None and like.size:
         low, high = float(like.min()), float(like.max())
-        return (1, 0) if high > 0 else (0, low or float(np.finfo(mask.dtype).min))
-    return (0, float(np.finfo(mask.dtype).min)) if mask.ndim > 2 else (1, 0)
+        return (1, 0) if high > 0 else (0, low or lowest)
+    return (0, lowest) if len(_sizes(mask)) > 2 or is_mask_input(mask) else (1, 0)

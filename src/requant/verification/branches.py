@@ -52,10 +52,7 @@ def _opened(model: ir.Model, ways: Mapping[str, bool]) -> ir.Model:
     edit = Edit(model := copy_of(model))
     for node in [node for node in model.graph if op_of(node) == "If" and operand(node).name in ways]:
         body = _body(node, ways[name_of(operand(node))])
-        results, nodes = list(body.outputs), list(body)
-        body.outputs.clear()
-        body.remove(nodes)
-        node.prepend(nodes)
+        results = edit.inline(node, body)
         for name in list(body.initializers):
             model.graph.initializers[name] = body.initializers.pop(name)
         copies = [edit.at(node).Identity(new, like=old) for old, new in zip(node.outputs, results, strict=True)]

@@ -90,7 +90,7 @@ class Variations:
             assert self._error is not None
             raise RunError(f"{self._error.message} (on generated inputs)", "give real inputs with `--samples`")
         self._usual = self._sizes_in(case.feed)
-        return case
+        return self._with_own_past(case) or case
 
     def other(self) -> list[Case]:
         """One that differs from the usual in all that it can, with flags off and the ends of masks cleared."""
@@ -159,6 +159,16 @@ class Variations:
         if self.decoder and self.positions and self.decoder.next_position(feed) > self.positions:
             raise RunError(f"It needs more than {self.positions} positions.")
         return self._session(feed)
+
+    def _with_own_past(self, case: Case) -> Case | None:
+        """A past that cannot be empty is drawn from what the model writes, as it holds nothing else in use."""
+        places = {name_of(past): self.decoder.caches[past] for past in self.decoder.axes} if self.decoder else {}
+        blank = {name: np.zeros_like(past) for name in places if (past := case.feed[name]).size}
+        if not blank or (first := self._first_that_runs([{**case.feed, **blank}])) is None:
+            return None
+        written = {name: rows[rows != 0] for name in blank if (rows := first.outputs[places[name]]).any()}
+        pasts = {name: self._rng.choice(rows, blank[name].shape) for name, rows in written.items()}
+        return self._first_that_runs([{**first.feed, **pasts}])
 
     def _prompts(self) -> Iterator[Feed]:
         """For a decoder: some tokens, and no past if it can do without."""

@@ -62,11 +62,7 @@ def _folded(node: ir.Node, opset: int) -> Recipe | None:
 def _taken_branch(node: ir.Node) -> Recipe | None:
     def inline(at: Expansion) -> Results:
         body: ir.Graph = attribute(node, "then_branch" if condition else "else_branch")
-        results, nodes = list(body.outputs), list(body)
-        body.outputs.clear()
-        body.remove(nodes)
-        node.prepend(nodes)
-        at.made.extend(nodes)
-        return results
+        at.made.extend(body)
+        return at.edit.inline(node, body)
 
     return None if (condition := array_of(node.inputs[0])) is None else inline
