@@ -10,14 +10,14 @@ from requant.analysis.masks import Mask, holds_fill, masks_of
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant, values_of
 from requant.graph.lifted import PAIR, grid_of, node_grid, origin_of
-from requant.graph.nodes import SIZE_OPS, attribute, count_along, is_float, name_of, nodes_of, op_of, operand
+from requant.graph.nodes import SIZE_OPS, is_float, name_of, nodes_of, op_of, operand
 from requant.grid import Interval
 from requant.ops import clamp_limits, rule_of
 
 FILL = -5e3
 """The highest fill that is taken for one. Older exports write -10000."""
 _LONGEST_ROW = 1 << 15
-"""How many slots a row of unknown length is taken to have."""
+"""How many slots any row is taken to have, so that graphs of all lengths get the same grids."""
 _MOST_HOPS = 16
 _ZERO = Interval(0.0, 0.0)
 
@@ -100,8 +100,7 @@ def masked_spans(model: ir.Model, masks: list[Mask], bits: int) -> dict[ir.Value
     def floor_for(node: ir.Node, index: int) -> float:
         op, value = op_of(node), operand(node, index)
         if op == "Softmax":
-            slots = min(count_along(value, [attribute(node, "axis", -1)]), _LONGEST_ROW)
-            return live[value].low - math.log(2**bits * max(slots, 1))
+            return live[value].low - math.log(2**bits * _LONGEST_ROW)
         after = [floors[output] for output in node.outputs if output in floors]
         if not after:
             limits = Interval(*node_grid(node).bounds) if op == PAIR else clamp_limits(node)

@@ -118,8 +118,9 @@ def test_prefill_and_decode_get_the_same_grids_from_the_same_samples():
     found = []
     for feed in (step(0, 6), step(6), step(20)):
         runner, report = converted(model, feed, samples, integer_io=True)
-        found.append((port_grids(runner)[1], {(r.node, r.detail) for r in report.rewrites if r.name == "calibrate"}))
-    assert found[0] == found[1] == found[2] and len(found[0][1]) >= 2
+        placed = {(each.node, each.detail) for each in report.rewrites if each.name in ("calibrate", "mask-grid")}
+        found.append((port_grids(runner)[1], placed))
+    assert found[0] == found[1] == found[2] and len(found[0][1]) >= 5
 
 
 def test_a_prefill_has_no_past():
