@@ -41,6 +41,8 @@ class Dialect:
     """For a consumer with no floats and no int64: all the kinds that it has, each with the types of its data."""
     for_npu: bool = False
     """Whether it is worth more operators to keep a step on an Ethos-U."""
+    casts_codes: bool = True
+    """Whether every consumer's CAST reads the codes of a tensor with a grid. TICO's reads its real values."""
     missing_casts: frozenset[tuple[str, str]] = frozenset()
     """The changes of type that QUANTIZE does not make."""
     spellings: Mapping[str, str] = field(default_factory=dict)
@@ -54,6 +56,10 @@ class Dialect:
     @property
     def integer_only(self) -> bool:
         return self.operators is not None
+
+    @property
+    def has_four_bits(self) -> bool:
+        return any("int4" in types for types in self.weight_types.values())
 
     def takes(self, operator: Operator) -> bool:
         if self.operators is None:
@@ -134,7 +140,8 @@ CIRCLE = Dialect(
     grouped_convs=False,
     kernels={
         **dict.fromkeys(
-            "DEPTH_TO_SPACE DIV GELU PRELU RESIZE_BILINEAR RMS_NORM RSQRT SPACE_TO_DEPTH SQRT TILE".split(),
+            """DEPTH_TO_SPACE DIV GELU INSTANCE_NORM PRELU RESIZE_BILINEAR RMS_NORM RSQRT SPACE_TO_DEPTH SQRT
+            TILE""".split(),
             ("int8", "uint8", "int16"),
         ),
         **dict.fromkeys(("ELU", "EXP"), ("uint8", "int16")),  # ONE's importer takes only what its quantizer writes
@@ -145,6 +152,7 @@ CIRCLE = Dialect(
     sums_saturate=False,
     fine_softmax=False,
     leaky_softmax=False,
+    casts_codes=False,
     missing_casts=frozenset({("uint8", "uint8")}),
     spellings={"adjX": "adjointLhs", "adjY": "adjointRhs"},
 )

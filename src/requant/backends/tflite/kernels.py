@@ -21,6 +21,8 @@ PLUMBING = ("QUANTIZE", "DEQUANTIZE", "CAST", "RESHAPE", "TRANSPOSE", "SHAPE")
 """The kinds that do no arithmetic of the model's own."""
 LAYERS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
 """The kinds with a weight and a bias, and the weight's axis of output channels."""
+NORMS = ("RMS_NORM", "INSTANCE_NORM")
+"""The kinds whose other inputs are constants with a scale for each channel, in the type of the activations."""
 SEGMENTS = {
     "ADD": "UNSORTED_SEGMENT_SUM",
     "MUL": "UNSORTED_SEGMENT_PROD",
@@ -97,7 +99,8 @@ KERNELS = {
     "ARG_MAX": Kernel("ArgMax", (1, 2, 0), ()),
     "ARG_MIN": Kernel("ArgMin", (1, 2, 0), ()),
     "LOCAL_RESPONSE_NORMALIZATION": Kernel("LocalResponseNormalization"),
-    "RMS_NORM": Kernel("RmsNorm", data=_BOTH),
+    "RMS_NORM": Kernel("RmsNorm"),
+    "INSTANCE_NORM": Kernel("InstanceNorm"),
     "RESHAPE": _moves("", (1, 1, 1), op="Reshape"),
     "TRANSPOSE": _moves("Transpose", (1, 2, 5), op="Transpose"),
     "CONCATENATION": _moves("Concatenation", (1, 2, 3), None, "Concat"),

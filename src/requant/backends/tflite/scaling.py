@@ -6,7 +6,7 @@ import onnx_ir as ir
 from requant.backends.tflite.builder import product
 from requant.backends.tflite.layout import View, channels_last
 from requant.backends.tflite.translation import Translation
-from requant.backends.tflite.weights import coded, weight_types
+from requant.backends.tflite.weights import coded, own_weight_type
 from requant.graph.nodes import operand
 from requant.grid import INT8, Grid
 from requant.ops import Affine
@@ -23,7 +23,7 @@ def scaled_codes(t: Translation, node: ir.Node, affine: Affine) -> View | None:
         return None
     # Half a count is the error of the bias. Where a channel was flattened, a count is larger but the bias is whole.
     tamed, steps = _flattened(affine, source, grid) if grid.storage.bits == 8 else (affine, 1.0)
-    layer, storage = scaling_layer(tamed, 4, source, grid, steps), weight_types(t, grid.storage)[0]
+    layer, storage = scaling_layer(tamed, 4, source, grid, steps), own_weight_type(t, grid.storage)
     if layer is None or not t.job.editor.bounded("bias-to-int32", node):
         return None
     order = view.order if affine.axis is None else channels_last(view.rank)

@@ -7,7 +7,7 @@ from requant.backends.tflite.builder import Builder
 from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
 from requant.backends.tflite.serialize import serialize
-from requant.grid import Array
+from requant.grid import INT8, Array
 from requant.runtimes import litert
 
 SIMULATED = "the file was read back, and its operators were run in float between their grids, in LiteRT"
@@ -24,7 +24,7 @@ def simulated(model: Model) -> Model:
     operators = builder.model.operators
     for operator in model.operators:
         if operator.kind in _UNCHANGED:
-            operators.append(operator)
+            operators.append(replace(operator, inputs=[x and _in_bytes(x) for x in operator.inputs]))
             continue
         inputs = [None if x is None else builder.on_grid(x, None) for x in operator.inputs]
         results = [y if y.grid is None else Tensor(y.name, FLOAT, y.shape) for y in operator.outputs]
@@ -33,7 +33,12 @@ def simulated(model: Model) -> Model:
         if operator.kind == "QUANTIZE":
             results = real.sources
         elif operator.kind == "RMS_NORM":
-            results = [_rms_norm(builder, real.sources[0], real.sources[1], operator.options["epsilon"])]
+            x, gain = real.sources
+            results = [_rms_norm(builder, x, gain, [len(x.shape) - 1], operator.options["epsilon"])]
+        elif operator.kind == "INSTANCE_NORM":
+            x, gain, shift = real.sources
+            x = builder.binary("SUB", x, builder.reduce("MEAN", x, (1, 2)))
+            results = [builder.binary("ADD", _rms_norm(builder, x, gain, (1, 2), operator.options["epsilon"]), shift)]
         else:
             operators.append(real)
         for result, output in zip(results, operator.outputs, strict=True):
@@ -42,7 +47,15 @@ def simulated(model: Model) -> Model:
     return replace(model, operators=operators)
 
 
-def _rms_norm(builder: Builder, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    mean = builder.reduce("MEAN", builder.binary("MUL", x, x), [len(x.shape) - 1])
+def _in_bytes(x: Tensor) -> Tensor:
+    """LiteRT has few kernels for 4-bit constants."""
+    if x.grid is None or x.data is None or x.grid.storage.bits > 4:
+        return x
+    codes = x.grid.centered(x.data).astype(INT8.dtype)
+    return Tensor(x.name, codes.dtype, x.shape, x.grid.but(storage=INT8, zero_point=0), codes)
+
+
+def _rms_norm(builder: Builder, x: Tensor, gain: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    mean = builder.reduce("MEAN", builder.binary("MUL", x, x), axes)
     normal = builder.binary("DIV", x, builder.unary("SQRT", builder.binary("ADD", mean, epsilon)))
     return builder.binary("MUL", normal, gain)

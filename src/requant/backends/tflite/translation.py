@@ -5,6 +5,7 @@ exists; codes change type without changing their step; and all else runs in floa
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -74,6 +75,30 @@ class Translation(Builder):
         """The same real values, in a type that the target has."""
         choices = sorted(self.storages, key=lambda storage: (storage != grid.storage, storage.bits))
         return next(filter(None, (recoded(grid, storage) for storage in choices)), None)
+
+    def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        if x.data is None and not self.dialect.casts_codes and not counts_codes(x):
+            return super().cast(self._once(("codes", x), lambda: self._counted(x)), dtype)
+        return super().cast(x, dtype)
+
+    def _counted(self, x: Tensor) -> Tensor:
+        """A tensor whose real values are the codes of this one, so that either reading of a CAST gives those."""
+        assert x.grid is not None
+        storage, zero, ones = x.grid.storage, int(x.grid.zero_point), [1] * len(x.shape)
+        if storage not in self.storages or not 1e-30 < x.grid.step < 1e30:
+            steps = self.unary("ROUND", self.binary("DIV", self.on_grid(x, None), x.grid.step))
+            return self.binary("ADD", steps, zero) if zero else steps
+        unit = Grid.of(storage, 1.0)
+        factor = self.typed(self.constant(np.full(ones, 1 / x.grid.step, FLOAT)), unit)
+        steps = self.binary("MUL", x, factor, unit.but(zero_point=zero))
+        return self.binary("ADD", steps, self.constant(np.full(ones, zero, x.dtype), unit), unit) if zero else steps
+
+    def by_channel(self, values: Array, storage: Storage) -> Tensor:
+        """A vector, exactly: as in ONE, each entry is one step of a scale of its own."""
+        signs = np.sign(values) * (np.abs(values) > 1e-30)
+        zero = np.zeros_like(signs) if storage.signed else signs < 0
+        grid = Grid.of(storage, np.where(signs, np.abs(values), 1).astype(FLOAT), zero, 0)
+        return self.constant((signs + zero).astype(storage.dtype), grid)
 
     def finer(self, x: Tensor) -> Tensor | None:
         """The same values in 16 bits, with the spare bits below their step: room for a sum of rounded terms. None
@@ -184,6 +209,11 @@ def fixed_grid(target: Target, kind: str, storage: Storage) -> Grid | None:
 
 def _full(grid: Grid | None) -> Grid | None:
     return None if grid is None else grid.full
+
+
+def counts_codes(x: Tensor) -> bool:
+    """Whether its stored numbers are its real values."""
+    return x.grid is None or (x.grid.per_tensor and x.grid.step == 1 and not x.grid.zero_point)
 
 
 def is_uniform(x: Tensor) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from requant.backends.tflite.dialect import Dialect
-from requant.backends.tflite.kernels import FINE_SOFTMAX, KERNELS, LAYERS
+from requant.backends.tflite.kernels import FINE_SOFTMAX, KERNELS, LAYERS, NORMS
 from requant.backends.tflite.model import Model, Operator, Tensor
-from requant.backends.tflite.translation import fixed_grid
+from requant.backends.tflite.translation import counts_codes, fixed_grid
 from requant.grid import INT16, Grid
 from requant.targets import Target
 
@@ -58,6 +58,10 @@ def _operator_problems(operator: Operator, dialect: Dialect, target: Target) -> 
         )
         if coded.grid is None or wrong or (source.dtype.name, result.dtype.name) in dialect.missing_casts:
             yield f"it cannot turn {source.dtype} into {result.dtype}"
+    if operator.kind == "CAST" and not dialect.casts_codes and not counts_codes(operator.sources[0]):
+        yield "its input has a grid, and consumers disagree on whether it reads codes or real values"
+    if operator.kind in NORMS and len(types := set(map(_kind_of, operator.sources))) > 1:
+        yield f"it mixes {' and '.join(sorted(types))}"
     data = [x for at, x in enumerate(operator.inputs) if x is not None and (kernel.data is None or at in kernel.data)]
     if operator.kind == "SOFTMAX" and dialect.fine_softmax and data[0].dtype == np.int8 and result.grid == FINE_SOFTMAX:
         return

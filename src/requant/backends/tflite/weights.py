@@ -7,7 +7,7 @@ import numpy as np
 
 from requant.analysis.accumulator import accumulator_load, bias_joins_accumulator
 from requant.backends.tflite.kernels import LARGEST_LAYER_GAIN, LAYERS
-from requant.backends.tflite.model import FLOAT, Tensor
+from requant.backends.tflite.model import FLOAT, INDEX, Tensor
 from requant.backends.tflite.serialize import type_code
 from requant.backends.tflite.translation import Translation
 from requant.graph.constants import Stored, stored_of, values_of
@@ -17,6 +17,9 @@ from requant.ops.layers import Layer
 
 Arrange = Callable[[Array], Array]
 """From ONNX's layout of a weight to the kernel's. It may add zeros."""
+INT4, UINT4 = STORAGES["int4"], STORAGES["uint4"]
+_SHORTEST_ROW = 4
+"""A row's scale and zero point take 12 bytes, so shorter ones are larger than floats."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,47 @@ def parameters(t: Translation, layer: Layer, kind: str, arrange: Arrange) -> Par
             counts = None if grid is None else _bias_counts(t, layer, bias, plan.storage)
             if grid is not None and counts is not None and step * grid.scale.max() < plan.step * LARGEST_LAYER_GAIN:
                 return coded(t, step, plan, arrange(centered), grid.but(axis=axis), counts, kind)
-    if stored is not None and scales is not None and stored.grid.storage == INT8 and not stored.grid.zero_point.any():
-        # The runtime dequantizes it once, and the file stays small.
-        codes = t.constant(arrange(stored.codes()), Grid.of(INT8, scales * alpha, 0, axis), "weight")
-        weight = t.dequantized(codes)
-    elif (values := values_of(layer.weight)) is not None:
+    if (weight := _dequantized(t, layer, arrange, axis)) is None:
+        if (values := values_of(layer.weight)) is None:
+            raise t.unsupported("its weight is not a constant")
         weight = t.constant(arrange(values.astype(FLOAT) * FLOAT.type(alpha)), role="weight")
-    else:
-        raise t.unsupported("its weight is not a constant")
     bias = np.zeros(int(weight.shape[axis])) if bias is None else bias
     return Parameters(None, weight, t.constant(bias.astype(FLOAT), role="bias"))
+
+
+def _dequantized(t: Translation, layer: Layer, arrange: Arrange, axis: int) -> Tensor | None:
+    """The weight of a float layer from its codes, so that the file stays small."""
+    stored, scales, alpha = layer.stored, layer.weight_scales, attribute(layer.node, "alpha", 1.0)
+    if stored is None or not stored.tensor.size or not stored.grid.stable or alpha <= 0:
+        return None
+    grid = stored.grid
+    if grid.storage.bits > 4 and (grid.storage != INT8 or grid.zero_point.any()):
+        return None
+    centered = arrange(stored.centered())
+    if scales is not None:
+        zeros = grid.zero_point if grid.per_tensor else grid.zero_point[layer.slots]
+        return t.dequantized(narrowest(t, centered, grid.but(scale=scales * alpha, zero_point=zeros, axis=axis)))
+    # Neither format has blocks. Each becomes a row, with a scale of its own.
+    numbers = grid.spread(np.arange(grid.scale.size, dtype=INDEX).reshape(grid.scale.shape), stored.shape)
+    blocks = arrange(np.broadcast_to(numbers, stored.shape)).ravel()
+    length = int(np.gcd.reduce(np.flatnonzero(np.diff(blocks)) + 1, initial=blocks.size))
+    if length < _SHORTEST_ROW:
+        return None
+    scales, zeros = (part.ravel()[blocks[::length]] for part in (grid.scale.astype(FLOAT) * alpha, grid.zero_point))
+    rows = narrowest(t, centered.reshape(-1, length), Grid.of(grid.storage, scales, zeros, 0))
+    return t.reshape(t.dequantized(rows), centered.shape)
+
+
+def narrowest(t: Translation, centered: Array, grid: Grid) -> Tensor:
+    """A constant from centered codes that int8 holds: in 4 bits, if they came so and the target has those."""
+    storage, zero = INT8, np.zeros_like(grid.zero_point)
+    if grid.storage.bits <= 4 and t.dialect.has_four_bits:
+        if "int4" in t.job.target.weight_types and INT4.lowest <= centered.min() and centered.max() <= INT4.highest:
+            storage = INT4
+        elif "uint4" in t.job.target.weight_types:
+            storage, zero = UINT4, grid.zero_point - grid.storage.lowest
+    held = Grid.of(storage, grid.scale.astype(FLOAT), zero, grid.axis)
+    return t.constant((centered + held.spread(held.zero_point, centered.shape)).astype(storage.dtype), held, "weight")
 
 
 def channel_bias(layer: Layer) -> Array | None:
@@ -79,6 +113,12 @@ def coded(t: Translation, step: float, plan: Grid, centered: Array, grid: Grid, 
 def weight_types(t: Translation, activations: Storage, *, four_bits: bool = False) -> list[Storage]:
     names = (name for name in t.dialect.weight_types[activations.name] if name in t.job.target.weight_types)
     return [STORAGES[name] for name in names if four_bits or STORAGES[name].bits >= 8]
+
+
+def own_weight_type(t: Translation, activations: Storage) -> Storage:
+    """For a layer that the writer makes up. ONE's tools want that of the activations."""
+    types = weight_types(t, activations)
+    return activations if activations in types else types[0]
 
 
 def _weight_grid(t: Translation, layer: Layer, stored: Stored, centered: Array, activations: Storage) -> Grid | None:

@@ -58,40 +58,43 @@ def _worst_zero(stored: Stored) -> int:
 def grid_operands(job: Job) -> None:
     target = job.target
     for node, index in _constant_operands(job.model, *target.constant_grid_ops) if target.constant_grid_ops else ():
-        value, own = operand(node, index), grid_of(node.inputs[index])
-        around = [*activation_grids(node), *reader_grids(node.outputs[0])]
-        floats = [
-            v for _, v in rule_of(node).data_inputs(node) if is_float(v) and not is_constant(v) and not grid_of(v)
-        ]
-        if not around or floats or not target.takes_activation(like := widest(around)):
-            continue
-        if is_narrow_factor(node, index, target):
-            like = like.but(storage=UINT8, zero_point=0)
-        usable = own is not None and own.per_tensor and target.takes_activation(own)
-        if own is not None and _is_norm_bias(node, index) and own.storage == INT32:
-            continue
-        if (
-            own is not None
-            and usable
-            and not _is_norm_bias(node, index)
-            and max(own.storage.bits, 8) == max(like.storage.bits, 8)
-        ):
-            continue
-        values = _clipped(node, index, np.asarray(values_of(value)))
-        if not values.size or not np.isfinite(values).all():
-            continue
-        grid = _grid_for(values, own, like, target)
-        if _is_norm_bias(node, index):
-            grid = _bias_grid(node, values)
-        moved = float(np.abs(grid.round(values).astype(np.float64) - values).max())
-        error = moved and moved * _gain(node, index)
-        slack = downstream_tolerance(node.outputs[0]).slack / 2 if is_float(node.outputs[0]) else 0.0
-        allow = "weights" if own is None else "regrid"
-        if (grid.stable or grid.storage == INT32) and (
-            edit := job.editor.cheapest("grid-constant", node, str(grid), error=error, slack=slack, allow=allow)
-        ):
-            stored = Stored.rounding(ir.Tensor(values), grid)
-            edit.set_constant(node, index, stored)
+        grid_operand(job, node, index)
+
+
+def grid_operand(job: Job, node: ir.Node, index: int) -> None:
+    target = job.target
+    value, own = operand(node, index), grid_of(node.inputs[index])
+    around = [*activation_grids(node), *reader_grids(node.outputs[0])]
+    floats = [v for _, v in rule_of(node).data_inputs(node) if is_float(v) and not is_constant(v) and not grid_of(v)]
+    if not around or floats or not target.takes_activation(like := widest(around)):
+        return
+    if is_narrow_factor(node, index, target):
+        like = like.but(storage=UINT8, zero_point=0)
+    usable = own is not None and own.per_tensor and target.takes_activation(own)
+    if own is not None and _is_norm_bias(node, index) and own.storage == INT32:
+        return
+    if (
+        own is not None
+        and usable
+        and not _is_norm_bias(node, index)
+        and max(own.storage.bits, 8) == max(like.storage.bits, 8)
+    ):
+        return
+    values = _clipped(node, index, np.asarray(values_of(value)))
+    if not values.size or not np.isfinite(values).all():
+        return
+    grid = _grid_for(values, own, like, target)
+    if _is_norm_bias(node, index):
+        grid = _bias_grid(node, values)
+    moved = float(np.abs(grid.round(values).astype(np.float64) - values).max())
+    error = moved and moved * _gain(node, index)
+    slack = downstream_tolerance(node.outputs[0]).slack / 2 if is_float(node.outputs[0]) else 0.0
+    allow = "weights" if own is None else "regrid"
+    if (grid.stable or grid.storage == INT32) and (
+        edit := job.editor.cheapest("grid-constant", node, str(grid), error=error, slack=slack, allow=allow)
+    ):
+        stored = Stored.rounding(ir.Tensor(values), grid)
+        edit.set_constant(node, index, stored)
 
 
 def _is_norm_bias(node: ir.Node, index: int) -> bool:

@@ -4,10 +4,11 @@ import numpy as np
 
 from requant.graph.constants import Stored, stored_of
 from requant.graph.nodes import name_of
-from requant.grid import Grid, Interval, grid_for_range
+from requant.grid import INT8, Grid, Interval, grid_for_range
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.weight_codes import holder, recoded_for
+from requant.record import Finding
 from requant.targets import Target
 
 
@@ -18,14 +19,36 @@ def regrid_weights(job: Job) -> None:
         if stored is None or not stored.tensor.size or not stored.grid.stable:
             continue
         factors_out = stored.grid.per_tensor or layer.weight_scales is not None
-        if _takes(recoded_for(stored, target), target) if factors_out else not target.integer_only:
+        if _takes(recoded_for(stored, target), target) if factors_out else _keeps_scales(layer, stored, target):
             continue
         if factors_out and (clipped := _without_top_code(stored, target)) is not None:
             # Folding a negative factor did this, so it is the target's price and not the user's choice.
             if edit := job.editor.lossy("clip-weights", layer.node, f"to {clipped.grid.storage}", allow=""):
                 edit.set_constant(layer.node, 1, clipped)
         elif edit := job.editor.lossy("regrid", layer.node, f"weights on {stored.grid}", allow="regrid"):
-            edit.set_constant(layer.node, 1, Stored.rounding(stored.as_floats(), _refitted(layer, stored, target)))
+            rounded = Stored.rounding(stored.as_floats(), _refitted(layer, stored, target))
+            edit.set_constant(layer.node, 1, rounded)
+            if stored.grid.storage.bits <= 4:
+                _report_second_rounding(job, layer, stored, rounded)
+
+
+def _keeps_scales(layer: Layer, stored: Stored, target: Target) -> bool:
+    """For scales that do not factor out of the sum."""
+    grid = stored.grid
+    in_blocks = grid.block_size > 0 and layer.op != "ConvTranspose" and layer.weight_axis == 1 - (grid.axis or 0)
+    return not target.integer_only or (target.keeps_4_bit_blocks and in_blocks and grid.storage.bits <= 4)
+
+
+def _report_second_rounding(job: Job, layer: Layer, stored: Stored, rounded: Stored) -> None:
+    values = stored.values().astype(np.float64)
+    if noise := np.square(rounded.values() - values).sum():
+        message = f"the {stored.grid.storage} weights of {layer.op} `{layer.name}` are rounded again"
+        notes = (
+            f"{job.target.name} has no kernel for weights on {stored.grid}",
+            f"as {rounded.grid.storage}, they are at {10 * np.log10(np.square(values).sum() / noise):.0f} dB",
+        )
+        remedy = "quantize the float weights symmetrically, with one scale for each output channel"
+        job.editor.find(Finding("weights-rounded-again", "warning", message, layer.name, notes, remedy))
 
 
 def _takes(stored: Stored | None, target: Target) -> bool:
@@ -49,7 +72,8 @@ def _refitted(layer: Layer, stored: Stored, target: Target) -> Grid:
     own, values = stored.grid, stored.values().astype(np.float64)
     axis = layer.weight_axis if target.per_channel_weights else None
     free = axis is None and target.weight_zero_points != "zero"
-    storage = holder(own.storage, target, signed=not free)
+    # Rounding to 4 bits a second time would double the model's own noise.
+    storage = holder(own.storage if own.storage.bits > 4 else INT8, target, signed=not free)
     if free or not storage.signed:
         return grid_for_range(Interval(values.min(), values.max()), storage, real=own.scale.dtype)
     others = tuple(at for at in range(values.ndim) if at != axis)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from requant.backends.tflite.builder import product
 from requant.backends.tflite.layout import View, channels_last
 from requant.backends.tflite.model import FLOAT, Tensor
 from requant.backends.tflite.ops.patterns import rms_norm
@@ -40,8 +41,8 @@ def _layer_norm(t: Translation, node: ir.Node) -> None:
     source, gain = operand(node), values_of(node.inputs[1])
     rank = t.view(source).rank
     first = attribute(node, "axis", -1) % rank
-    plain = op_of(node) == "RMSNormalization" and first == rank - 1 and gain is not None and (gain == 1).all()
-    if plain and rms_norm(t, node, source, attribute(node, "epsilon", 1e-5)):
+    plain = op_of(node) == "RMSNormalization" and first == rank - 1
+    if plain and gain is not None and rms_norm(t, node, source, attribute(node, "epsilon", 1e-5), gain):
         return
     view = t.operand(source, None)
     axes = [view.order.index(axis) for axis in range(first, rank)]
@@ -49,6 +50,15 @@ def _layer_norm(t: Translation, node: ir.Node) -> None:
 
 
 def _instance_norm(t: Translation, node: ir.Node) -> None:
+    grid, constants = t.plan("INSTANCE_NORM", operand(node)), [values_of(value) for value in node.inputs[1:]]
+    vectors = [values for values in constants if values is not None and np.isfinite(values).all()]
+    if grid is not None and len(vectors) == 2:
+        view = t.operand(operand(node), grid)
+        x = t.place(view, order := channels_last(view.rank))
+        images = x if view.rank == 4 else t.reshape(x, (x.shape[0], 1, product(x.shape[1:-1]), x.shape[-1]))
+        inputs = [images, *(t.by_channel(values, grid.storage) for values in vectors)]
+        y = t.add("INSTANCE_NORM", inputs, images.shape, grid, epsilon=attribute(node, "epsilon", 1e-5))
+        return t.give(node, t.reshape(y, x.shape), order)
     view = t.operand(operand(node), None)
     axes = [view.order.index(axis) for axis in range(2, view.rank)]
     y = _standardized(t, node, t.place(view, view.order), axes)

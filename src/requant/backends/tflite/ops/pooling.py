@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.backends.tflite.model import FLOAT, Shape, Tensor
 from requant.backends.tflite.translation import Translation
-from requant.backends.tflite.weights import coded, weight_types
+from requant.backends.tflite.weights import coded, own_weight_type
 from requant.backends.tflite.windows import Slide, image, image_order, image_shape, own_padding, padded, slides
 from requant.graph.nodes import attribute
 from requant.grid import INT16, Array, Grid
@@ -80,7 +80,7 @@ def _summed(t: Translation, node: ir.Node, x: Tensor, divisors: Array, grid: Gri
     if grid is None or x.grid is None:
         weight, bias = t.constant(ones.astype(FLOAT)), t.constant(zeros.astype(FLOAT))
     else:
-        share = Grid.of(weight_types(t, grid.storage)[0], 1 / divisors.max())
+        share = Grid.of(own_weight_type(t, grid.storage), 1 / divisors.max())
         given = coded(t, x.grid.step, grid, ones, share, zeros, "DEPTHWISE_CONV_2D")
         weight, bias = given.weight, given.bias
     x, options = padded(t, x, window)

@@ -1,0 +1,83 @@
+"""Grids that follow from an op's one input with no samples: for a negation, a square and a whole number."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.analysis.downstream_tolerance import downstream_tolerance
+from requant.analysis.facts import Fact, fit_like, usable_grid
+from requant.analysis.holes import is_hole
+from requant.analysis.ranges import Ranges
+from requant.graph.lifted import PAIR, QUANTIZE, Origin
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, readers
+from requant.grid import Grid, Interval
+from requant.ops import Kind, affine_of, rule_of
+from requant.ops.patterns import power_of
+from requant.passes.job import Job
+from requant.targets import Target
+
+_WHOLE = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint, "Sign": np.sign}
+_SEARCH_DEPTH = 8
+
+
+def derive_range_grids(job: Job) -> None:
+    """For targets on which a hole is a float op. What calibration left a hole, it left so for a reason."""
+    if job.calibrates:
+        return
+    ranges = None
+    for node in nodes_of(job.model, *_WHOLE, "Div", "Mul", "Neg", "Pow", "Sub"):
+        output, affine = node.outputs[0], affine_of(node)
+        source = operand(node, affine.source if affine else 0)
+        grid = usable_grid(source)
+        if grid is None or not grid.per_tensor or not job.target.takes_activation(grid) or not is_hole(output):
+            continue
+        if op_of(node) in _WHOLE:
+            fact = _whole_numbers(node, grid, job.target)
+        elif grid.storage.bits < 16:
+            continue
+        elif power_of(node) == 2:
+            ranges = ranges or Ranges(job.model)
+            span = ranges[output].clamped(downstream_tolerance(output, ranges).window)
+            fitted = fit_like(grid, span, symmetric=job.target.symmetric(grid.storage))
+            fact = fitted and Fact(fitted, source, False, fitted.step / 2)
+        elif affine is not None and affine.axis is None and affine.factor < 0 and not affine.offset:
+            mirrored = grid.times(-affine.factor)
+            fact = Fact(mirrored, source, False, mirrored.step)  # the lowest code has no opposite
+        else:
+            continue
+        if fact is None or not fact.grid.stable or not job.target.takes_activation(fact.grid):
+            continue
+        if job.editor.in_lossy_pass and affine is None and _needs_small_values(output):
+            continue
+        slack = downstream_tolerance(output).slack
+        if edit := job.editor.cheapest("range-grid", node, str(fact.grid), error=fact.error, slack=slack):
+            approximate = fact.error > 0 and not job.editor.in_lossy_pass
+            edit.pair_for_all(output, fact.grid, Origin("derived", name_of(node), name_of(source), approximate))
+
+
+def _whole_numbers(node: ir.Node, grid: Grid, target: Target) -> Fact | None:
+    """A step of 1 if the codes reach that far, and else the least whole step that keeps the range."""
+    source, symmetric = operand(node), target.symmetric(grid.storage)
+    if grid.step.is_integer() and op_of(node) != "Sign":
+        return Fact(grid, source)
+    ends = _WHOLE[op_of(node)](grid.dequantize([grid.qmin, grid.qmax]))
+    if (fitted := fit_like(grid, Interval(*ends.tolist()), symmetric=symmetric)) is None:
+        return None
+    whole = fitted.but(scale=math.ceil(fitted.step))
+    return Fact(whole, source) if whole.step == 1 else Fact(whole, source, False, whole.step / 2)
+
+
+def _needs_small_values(value: ir.Value, depth: int = _SEARCH_DEPTH) -> bool:
+    """Whether a sum of many, a root, a quotient or a decision reads it before the next grid. A square's grid rounds
+    all that is under 1/256 of its input's range to zero, and those would make much of that."""
+    for node in readers(value):
+        rule = rule_of(node)
+        if op_of(node) in (PAIR, QUANTIZE):
+            continue
+        gentle = rule.gain is not None or rule.kind in (Kind.SCALE, Kind.CONTRACT)
+        if not gentle or not depth or op_of(node) == "ReduceMean":
+            return True
+        if any(_needs_small_values(output, depth - 1) for output in rule.data_outputs(node)):
+            return True
+    return False
