@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # EXTRAS=,backends also installs the optional back ends, whose tests are skipped without them.
 EXTRAS ?=
+# Samsung's Circle verifier and reference runtime, for tests/samsung.py. Without --no-deps it brings PyTorch.
+TICO = tico==0.3.0
 
 .PHONY: demo test lint bench
 
@@ -29,4 +31,5 @@ bench: | .venv/bin/python
 
 .venv/.installed-dev$(EXTRAS): pyproject.toml | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[dev$(EXTRAS)]"
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps $(TICO)
 	touch $@ .venv/.installed

@@ -69,8 +69,8 @@ class Target:
     weight_zero_points: Literal["any", "shared", "per-tensor", "zero"] = "any"
     """`shared`: one for all channels. `per-tensor`: only where there is one scale too."""
     per_channel_weights: bool = True
-    keeps_4_bit_blocks: bool = False
-    """Whether an `integer_only` target leaves 4-bit weights in blocks as they are, and runs their layers in float."""
+    keeps_4_bit_weights: bool = False
+    """Whether an `integer_only` target leaves 4-bit blocks and tables as they are, and reads them in float."""
     negative_weight_scales: bool = False
     joint_recurrent_scales: bool = False
     """Whether W and R of a GRU or LSTM must share each row's scale."""

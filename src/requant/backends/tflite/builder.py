@@ -276,6 +276,8 @@ class Builder:
         return made
 
     def copy(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        if not shape and not self.dialect.reshapes_to_scalars:
+            return self.add("SQUEEZE", [x], shape, squeezeDims=list(range(len(x.shape))))
         return self.add("RESHAPE", [x, self.sizes(shape, x, infer_one=True)], shape)
 
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:

@@ -43,6 +43,8 @@ class Dialect:
     """Whether it is worth more operators to keep a step on an Ethos-U."""
     casts_codes: bool = True
     """Whether every consumer's CAST reads the codes of a tensor with a grid. TICO's reads its real values."""
+    reshapes_to_scalars: bool = True
+    """Whether RESHAPE can have an empty shape. TICO takes a constant with no data for one that is never made."""
     missing_casts: frozenset[tuple[str, str]] = frozenset()
     """The changes of type that QUANTIZE does not make."""
     spellings: Mapping[str, str] = field(default_factory=dict)
@@ -153,6 +155,7 @@ CIRCLE = Dialect(
     fine_softmax=False,
     leaky_softmax=False,
     casts_codes=False,
+    reshapes_to_scalars=False,
     missing_casts=frozenset({("uint8", "uint8")}),
     spellings={"adjX": "adjointLhs", "adjY": "adjointRhs"},
 )

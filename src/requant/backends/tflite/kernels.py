@@ -17,7 +17,7 @@ LARGEST_GAIN = 2.0**14
 """Kernels multiply by a ratio of scales with a shift in 32 bits. Beyond this it wraps round, or they abort."""
 LARGEST_LAYER_GAIN = 256.0
 """XNNPACK refuses the whole model if one count of an accumulator is this many steps of the output."""
-PLUMBING = ("QUANTIZE", "DEQUANTIZE", "CAST", "RESHAPE", "TRANSPOSE", "SHAPE")
+PLUMBING = ("QUANTIZE", "DEQUANTIZE", "CAST", "RESHAPE", "SQUEEZE", "TRANSPOSE", "SHAPE")
 """The kinds that do no arithmetic of the model's own."""
 LAYERS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
 """The kinds with a weight and a bias, and the weight's axis of output channels."""
@@ -102,6 +102,7 @@ KERNELS = {
     "RMS_NORM": Kernel("RmsNorm"),
     "INSTANCE_NORM": Kernel("InstanceNorm"),
     "RESHAPE": _moves("", (1, 1, 1), op="Reshape"),
+    "SQUEEZE": _moves("Squeeze", (1, 1, 1), op="Squeeze"),
     "TRANSPOSE": _moves("Transpose", (1, 2, 5), op="Transpose"),
     "CONCATENATION": _moves("Concatenation", (1, 2, 3), None, "Concat"),
     "SPLIT": _moves("Split", (1, 2, 4), (1,), "Split"),

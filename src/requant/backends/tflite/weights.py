@@ -63,22 +63,29 @@ def _dequantized(t: Translation, layer: Layer, arrange: Arrange, axis: int) -> T
     grid = stored.grid
     if grid.storage.bits > 4 and (grid.storage != INT8 or grid.zero_point.any()):
         return None
-    centered = arrange(stored.centered())
-    if scales is not None:
-        zeros = grid.zero_point if grid.per_tensor else grid.zero_point[layer.slots]
-        return t.dequantized(narrowest(t, centered, grid.but(scale=scales * alpha, zero_point=zeros, axis=axis)))
-    # Neither format has blocks. Each becomes a row, with a scale of its own.
+    if scales is None:
+        return dequantized_blocks(t, stored, arrange, alpha)
+    zeros = grid.zero_point if grid.per_tensor else grid.zero_point[layer.slots]
+    by_channel = Grid.of(grid.storage, scales * alpha, zeros, axis)
+    return t.dequantized(_narrowest(t, arrange(stored.centered()), by_channel))
+
+
+def dequantized_blocks(t: Translation, stored: Stored, arrange: Arrange, alpha: float = 1.0) -> Tensor | None:
+    """Neither format has blocks. Each run of codes that share a scale becomes a row of the constant."""
+    grid, centered = stored.grid, arrange(stored.centered())
+    if not centered.size or not grid.stable or centered.min() < INT8.lowest or centered.max() > INT8.highest:
+        return None
     numbers = grid.spread(np.arange(grid.scale.size, dtype=INDEX).reshape(grid.scale.shape), stored.shape)
     blocks = arrange(np.broadcast_to(numbers, stored.shape)).ravel()
     length = int(np.gcd.reduce(np.flatnonzero(np.diff(blocks)) + 1, initial=blocks.size))
     if length < _SHORTEST_ROW:
         return None
     scales, zeros = (part.ravel()[blocks[::length]] for part in (grid.scale.astype(FLOAT) * alpha, grid.zero_point))
-    rows = narrowest(t, centered.reshape(-1, length), Grid.of(grid.storage, scales, zeros, 0))
+    rows = _narrowest(t, centered.reshape(-1, length), Grid.of(grid.storage, scales, zeros, 0))
     return t.reshape(t.dequantized(rows), centered.shape)
 
 
-def narrowest(t: Translation, centered: Array, grid: Grid) -> Tensor:
+def _narrowest(t: Translation, centered: Array, grid: Grid) -> Tensor:
     """A constant from centered codes that int8 holds: in 4 bits, if they came so and the target has those."""
     storage, zero = INT8, np.zeros_like(grid.zero_point)
     if grid.storage.bits <= 4 and t.dialect.has_four_bits:

@@ -38,6 +38,8 @@ def encode_operands(job: Job) -> None:
         value = operand(node, index)
         if (stored := stored_of(value)) is None or (target.integer_only and stored.grid.storage == INT32):
             continue
+        if target.keeps_4_bit_weights and op_of(node) == "Gather" and stored.grid.storage.bits <= 4:
+            continue
         storage = target.activation_storage(stored.grid.storage)
         # Scales on an axis are no obstacle: a table's rows are dequantized as they are read.
         if storage is not None and target.takes_activation(stored.grid.but(scale=1.0, zero_point=_worst_zero(stored))):

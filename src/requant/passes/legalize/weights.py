@@ -36,7 +36,7 @@ def _keeps_scales(layer: Layer, stored: Stored, target: Target) -> bool:
     """For scales that do not factor out of the sum."""
     grid = stored.grid
     in_blocks = grid.block_size > 0 and layer.op != "ConvTranspose" and layer.weight_axis == 1 - (grid.axis or 0)
-    return not target.integer_only or (target.keeps_4_bit_blocks and in_blocks and grid.storage.bits <= 4)
+    return not target.integer_only or (target.keeps_4_bit_weights and in_blocks and grid.storage.bits <= 4)
 
 
 def _report_second_rounding(job: Job, layer: Layer, stored: Stored, rounded: Stored) -> None:

@@ -1,6 +1,9 @@
-"""Grids that follow from an op's one input with no samples: for a negation, a square and a whole number."""
+"""Grids that follow from an op's one input with no samples: for a negation, a square, a whole number, an embedding."""
 
 import math
+from collections.abc import Callable
+from functools import cache
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +12,8 @@ from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import Fact, fit_like, usable_grid
 from requant.analysis.holes import is_hole
 from requant.analysis.ranges import Ranges
-from requant.graph.lifted import PAIR, QUANTIZE, Origin
+from requant.graph.constants import stored_of
+from requant.graph.lifted import PAIR, QUANTIZE, Origin, grid_after
 from requant.graph.nodes import name_of, nodes_of, op_of, operand, readers
 from requant.grid import Grid, Interval
 from requant.ops import Kind, affine_of, rule_of
@@ -25,35 +29,56 @@ def derive_range_grids(job: Job) -> None:
     """For targets on which a hole is a float op. What calibration left a hole, it left so for a reason."""
     if job.calibrates:
         return
-    ranges = None
-    for node in nodes_of(job.model, *_WHOLE, "Div", "Mul", "Neg", "Pow", "Sub"):
-        output, affine = node.outputs[0], affine_of(node)
-        source = operand(node, affine.source if affine else 0)
-        grid = usable_grid(source)
-        if grid is None or not grid.per_tensor or not job.target.takes_activation(grid) or not is_hole(output):
-            continue
-        if op_of(node) in _WHOLE:
-            fact = _whole_numbers(node, grid, job.target)
-        elif grid.storage.bits < 16:
-            continue
-        elif power_of(node) == 2:
-            ranges = ranges or Ranges(job.model)
-            span = ranges[output].clamped(downstream_tolerance(output, ranges).window)
-            fitted = fit_like(grid, span, symmetric=job.target.symmetric(grid.storage))
-            fact = fitted and Fact(fitted, source, False, fitted.step / 2)
-        elif affine is not None and affine.axis is None and affine.factor < 0 and not affine.offset:
-            mirrored = grid.times(-affine.factor)
-            fact = Fact(mirrored, source, False, mirrored.step)  # the lowest code has no opposite
-        else:
-            continue
+    ranges = cache(lambda: Ranges(job.model))
+    for node in nodes_of(job.model, *_WHOLE, "Div", "Gather", "Mul", "Neg", "Pow", "Sub"):
+        output = node.outputs[0]
+        fact = _fact(node, job.target, ranges) if is_hole(output) else None
         if fact is None or not fact.grid.stable or not job.target.takes_activation(fact.grid):
             continue
-        if job.editor.in_lossy_pass and affine is None and _needs_small_values(output):
+        coarser = op_of(node) in _WHOLE or power_of(node) == 2
+        if job.editor.in_lossy_pass and coarser and _needs_small_values(output):
             continue
         slack = downstream_tolerance(output).slack
         if edit := job.editor.cheapest("range-grid", node, str(fact.grid), error=fact.error, slack=slack):
             approximate = fact.error > 0 and not job.editor.in_lossy_pass
-            edit.pair_for_all(output, fact.grid, Origin("derived", name_of(node), name_of(source), approximate))
+            how: Literal["derived", "forward"] = "derived" if op_of(node) == "Gather" else "forward"
+            edit.pair_for_all(output, fact.grid, Origin(how, name_of(node), name_of(fact.source), approximate))
+
+
+def _fact(node: ir.Node, target: Target, ranges: Callable[[], Ranges]) -> Fact | None:
+    output, affine = node.outputs[0], affine_of(node)
+    source = operand(node, affine.source if affine else 0)
+    if op_of(node) == "Gather":
+        return _embedding(node, target)
+    grid = usable_grid(source)
+    if grid is None or not grid.per_tensor or not target.takes_activation(grid):
+        return None
+    if op_of(node) in _WHOLE:
+        return _whole_numbers(node, grid, target)
+    if grid.storage.bits < 16:
+        return None
+    if power_of(node) == 2:
+        span = ranges()[output].clamped(downstream_tolerance(output, ranges()).window)
+        return _covering(span, grid, source, target)
+    if affine is None or affine.axis is not None or affine.factor >= 0 or affine.offset:
+        return None
+    mirrored = grid.times(-affine.factor)
+    return Fact(mirrored, source, False, mirrored.step)  # the lowest code has no opposite
+
+
+def _covering(span: Interval, like: Grid, source: ir.Value, target: Target) -> Fact | None:
+    fitted = fit_like(like, span, symmetric=target.symmetric(like.storage))
+    return None if fitted is None else Fact(fitted, source, False, fitted.step / 2)
+
+
+def _embedding(node: ir.Node, target: Target) -> Fact | None:
+    """The rows of a narrow table have many scales. One 16-bit grid holds them, where a reader writes 16 bits."""
+    table = stored_of(operand(node))
+    after = (grid_after(reader.outputs[0]) for reader in readers(node.outputs[0]))
+    like = next((grid for grid in after if grid is not None and grid.storage.bits == 16), None)
+    if table is None or like is None or table.grid.per_tensor or table.grid.storage.bits > 8:
+        return None
+    return _covering(Interval(*table.grid.bounds), like, operand(node), target)
 
 
 def _whole_numbers(node: ir.Node, grid: Grid, target: Target) -> Fact | None:

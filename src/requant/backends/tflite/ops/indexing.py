@@ -5,8 +5,10 @@ import onnx_ir as ir
 
 from requant.backends.tflite.model import FLOAT, INDEX, Tensor
 from requant.backends.tflite.translation import Translation
+from requant.backends.tflite.weights import dequantized_blocks
 from requant.graph.constants import Stored, read, stored_of
-from requant.graph.nodes import attribute, operand
+from requant.graph.lifted import PAIR, origin_of
+from requant.graph.nodes import attribute, operand, sole_reader
 from requant.grid import INT8, UINT8
 
 
@@ -19,9 +21,8 @@ def _gather(t: Translation, node: ir.Node) -> None:
     elif indices.data is not None and (indices.data < 0).any():
         count = t.sizes([shape[axis]], t.place(t.view(source)))
         indices = t.reshape(t.binary("FLOOR_MOD", t.indices(indices.data), count), indices.shape)
-    by_row = stored is not None and stored.grid.axis == axis and not stored.grid.block_size
-    if stored is not None and by_row and t.wanted is None and stored.grid.storage in (INT8, UINT8):
-        return t.give(node, _scaled_rows(t, stored, indices, axis), None)
+    if stored is not None and (rows := _from_narrow_table(t, node, stored, indices, axis)) is not None:
+        return t.give(node, rows, None)
     (view,) = t.shared("GATHER", source)
     count_added = len(indices.shape)
     order = [
@@ -30,6 +31,19 @@ def _gather(t: Translation, node: ir.Node) -> None:
         for new in (range(axis, axis + count_added) if old == axis else [old + (count_added - 1) * (old > axis)])
     ]
     t.give(node, t.gather(t.place(view, view.order), indices, view.order.index(axis)), order)
+
+
+def _from_narrow_table(t: Translation, node: ir.Node, table: Stored, indices: Tensor, axis: int) -> Tensor | None:
+    """The rows as floats, from a table that keeps its codes. None if it is to be stored on the grid that follows."""
+    grid, pair = table.grid, sole_reader(node.outputs[0], PAIR)
+    if not (grid.storage.bits <= 4 and t.job.target.keeps_4_bit_weights):
+        derived = pair is not None and origin_of(pair).how == "derived" and not t.dialect.integer_only
+        if grid.per_tensor or grid.storage.bits > 8 or (t.wanted is not None and not derived):
+            return None
+    if grid.axis == axis and not grid.block_size and grid.storage in (INT8, UINT8):
+        return _scaled_rows(t, table, indices, axis)
+    whole = dequantized_blocks(t, table, np.asarray)
+    return None if whole is None else t.gather(whole, indices, axis)
 
 
 def _scaled_rows(t: Translation, table: Stored, indices: Tensor, axis: int) -> Tensor:

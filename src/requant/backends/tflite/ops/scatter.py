@@ -94,7 +94,8 @@ def _one_hot(t: Translation, node: ir.Node) -> None:
     axis, x = attribute(node, "axis", -1) % (view.rank + 1), t.cast(t.place(view), INDEX)
     x = t.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
     ramp = np.arange(depth).reshape(-1, *[1] * (view.rank - axis))
-    hot = t.binary("LOGICAL_OR", t.binary("EQUAL", x, ramp), t.binary("EQUAL", x, ramp - depth))
+    from_end = t.binary("MUL", t.cast(t.binary("LESS", x, [0]), INDEX), [depth])
+    hot = t.binary("EQUAL", t.binary("ADD", x, from_end), ramp)
     values = t.place(t.shared("GATHER", operand(node, 2))[0])
     t.give(node, t.gather(values, t.cast(hot, INDEX), 0), None)
 
