@@ -275,3 +275,22 @@ def test_an_embedding_stays_narrow_and_its_reader_runs_on_integers(attributes, c
     _, flat, error = in_tico(*embedding(attributes, constants), target="circle-int16")
     assert weight_types(flat) == {kept} and "ADD" not in float_kinds(flat)
     assert error <= steps(1, 2e-4)
+
+
+def test_a_file_of_blocks_is_hardly_larger_than_the_model():
+    nodes = " ".join(
+        f"w{n} = Weight<axis=0, block_size=32>(c{n}, gw{n}) a{n + 1} = MatMul(a{n}, w{n})" for n in range(8)
+    )
+    constants = {f"{name}{n}": value for n in range(8) for name, value in four_bits((128, 128), (4, 128)).items()}
+    constants |= {f"c{n}": codes(128, 128, low=-8, high=7, dtype=ml_dtypes.int4, seed=n) for n in range(8)}
+    model = graph(f"(float[2,128] a0) => (float[2,128] a8) {{ {nodes} }}", **constants)
+    assert len(convert(model, "circle")[0].model) < 1.2 * model.ByteSize()
+
+
+@pytest.mark.parametrize("scale", [1e-4, 3e-3])
+def test_a_norm_with_pairs_on_its_statistics_runs_on_integers(scale):
+    nodes = """s = Mul(a, a) m = ReduceMean(s, k) p = Pair(m, gm) e = Add(p, tiny) f = Pair(e, gm)
+        q = Sqrt(f) h = Pair(q, gq) i = Reciprocal(h) j = Pair(i, gq) r = Mul(a, j)"""
+    model = between(nodes, s16(2e-4), "3,64", s16(scale), k=ints(-1), tiny=1e-3, gm=s16(1e-4), gq=s16(1e-4))
+    _, flat, error = in_tico(model)
+    assert not float_kinds(flat) and error <= steps(3, 2e-4)

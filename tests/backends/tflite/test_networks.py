@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+import samsung
 from detectors import detector, images
 from flat_cases import convert, float_kinds, ints, kinds
 from graphs import SHARED, codes, floats, graph, grid, run
@@ -116,6 +117,15 @@ def test_llama_needs_no_samples_for_its_products(llama, format):
     assert PRODUCTS.isdisjoint(float_kinds(flat))
     assert all(status.integer for status in result.report.layers)
     assert result.report.verification.outputs_db["logits"] > 60
+
+
+def test_llama_runs_in_tico_without_samples(llama):
+    result, flat = convert(llama[0], "circle", target="circle-int16")
+    # Only the embedding's rows are scaled in float.
+    assert [op.kind for op in flat.operators if op.outputs[0].is_float] == ["CAST", "GATHER", "MUL", "DEQUANTIZE"]
+    inputs = [{"ids": ids} for ids in llama[1]["ids"]]
+    want, got = np.array(run(llama[0], inputs)), np.array(samsung.run(result.model, inputs))
+    assert np.linalg.norm(want - got) < 1e-3 * np.linalg.norm(want)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the real networks are not at hand")

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def serialize(model: Model, dialect: Dialect) -> bytes:
         dialect,
         "SubGraph",
         name="main",
-        tensors=[_tensor(dialect, x, names[x], buffers.add(_bytes(x.data)), axes.get(x)) for x in tensors],
+        tensors=[_tensor(dialect, x, names[x], buffers, axes.get(x)) for x in tensors],
         inputs=[index[tensor] for tensor in model.inputs],
         outputs=[index[tensor] for tensor in model.outputs],
         operators=[_operator(dialect, operator, codes[_opcode(operator)], index) for operator in model.operators],
@@ -95,12 +96,33 @@ class _AlignedBuffer:
         return int(builder.EndObject())
 
 
+@dataclass(frozen=True)
+class _Quantization:
+    """Stands in for `QuantizationParametersT`. Tensors share equal runs of zero points, which take 8 bytes each."""
+
+    scale: Array
+    zero_point: Array
+    axis: int
+    written: dict[bytes, int]
+
+    def Pack(self, builder: Any) -> int:
+        scale, key = builder.CreateNumpyVector(self.scale), self.zero_point.tobytes()
+        if key not in self.written:
+            self.written[key] = builder.CreateNumpyVector(self.zero_point)
+        builder.StartObject(7)
+        builder.PrependUOffsetTRelativeSlot(2, scale, 0)
+        builder.PrependUOffsetTRelativeSlot(3, self.written[key], 0)
+        builder.PrependInt32Slot(6, self.axis, 0)
+        return int(builder.EndObject())
+
+
 class _Buffers:
     """Equal constants share a buffer. Buffer 0 is the empty one."""
 
     def __init__(self, dialect: Dialect) -> None:
         self.tables = [_table(dialect, "Buffer")]
         self.size = 0
+        self.zero_points: dict[bytes, int] = {}
         self._known: dict[bytes, int] = {}
 
     def add(self, data: bytes) -> int:
@@ -143,8 +165,9 @@ def _bytes(data: Array | None) -> bytes:
     return bytes((nibbles[0::2] | nibbles[1::2] << 4).tobytes())
 
 
-def _tensor(dialect: Dialect, tensor: Tensor, name: str, buffer: int, axis: int | None) -> Any:
+def _tensor(dialect: Dialect, tensor: Tensor, name: str, buffers: _Buffers, axis: int | None) -> Any:
     """With an `axis`, even one scale is written for each position along it."""
+    buffer = buffers.add(_bytes(tensor.data))
     signature = [size if isinstance(size, int) else -1 for size in tensor.shape]
     made = _table(dialect, "Tensor", name=name, type=type_code(dialect, tensor.dtype), buffer=buffer, hasRank=True)
     made.shape = [abs(size) for size in signature]
@@ -153,9 +176,7 @@ def _tensor(dialect: Dialect, tensor: Tensor, name: str, buffer: int, axis: int 
         scale, zero = grid.scale.astype(np.float32).ravel(), grid.zero_point.astype(np.int64).ravel()
         if axis is not None and grid.per_tensor:
             scale, zero = scale.repeat(made.shape[axis]), zero.repeat(made.shape[axis])
-        made.quantization = _table(
-            dialect, "QuantizationParameters", scale=scale, zeroPoint=zero, quantizedDimension=grid.axis or axis or 0
-        )
+        made.quantization = _Quantization(scale, zero, grid.axis or axis or 0, buffers.zero_points)
     return made
 
 
