@@ -1,5 +1,6 @@
 """A session of the reference that also sees the shapes of tensors, and the way that each If goes."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -69,6 +70,8 @@ class Watcher:
     def _check_shapes(self, feed: Feed, shapes: Mapping[ir.Value, Array]) -> None:
         inputs = fed_inputs(self._inferred)
         bound = {s: n for value in inputs for s, n in zip(value.shape or (), feed[name_of(value)].shape, strict=False)}
+        if _breaks_a_formula(bound):
+            return
         wrong: set[ir.Value] = set()
         for value, shape in shapes.items():
             claimed = [size if isinstance(size, int) else bound.get(size) for size in value.shape or ()]
@@ -82,6 +85,17 @@ class Watcher:
                 wrong.update(node.outputs)
             elif not wrong.isdisjoint(node.outputs):
                 self.disproved[name_of(node)] = None
+
+
+def _breaks_a_formula(bound: Mapping[int | ir.SymbolicDim, int]) -> bool:
+    """A mask of "past + sequence" slots may run at another length too, but no inferred shape speaks of that."""
+    symbols = {size: n for size, n in bound.items() if isinstance(size, ir.SymbolicDim) and size.value}
+    plain = {str(size): n for size, n in symbols.items() if str(size).isidentifier()}
+    for size, n in symbols.items():
+        with contextlib.suppress(ValueError):  # any text may name a size
+            if str(size) not in plain and isinstance(meant := size.evaluate(plain), int) and meant != n:
+                return True
+    return False
 
 
 def _claims(model: ir.Model) -> Iterator[ir.Value]:
