@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from requant.analysis.support import KernelSupport
 from requant.backends.kernel_graph import KernelGraph
+from requant.backends.tied_weights import store_tied_weights_once
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower
@@ -40,6 +41,8 @@ class Backend:
     tunable: ClassVar[bool] = False
     computes_in_float32: ClassVar[bool] = False
     """Whether it is known to, even where the model has float16."""
+    folds_constants: ClassVar[bool] = False
+    """Whether it is known to compute the Transpose of a constant once, as it loads a model."""
     kernel_support: ClassVar[type[KernelSupport]] = KernelSupport
     hooks: ClassVar[Mapping[Hook, Step]] = {}
     substitutes: ClassVar[Mapping[Run, Step]] = {}
@@ -50,6 +53,8 @@ class Backend:
     def emit(self, job: Job, interface: Interface) -> Artifact:
         """For the `qdq` format."""
         lower(edit := job.editor.respell())
+        if self.folds_constants or job.target.unlimited:
+            store_tied_weights_once(job.editor)
         interface.restore(edit)
         return OnnxArtifact(job.model)
 

@@ -35,6 +35,7 @@ def _avoid_ceil_mode(job: Job) -> None:
 
 
 class OpenVino(Backend):
+    folds_constants = True
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (state_transposed_padding, _avoid_ceil_mode),
         Hook.ENCODED: (keep_weights_right, keep_dequantization_in_place, keep_factors_unfused, keep_products_apart),
