@@ -37,3 +37,24 @@ def test_layers_that_round_at_run_time_are_verified_one_by_one():
     rounded, _ = optimized(model, allow=["calibrate"])
     _, report = optimized(rounded)
     assert [check.tensor for check in report.verification.regions] == ["x1", "x2", "x3"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "axis"),
+    [("MatMul(x, w)", (96, 40), 1), ("Gemm(x, w, b)", (96, 40), 1), ("Gemm<transB=1,beta=0.5>(x, w, b)", (40, 96), 0)],
+)
+@pytest.mark.parametrize("source", ["Identity(u)", "Pair(u, a)"])
+def test_weights_of_4_bits_with_a_scale_for_each_channel_stay_packed(layer, shape, axis, source):
+    model = graph(
+        f"(float[3,96] u) => (float[3,40] y) {{ x = {source}   w = Weight<axis={axis}>(m, g)   y = {layer} }}",
+        m=codes(*shape, low=-8, high=7, dtype=ml_dtypes.int4),
+        g=grid(floats(40) / 10, 0, ml_dtypes.int4),
+        a=grid(2e-4, 0, np.int16),
+        b=floats(40),
+    )
+    result, _ = optimized(model)
+    (node,) = (node for node in result.graph.node if node.op_type == "MatMulNBits")
+    assert not any(node.input[3:4])  # negative scales need no zero points
+    assert result.ByteSize() < 96 * 40
+    inputs = feeds(model, 1)
+    assert sqnr_db(run(model, inputs)[0], run(result, inputs, optimized=True)[0]) > 100

@@ -8,12 +8,13 @@ import onnx_ir as ir
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
 from requant.backends.kernel_graph import KernelGraph
 from requant.backends.onnxruntime.arm import ArmArtifact, prevent_wrapping
+from requant.backends.onnxruntime.attention import speed_up_attention
 from requant.backends.onnxruntime.causes import CpuGraph
 from requant.backends.onnxruntime.empty_sums import pad_empty_sums
 from requant.backends.onnxruntime.float_ops import shape_float_ops
 from requant.backends.onnxruntime.floats import prepare_float_ops
 from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
-from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, round_inputs_at_run_time
+from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, pack_small_weights, round_inputs_at_run_time
 from requant.backends.onnxruntime.matrix import write_matrix_kernels
 from requant.backends.onnxruntime.narrow_convs import widen_narrow_convs
 from requant.backends.onnxruntime.pooling import drop_idle_pool_attributes, means_to_global_pools, use_depthwise_kernels
@@ -33,6 +34,7 @@ from requant.backends.qoperator.pointwise import (
     match_constant_types,
     requantize_by_table,
 )
+from requant.backends.tied_weights import store_tied_weights_once
 from requant.graph.interface import Interface
 from requant.graph.lower import lower, split_pairs
 from requant.graph.nodes import producer_of, readers
@@ -98,6 +100,7 @@ class OnnxRuntime(Backend):
         drop_idle_ops(editor)
         split_pairs(editor.respell())
         drop_idle_pool_attributes(editor)
+        pack_small_weights(job)  # early, for the tables that share them and the products that merge
         pack_small_tables(job)
         gather_before_dequantizing(editor)
         collapse_scale_ops(editor)
@@ -110,9 +113,11 @@ class OnnxRuntime(Backend):
         upsample_by_copying(job)
         requantize_by_table(editor)
         shape_float_ops(job)
+        speed_up_attention(job)
         prepare_float_ops(job)
         lower(edit := editor.respell(), contrib=True)
         serve_oldest(edit, job)
+        store_tied_weights_once(editor)
         interface.restore(edit)
         report_version(job)
         if job.target.wrapping_pairs:

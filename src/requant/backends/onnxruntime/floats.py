@@ -11,7 +11,7 @@ from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
 from requant.graph.nodes import LIFTED, attribute, dims, name_of, nodes_of, op_of, operand, produced_by, rank, readers
 from requant.ops import before_moves, rule_of
-from requant.ops.layers import LAYER_OPS, layers_of
+from requant.ops.layers import LAYER_OPS
 from requant.ops.qoperators import QLINEAR_FORMS
 from requant.passes.job import Job
 
@@ -22,9 +22,7 @@ _NARROW_SOFTMAX = 8
 
 def prepare_float_ops(job: Job) -> None:
     editor = job.editor
-    for layer in layers_of(job.model):
-        if not job.layers.is_integer(layer.node) and not editor.options.standard_ops:
-            pack_small_weights(editor, layer)
+    pack_small_weights(job)
     _dequantize_ahead(job)
     for node in nodes_of(job.model, *LAYER_OPS, "Softmax", "AveragePool"):
         source = None if job.layers.is_integer(node) else _source(operand(node))
