@@ -222,6 +222,6 @@ def split_into_heads(value: ir.Value) -> ir.Value | None:
     if parted is None or moved is None or list(attribute(moved, "perm", ())) != [0, 2, 1, 3] or rank(value) != 3:
         return None
     result = moved.outputs[0]
-    if not fixed_size(result, 1) or not fixed_size(result, 3):
+    if not fixed_size(result, 1) or not fixed_size(result, 3) or len(value.uses()) + len(parted.outputs[0].uses()) > 2:
         return None
     return result if same_sizes(symbolic_sizes(value)[:2], symbolic_sizes(parted.outputs[0])[:2]) else None

@@ -30,6 +30,7 @@ SCORES = {
     "sdpa": """t = Shape<start=2,end=3>(keys_all)   flat = Concat<axis=0>(rest, t, size)   k3 = Reshape(keys_all, flat)
         k3t = Transpose<perm=[0,2,1]>(k3)   b = Shape<end=2>(keys_all)   back = Concat<axis=0>(b, size, t)
         kt = Reshape(k3t, back)   qs = Mul(qr, root)   ks = Mul(kt, root)   scores = MatMul(qs, ks)""",
+    "coded factor": f"{_SWAP}   p = MatMul(qr, kt)   factor = Weight(code, g)   scores = Mul(p, factor)",
     "capped": f"{_SWAP}   p = MatMul(qr, kt)   d = Div(p, wide)   scores = Tanh(d)",
     "integer": f"{_SWAP}   qq = Pair(qr, g)   kq = Pair(kt, g)   p = MatMul(qq, kq)   scores = Mul(p, root)",
     "codes": f"{_SWAP}   qq = Pair(qr, g)   kq = Pair(kt, g)   p = MatMul(qq, kq)   scores = Pair(p, coarse)",
@@ -74,7 +75,7 @@ def decoder(repeat=REPEATS["dynamo"], scores="eager", rotation=ROTATIONS["slices
         **{"zero": [0], "one": [1], "two": [2], "three": [3], "odd": [1, 3], "rest": [-1], "far": [2**62]},
         **{"heads": [HEADS], "size": [SIZE], "half": [SIZE // 2], "marks": [-1] * 5, "ones": [1] * 5},
         **{"copies": [1, 1, 3, 1, 1], "in_groups": [0, 0, 0, 1, 1, 1], "in_turns": [0, 1, 0, 1, 0, 1]},
-        **{"root": 0.6, "wide": 5.0, "epsilon": 1e-5, "gain": 1 + floats(WIDTH, spread=0.1)},
+        **{"root": 0.6, "code": np.uint8(140), "wide": 5.0, "epsilon": 1e-5, "gain": 1 + floats(WIDTH, spread=0.1)},
         **{"frequencies": 30.0 ** -np.arange(4), "g": grid(0.04, 128), "coarse": grid(0.1, 128)},
     }
     for seed, (x, count) in enumerate({"q": HEADS * SIZE, "k": SHARED * SIZE, "v": SHARED * SIZE}.items()):
@@ -112,7 +113,7 @@ def compiled(model, tolerance=1e-5, **options):
 
 
 @pytest.mark.parametrize("repeat", REPEATS)
-@pytest.mark.parametrize("scores", ["eager", "sdpa", "capped"])
+@pytest.mark.parametrize("scores", ["eager", "sdpa", "coded factor", "capped"])
 def test_the_cache_is_not_copied_for_each_query_head(repeat, scores):
     result, done = compiled(decoder(REPEATS[repeat], scores))
     assert done["group-queries"] == 2
@@ -156,3 +157,11 @@ def test_queries_keys_and_values_come_from_one_product(weights, kernel):
 def test_exact_keeps_every_bit():
     result, _ = optimized(model := decoder(), exact=True)
     assert largest_error(model, result, steps()) == 0
+
+
+def test_a_mask_that_broadcasts_disproves_no_shape():
+    model = decoder()
+    model.graph.input[2].type.tensor_type.shape.dim[3].dim_param = "new + past"
+    _, report = optimized(model, samples=[steps()[3], steps()[3] | {"mask": np.zeros((1, 1, 1, 1), "f")}])
+    assert "unknown-shape" not in {finding.code for finding in report.findings}
+    assert rewrites(report)["group-queries"] == 2

@@ -18,6 +18,7 @@ from requant.graph.lower import Meaning
 from requant.graph.nodes import (
     CONTRIB,
     dims,
+    is_float,
     name_of,
     nodes_of,
     op_of,
@@ -68,12 +69,12 @@ def _group_queries(job: Job) -> None:
 
 def _write_grouped(edit: Edit, node: ir.Node, index: int, found: SharedHeads, heads: int) -> None:
     # The runtime takes a factor into the product only if no Reshape lies between them.
-    scaling = sole_reader(node.outputs[0], "Mul", "Div")
+    scaling = sole_reader(node.outputs[0], "Mul", "Div") if len(node.outputs[0].uses()) == 1 else None
     if scaling is not None and (scalar_of(scaling.inputs[1]) is None or rank(operand(scaling, 1)) not in (0, 1)):
         scaling = None
     result = (scaling or node).outputs[0]
-    at, rows, cache = edit.at(node, hint=name_of(node)), operand(node), found.source
-    linear = op_of(node) == "MatMul" and all(op_of(step) in ("Mul", "Div") for step in found.steps)
+    at, rows, cache = edit.at(scaling or node, hint=name_of(node)), operand(node), found.source
+    linear = is_float(rows) and all(op_of(step) in ("Mul", "Div") for step in found.steps)
     for step in found.steps:
         if linear:  # there are fewer queries than keys
             rows = _again(at, step, rows)
