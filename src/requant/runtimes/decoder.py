@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -145,7 +144,7 @@ def _mask_values(mask: ir.Value, dtype: np.dtype[np.generic], like: Array | None
     """For a slot that is seen, and one that is not. Floats with an axis for the queries are added to the scores."""
     if dtype.kind != "f":
         return 1, 0
-    lowest = float(ml_dtypes.finfo(dtype).min)
+    lowest = float(np.finfo(dtype).min)
     if like is not None and like.size:
         low, high = float(like.min()), float(like.max())
         return (1, 0) if high > 0 else (0, low or lowest)
