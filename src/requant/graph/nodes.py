@@ -10,6 +10,7 @@ LIFTED = "requant"
 CONTRIB = "com.microsoft"
 SIZE_OPS = ("Shape", "Size")
 """They read no element of their input."""
+_OWN = frozenset({"", LIFTED})
 _WITH_BODIES = frozenset({"If", "Loop", "Scan", "SequenceMap", "FlexAttention"})
 FLOATS = frozenset({ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 
@@ -18,7 +19,7 @@ def op_of(node: ir.Node | None) -> str:
     """The op type of a standard or lifted node; other domains get their prefix, so that they match nothing."""
     if node is None:
         return ""
-    return node.op_type if node.domain in ("", LIFTED) else f"{node.domain}.{node.op_type}"
+    return node.op_type if node.domain in _OWN else f"{node.domain}.{node.op_type}"
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
@@ -37,14 +38,15 @@ def nodes_of(model: ir.Model, *ops: str, reverse: bool = False) -> Iterator[ir.N
 def _walk(graph: ir.Graph) -> list[ir.Node]:
     nodes = []
     for node in graph:
-        for body in bodies(node):
-            nodes += _walk(body)
+        if node.op_type in _WITH_BODIES or node.domain not in _OWN:  # as `bodies` asks; this is the hottest loop
+            for body in bodies(node):
+                nodes += _walk(body)
         nodes.append(node)
     return nodes
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
-    if node.domain in ("", LIFTED) and node.op_type not in _WITH_BODIES:
+    if node.domain in _OWN and node.op_type not in _WITH_BODIES:
         return []
     return [attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
 
