@@ -120,7 +120,10 @@ def _check_tensor(tensor: onnx.TensorProto) -> None:
         return
     needed = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
     try:
-        whole = len(tensor.raw_data) == needed if tensor.HasField("raw_data") else ir.tensor(tensor).numpy() is not None
+        if tensor.HasField("raw_data"):
+            whole = len(tensor.raw_data) == needed
+        else:
+            whole = ir.serde.TensorProtoTensor(tensor).numpy() is not None
     except (AssertionError, TypeError, ValueError):
         whole = False
     if not whole:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from requant.errors import InputError
 from requant.graph.lifted import DEQUANTIZE, node_grid
-from requant.graph.nodes import dims, operand, produced_by
+from requant.graph.nodes import attribute, dims, operand, produced_by
 from requant.grid import Array, Grid, Storage
 
 LAZY_FROM = 1 << 16
@@ -29,6 +29,8 @@ def declared_constant(value: ir.Value) -> ir.TensorProtocol | None:
     node = produced_by(value, "Constant")
     if node is None:
         return value.const_value
+    if len(node.attributes) == 1 and isinstance(tensor := attribute(node, "value"), ir.serde.TensorProtoTensor):
+        return tensor  # onnx-ir would check it against a protocol, which takes a hundred times as long
     return None if "sparse_value" in node.attributes else ir.convenience.get_const_tensor(value)
 
 
