@@ -57,8 +57,10 @@ def data_files_at_risk(path: Path, *models: Path | None) -> list[Path]:
         return []
     from requant.backends.flat_file import is_flat
     from requant.frontend.load import load
+    from requant.frontend.parse import may_have_external_data
 
-    return [file for model in models if model and not is_flat(model) for file in load(model).meta["data_files"]]
+    split = [model for model in models if model and not is_flat(model) and may_have_external_data(model)]
+    return [file for model in split for file in load(model).meta["data_files"]]
 
 
 def present(report: Report, path: Path | None, *, json: bool = False) -> None:

@@ -1,5 +1,9 @@
 """Turn a file into a ModelProto, or say what the file is instead."""
 
+import contextlib
+import mmap
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -33,6 +37,26 @@ def refuse_other_formats(path: Path) -> None:
             raise InputError(f"{path} is {kind}", remedy)
 
 
+def may_have_external_data(path: Path) -> bool:
+    """Far quicker than a load. Every external tensor has this key."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with _contents(path) as data:
+                return re.search(b"location", data) is not None
+    return True
+
+
+@contextlib.contextmanager
+def _contents(path: Path) -> Iterator[memoryview]:
+    """Mapped where the file system can, which spares a copy."""
+    with path.open("rb") as stream, contextlib.ExitStack() as stack:
+        try:
+            data: mmap.mmap | bytes = stack.enter_context(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):
+            data = stream.read()
+        yield stack.enter_context(memoryview(data))
+
+
 def parse(path: Path) -> onnx.ModelProto:
     try:
         if path.is_dir():
@@ -43,7 +67,8 @@ def parse(path: Path) -> onnx.ModelProto:
         refuse_other_formats(path)
         if size >= _LARGEST_FILE:
             raise InputError(f"{path} is over 2 GB, which no ONNX file can be", "save it with external data")
-        return onnx.load_model_from_string(path.read_bytes())
+        with _contents(path) as data:
+            return onnx.ModelProto.FromString(data)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "give the path of an .onnx file") from error
     except DecodeError as error:
