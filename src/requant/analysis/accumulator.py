@@ -22,13 +22,15 @@ def largest_input(layer: Layer) -> int:
 
 def accumulator_load(layer: Layer, bits: int, *, with_bias: bool = True) -> Array | None:
     """For each channel, the worst case as a share of what fits. It is exact wherever it is above 1."""
-    units, bias, stored, grid = layer.product_scales, layer.bias(), layer.stored, layer.input_grid
+    units, stored, grid = layer.product_scales, layer.stored, layer.input_grid
+    bias = layer.bias() if with_bias else None
     if units is None or stored is None or grid is None or (with_bias and bias is None):
         return None
     counts = np.zeros(units.size)
-    if with_bias and bias is not None:
+    if bias is not None:
         with np.errstate(all="ignore"):
-            counts = np.nan_to_num(np.abs(bias / units), nan=np.inf).reshape(-1, units.size).max(0)
+            counts = np.abs(bias / units).reshape(-1, units.size)
+        counts = (counts if np.isfinite(counts).all() else np.nan_to_num(counts, nan=np.inf)).max(0)
     stored_load = counts / INT32.highest
     if grid.storage.bits > 8:
         return np.asarray(stored_load)

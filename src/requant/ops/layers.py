@@ -95,7 +95,8 @@ class Layer:
         sizes, axis = dims(self.weight), self.weight_axis
         if sizes is None or axis is None or not (count := sizes[axis]):
             return None
-        return np.tile(np.arange(count), self.groups if self.op == "ConvTranspose" and axis == 1 else 1)
+        slots = np.arange(count)
+        return np.tile(slots, self.groups) if self.op == "ConvTranspose" and axis == 1 else slots
 
     @property
     def weight_scales(self) -> Array | None:
@@ -155,6 +156,8 @@ class Layer:
         if slots is None or bias is None:
             return None
         bias = bias.astype(np.float64) * attribute(self.node, "beta", 1.0)
+        if bias.shape == slots.shape:
+            return bias
         table = bias.reshape(-1, bias.shape[-1] if bias.ndim else 1)
         table = np.broadcast_to(table, (len(table), slots.size))
         return table[0] if len(table) == 1 else table
