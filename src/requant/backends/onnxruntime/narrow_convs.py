@@ -41,10 +41,12 @@ class _Fold:
 def widen_narrow_convs(job: Job) -> None:
     for layer in layers_of(job.model, "Conv"):
         folds = _folds(layer)
-        if not folds or job.why_float(layer) or sole_reader(layer.output, PAIR) is None:
+        if not folds or sole_reader(layer.output, PAIR) is None or 0 in sizes_of(layer.weight):
             continue
         ways = _ranked(layer, folds, job.target.saturating_pairs)
-        chosen = job.choices.choose("widen-conv", layer.node, list(ways)) if len(ways) > 1 else next(iter(ways))
+        if len(ways) == 1 or job.why_float(layer):
+            continue
+        chosen = job.choices.choose("widen-conv", layer.node, list(ways))
         if (fold := ways[chosen]) and (edit := job.editor.bounded("widen-conv", layer.node, chosen)):
             _widen(edit, layer, fold)
 

@@ -15,10 +15,11 @@ from requant.targets.target import middle_code
 def center_weights(job: Job) -> None:
     """Only the channels that reach further than int8 does from the zero point are rounded again."""
     for layer in layers_of(job.model, "Conv") if not job.target.saturating_pairs else ():
-        stored, cause = layer.stored, job.why_float(layer)
-        if stored is None or stored.grid.storage.bits != 8 or (cause and cause.code != "weight-zero-points"):
+        if (stored := layer.stored) is None or stored.grid.storage.bits != 8:
             continue
         if not stored.grid.stable or (stored.grid.zero_point == middle_code(stored.grid.storage)).all():
+            continue
+        if (cause := job.why_float(layer)) and cause.code != "weight-zero-points":
             continue
         rows = layer.by_channel(stored.centered())
         excess = np.maximum(rows.max(1) / INT8.highest, rows.min(1) / INT8.lowest).clip(1)
@@ -33,7 +34,7 @@ def halve_wide_weights(job: Job) -> None:
     """Less their own zero points, weights need nine bits. They are the sum of two int8 halves, on the input twice."""
     for layer in layers_of(job.model, "Conv"):
         stored, grid = layer.stored, layer.input_grid
-        if stored is None or grid is None or np.unique(stored.grid.zero_point).size == 1 or layer.groups > 1:
+        if stored is None or grid is None or not np.ptp(stored.grid.zero_point) or layer.groups > 1:
             continue
         finding = job.why_float(layer)
         if finding is None or finding.code != "weight-zero-points" or grid_after(layer.output) is None:

@@ -35,7 +35,7 @@ def recoded_for(stored: Stored, target: Target, *, fastest: bool = False) -> Sto
     shifted = grid.shifted(storage, shift).full
     if not shifted.zero_point.any() and storage.bits >= grid.storage.bits:
         return stored if shifted == grid else stored.recoded(shifted)
-    shared = np.unique(grid.zero_point).size == 1
+    shared = not np.ptp(grid.zero_point)
     if not storage.signed or (keeps_type and shared):
         return stored.recoded(shifted) if storage.bits >= grid.storage.bits else None
     centered = stored.centered()
