@@ -1,39 +1,55 @@
 """Back ends, formats and runtimes by name. Only this package knows which one a run is for."""
 
-import importlib
 import os
+import pkgutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from requant.backends import onnxruntime, openvino, qnn, tensorrt, tflite
+import onnx_ir as ir
+
 from requant.backends.backend import Backend, Emitter
 from requant.backends.expand_qdq import cast_boundaries
-from requant.backends.float16.analysis import overflow_findings
-from requant.backends.relax import TVM
 from requant.errors import unknown_name
 from requant.passes.dialects import report_leftovers
 from requant.passes.job import Job
 from requant.passes.legalize.unmet import report_unmet_limits
 from requant.passes.manager import Hook, PassManager, Run, Step
+from requant.record import Finding
+from requant.targets import Target
 from requant.targets.settings import read_target
 from requant.verification.runtime import REFERENCE, Runtime
 
 __all__ = ["FORMATS", "Format", "find_format", "find_runtime", "load_backend", "overflow_findings", "pass_manager"]
 
-_BACKENDS: dict[str, type[Backend]] = {
-    "qdq": Backend,
-    "onnxruntime": onnxruntime.OnnxRuntime,
-    "qoperator": onnxruntime.QOperator,
-    "openvino": openvino.OpenVino,
-    "qnn": qnn.Qnn,
-    "tensorrt": tensorrt.TensorRT,
-    "tflite": tflite.TFLite,
-    "circle": tflite.Circle,
-    "tflite-micro": tflite.TFLiteMicro,
-    "ethos-u": tflite.EthosU,
+# These name what they stand for, so that a run imports only the folders that it needs.
+_BACKENDS = {
+    "qdq": "backend:Backend",
+    "onnxruntime": "onnxruntime:OnnxRuntime",
+    "qoperator": "onnxruntime:QOperator",
+    "openvino": "openvino:OpenVino",
+    "qnn": "qnn:Qnn",
+    "tensorrt": "tensorrt:TensorRT",
+    "tflite": "tflite:TFLite",
+    "circle": "tflite:Circle",
+    "tflite-micro": "tflite:TFLiteMicro",
+    "ethos-u": "tflite:EthosU",
 }
-_RUNTIMES = {each.name: each for each in (REFERENCE, onnxruntime.RUNTIME, openvino.RUNTIME, qnn.RUNTIME, TVM)}
-_KEYED: Step = (qnn.KEYED, openvino.KEYED, cast_boundaries)
+_RUNTIMES = {
+    "onnxruntime": "onnxruntime:RUNTIME",
+    "openvino": "openvino:RUNTIME",
+    "qnn": "qnn:RUNTIME",
+    "tvm": "relax:TVM",
+}
+_KEYED: dict[str, Callable[[Target], object]] = {
+    "qnn:KEYED": lambda target: target.ties == "up" or target.rescaling != "exact",
+    "openvino:KEYED": lambda target: target.saturating_pairs or target.emulated_types,
+}
 """Passes that a target's keys switch on, whichever back end it has."""
+
+
+def _imported(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__name__}.{name}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +68,8 @@ class Format:
 
     def emitter(self, backend: Backend) -> Emitter:
         writer = backend.writer if backend.writer and backend.format == self.name else self.writer
-        return importlib.import_module(f"{__name__}.{writer}").emit if writer else backend.emit
+        emit: Emitter = _imported(f"{writer}:emit") if writer else backend.emit
+        return emit
 
 
 FORMATS = {
@@ -76,18 +93,28 @@ def find_format(name: str) -> Format:
 
 
 def find_runtime(name: str) -> Runtime:
-    if name not in _RUNTIMES:
-        raise unknown_name("runtime", name, _RUNTIMES)
-    return _RUNTIMES[name]
+    if name not in (names := (REFERENCE.name, *_RUNTIMES)):
+        raise unknown_name("runtime", name, names)
+    runtime: Runtime = _imported(_RUNTIMES[name]) if name in _RUNTIMES else REFERENCE
+    return runtime
 
 
 def load_backend(target: str | os.PathLike[str]) -> Backend:
     """For a built-in target by its name, or a target file by its path."""
     settings = read_target(target)
-    return _BACKENDS[settings.backend](settings.target, _RUNTIMES[settings.runtime])
+    kind: type[Backend] = _imported(_BACKENDS[settings.backend])
+    return kind(settings.target, find_runtime(settings.runtime))
+
+
+def overflow_findings(model: ir.Model) -> Iterator[Finding]:
+    """What float16 would do to a lifted model."""
+    from requant.backends.float16 import analysis
+
+    return analysis.overflow_findings(model)
 
 
 def pass_manager(job: Job, backend: Backend, format: Format) -> PassManager:
-    hooks = {**backend.hooks, Hook.ENCODED: (_KEYED, backend.hooks.get(Hook.ENCODED, ()))}
+    keyed = tuple(_imported(name) for name, wanted in _KEYED.items() if wanted(job.target))
+    hooks = {**backend.hooks, Hook.ENCODED: (keyed, cast_boundaries, backend.hooks.get(Hook.ENCODED, ()))}
     skipped: dict[Run, Step] = {report_unmet_limits: (), report_leftovers: ()} if format.checks_limits else {}
     return PassManager(job, hooks, {**backend.substitutes, **skipped})
