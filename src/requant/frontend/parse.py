@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,19 +41,19 @@ def may_have_external_data(path: Path) -> bool:
     with contextlib.suppress(OSError, ValueError):
         if path.is_file():
             with _contents(path) as data:
-                return re.search(b"location", data) is not None
+                return data.find(b"location") >= 0
     return True
 
 
 @contextlib.contextmanager
-def _contents(path: Path) -> Iterator[memoryview]:
+def _contents(path: Path) -> Iterator[mmap.mmap | bytes]:
     """Mapped where the file system can, which spares a copy."""
     with path.open("rb") as stream, contextlib.ExitStack() as stack:
         try:
             data: mmap.mmap | bytes = stack.enter_context(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError):
             data = stream.read()
-        yield stack.enter_context(memoryview(data))
+        yield data
 
 
 def parse(path: Path) -> onnx.ModelProto:
@@ -67,8 +66,8 @@ def parse(path: Path) -> onnx.ModelProto:
         refuse_other_formats(path)
         if size >= _LARGEST_FILE:
             raise InputError(f"{path} is over 2 GB, which no ONNX file can be", "save it with external data")
-        with _contents(path) as data:
-            return onnx.ModelProto.FromString(data)
+        with _contents(path) as data, memoryview(data) as view:
+            return onnx.ModelProto.FromString(view)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "give the path of an .onnx file") from error
     except DecodeError as error:
