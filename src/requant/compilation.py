@@ -37,7 +37,6 @@ from requant.report.units import count
 from requant.runtimes.fitted_samples import fitted_samples
 from requant.runtimes.samples import Samples, SampleSource
 from requant.verification.baseline import Baseline
-from requant.verification.comparison.compare import compare
 from requant.verification.reading import Reading
 from requant.verification.reference import Reference
 from requant.verification.whole import run_whole
@@ -204,6 +203,8 @@ class _Untouched(OnnxArtifact):
     """It has no marks of where to cut, so it is compared as any two models are."""
 
     def verify(self, baseline: Baseline) -> Verification:
+        from requant.verification.comparison.compare import compare  # large, and seldom needed
+
         try:
             run_whole(
                 Verification("passed"), baseline.reference, self.model, baseline.runtime, baseline.reference.cases

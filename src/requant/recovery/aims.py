@@ -1,7 +1,13 @@
-"""What the user asks of a result's accuracy, and the way to it: a repair, a budget, and a score."""
+"""What the user asks of a result's accuracy, and the way to it: a repair, a budget, and a score.
+
+Each is imported only when it is asked for.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -14,13 +20,12 @@ from requant.frontend.load import ModelSource
 from requant.frontend.opening import Shapes, open_model
 from requant.options import Options
 from requant.record import Report
-from requant.recovery.budget import Allowance, check_budget, within_budget
-from requant.recovery.fallback import fall_back
-from requant.recovery.judging import Judge, add_scores
-from requant.recovery.mending import mend_losses, spare_joins
-from requant.recovery.repair import Accepts, Patient, Repaired, repair_grids
+from requant.recovery.repaired import Repaired
 from requant.runtimes.samples import Samples
 from requant.runtimes.sources import Source
+
+if TYPE_CHECKING:
+    from requant.recovery.budget import Allowance
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,13 @@ class Aims:
         repair: bool,
         verify: bool,
         exact: bool,
-    ) -> "Aims":
+    ) -> Aims:
         """It refuses what cannot go together, before any work."""
         found = None if metric is None and labels is None else find_metric(metric or "top1")
         flag = "`--metric`" if metric else "`--labels`" if found else "`--repair`"
         if max_drop is not None:
+            from requant.recovery.budget import check_budget
+
             check_budget(found, max_drop)
         if samples is None:
             if found or repair:
@@ -62,6 +69,9 @@ class Aims:
     ) -> Repaired:
         if not self.repair or given is None:
             return Repaired(Report())
+        from requant.recovery.judging import Judge
+        from requant.recovery.repair import Accepts, Patient, repair_grids
+
         samples = Samples(given, model := open_model(source, shapes))
         if (allowance := self._allowance(samples)) is None:
             return repair_grids(Patient.of(model, backend, options, samples))
@@ -76,6 +86,9 @@ class Aims:
         start, samples = Restraint(repaired.spared), compilation.samples
         if samples is None:
             return _mended(compilation, start)
+        from requant.recovery.budget import within_budget
+        from requant.recovery.judging import Judge, add_scores
+
         standard = repaired.reference or compilation.original
         judge = partial(Judge, standard, samples, self.metric, self.labels, repaired.ruined)
         if (allowance := self._allowance(samples)) is not None:
@@ -84,6 +97,8 @@ class Aims:
         return attempt
 
     def _allowance(self, samples: Samples) -> Allowance | None:
+        from requant.recovery.budget import Allowance
+
         return (
             None if self.metric is None or self.max_drop is None else Allowance.of(self.metric, self.max_drop, samples)
         )
@@ -92,5 +107,8 @@ class Aims:
 def _mended(compilation: Compilation, restraint: Restraint) -> Attempt:
     if (attempt := compilation.attempt(restraint)).baseline is None:
         return attempt
+    from requant.recovery.fallback import fall_back
+    from requant.recovery.mending import mend_losses, spare_joins
+
     attempt = fall_back(compilation, spare_joins(compilation, attempt))
     return mend_losses(compilation, attempt, budgeted=restraint.plan is not None)

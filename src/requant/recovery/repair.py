@@ -22,6 +22,7 @@ from requant.passes.dialects import standard_form
 from requant.passes.simplify.constants import fold_constants
 from requant.record import Finding, Repair, Report
 from requant.recovery.ladders import Ladders, Plan, Way, plan_after, roundings_of
+from requant.recovery.repaired import Repaired
 from requant.recovery.unrounded import Unrounded
 from requant.report.units import count
 from requant.runtimes.samples import Samples
@@ -39,20 +40,6 @@ _CHANGE = 2e-5
 """What it costs to touch a stated grid at all, as a part of the run time."""
 
 Accepts = Callable[[ir.Model], bool]
-
-
-@dataclass
-class Repaired:
-    """With no `model`, nothing was changed."""
-
-    report: Report
-    model: ir.Model | None = None
-    reference: ir.Model | None = None
-    """The same weights with activations unrounded."""
-    ruined: ir.Model | None = None
-    """The model as it came."""
-    spared: frozenset[str] = frozenset()
-    """What now has no grid, and must not be given one again."""
 
 
 @dataclass
