@@ -1,8 +1,6 @@
 """One model on its way through the passes, as often as it takes. `passes/order.py` lists them."""
 
-import contextlib
-import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
@@ -12,6 +10,7 @@ from requant import progress, tuning
 from requant.analysis.accumulator import may_wrap
 from requant.backends import Format, pass_manager
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
+from requant.collector import collector_paused
 from requant.errors import RunError
 from requant.frontend.dialects import standardize
 from requant.frontend.inference import infer_operators
@@ -82,7 +81,7 @@ class Compilation:
     ) -> None:
         self.backend, self.output, self.options, self._verify, self._tune = backend, output, options, verify, tune
         self._emit, self._name, self._shapes = output.emitter(backend), display_name(source), shapes
-        with _collector_paused():
+        with collector_paused():
             progress.step("loading")
             self.original = load(source)
             self._untouched = copy_of(self.original) if verify or tune else None
@@ -139,7 +138,7 @@ class Compilation:
     def settle(self, restraint: Restraint) -> tuple[Job, Baseline | None]:
         """Run the passes that settle which function the result computes."""
         progress.step("rewriting")
-        with _collector_paused():
+        with collector_paused():
             job = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan, unfixed=self._unfixed)
             checkpoints = []
             job.editor.spared = restraint.spared | keep_nodes(job, restraint.kept)
@@ -180,7 +179,7 @@ class Compilation:
         return report
 
     def _finish(self, job: Job) -> Artifact:
-        with _collector_paused():
+        with collector_paused():
             if self.output.fits_target:
                 pass_manager(job, self.backend, self.output).run(FIT)
             if self.output.fits_target and job.target.caveat:
@@ -224,15 +223,3 @@ def _trial(job: Job, choices: Choices) -> Job:
         choices=choices,
         layers=deepcopy(job.layers),
     )
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is millions of small live objects, and scanning them for cycles takes half of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,5 +1,7 @@
 """The command line. Nothing here imports onnx until a command runs."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -48,6 +50,7 @@ for position, command in enumerate(_COMMANDS):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 1 when verification failed or a budget cannot be met, and 2 on bad input or usage."""
     tokens = list(sys.argv[1:] if arguments is None else arguments)
+    atexit.register(gc.freeze)  # or Python ends by taking every graph and module apart
     try:
         plain = [token for token in tokens if token != "--traceback"]
         console = console_on(sys.stdout)

@@ -17,6 +17,7 @@ from requant.cli.arguments import (
     settings_file,
 )
 from requant.cli.terminal import working
+from requant.collector import import_for_good
 from requant.errors import VerificationError
 from requant.options import Options
 from requant.report.files import is_html
@@ -87,6 +88,7 @@ def optimize(
     """
     if not no_verify:
         child.start()  # it imports its runtime while this process imports the compiler
+    import_for_good("requant.pipeline")
     from requant.runtimes.sources import open_optional, sample_files
 
     source = open_optional(samples, preprocess)
