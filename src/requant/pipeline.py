@@ -1,5 +1,6 @@
 """`optimize`: compile, verify, mend what went wrong, and give the verdict."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from requant import tuning
 from requant.accuracy.labels import LabelSource
 from requant.accuracy.metrics import MetricSource
 from requant.backends import find_format, load_backend
+from requant.collector import collector_paused
 from requant.compilation import Compilation
 from requant.errors import VerificationError
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
@@ -117,7 +119,8 @@ def optimize(
         with blaming_invalid(model):
             cut(source := load(model), outputs)
         data_files.update(source.meta["data_files"])
-    with blaming_invalid(source):
+    # Verification and repair leave large arrays in cycles. Without them, one collection at the end is enough.
+    with blaming_invalid(source), contextlib.nullcontext() if verify or repair or tune else collector_paused():
         repaired = aims.repaired(source, shapes, backend, options, samples)
         data_files.update(repaired.ruined.meta["data_files"] if repaired.ruined else ())
         compilation = Compilation(
