@@ -38,9 +38,11 @@ def mend(model: ir.Model, misfits: dict[tuple[str, ...], int]) -> Iterator[str]:
         model.opset_imports[domain] = 1
         yield f"it uses the domain `{domain}` without declaring it"
     stamped = opset_of(model)
+    if not stamped or model.functions or (not misfits and stamped >= max(_TYPES_FROM.values())):
+        return
     needs = {node: _opset_needed(node, misfits) for node in nodes_of(model) if not node.domain and not bodies(node)}
     early = [node for node, version in needs.items() if version > stamped]
-    if early and stamped and not model.functions:
+    if early:
         newest = max(early, key=needs.__getitem__)
         upgrade(model, needs[newest], as_they_are=early)
         yield f"it is stamped opset {stamped}, and {newest.op_type} `{newest.name}` needs {needs[newest]}"

@@ -132,8 +132,8 @@ def _widens_weights(node: ir.Node) -> bool:
 
 def _ties_weights(node: ir.Node) -> bool:
     """A table that is another view of a layer's packed weights would be stored twice."""
-    packed = all(reader.op_type == "GatherBlockQuantized" for reader in node.successors())
-    return op_of(node) == "Reshape" and packed and len(operand(node).uses()) > 1
+    shared = op_of(node) == "Reshape" and len(operand(node).uses()) > 1
+    return shared and all(reader.op_type == "GatherBlockQuantized" for reader in node.successors())
 
 
 def _known_sizes(node: ir.Node) -> np.ndarray | None:

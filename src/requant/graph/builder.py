@@ -108,4 +108,4 @@ class Builder:
 
 
 def _trimmed(inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value | None]:
-    return inputs[: max(index for index, value in enumerate(inputs) if value is not None) + 1]
+    return _trimmed(inputs[:-1]) if inputs[-1] is None else inputs
