@@ -28,20 +28,21 @@ def name_of(item: ir.Node | ir.Value) -> str:
 
 def nodes_of(model: ir.Model, *ops: str, reverse: bool = False) -> Iterator[ir.Node]:
     """The nodes of all graphs in running order. Nodes removed on the way are skipped; new ones are not visited."""
-    nodes = _walk(model.graph)
-    if ops:
-        wanted, types = frozenset(ops), {op.rpartition(".")[2] for op in ops}
-        nodes = [node for node in nodes if node.op_type in types and op_of(node) in wanted]
+    nodes = _walk(model.graph, {op.rpartition(".")[2] for op in ops})
+    if wanted := frozenset(ops):
+        nodes = [node for node in nodes if op_of(node) in wanted]
     return (node for node in (reversed(nodes) if reverse else nodes) if node.graph is not None)
 
 
-def _walk(graph: ir.Graph) -> list[ir.Node]:
+def _walk(graph: ir.Graph, types: set[str]) -> list[ir.Node]:
+    """With no `types`, every node."""
     nodes = []
     for node in graph:
-        if node.op_type in _WITH_BODIES or node.domain not in _OWN:  # as `bodies` asks; this is the hottest loop
+        if (op := node.op_type) in _WITH_BODIES or node.domain not in _OWN:  # spares most nodes a call
             for body in bodies(node):
-                nodes += _walk(body)
-        nodes.append(node)
+                nodes += _walk(body, types)
+        if op in types or not types:
+            nodes.append(node)
     return nodes
 
 
