@@ -8,11 +8,10 @@ from requant.errors import InputError
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import tensor_of
 from requant.graph.nodes import FLOATS, attribute, bodies, nodes_of, op_of, operand, optional_operand
-from requant.graph.opset import opset_of
+from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
 from requant.qdq_ops.signature import Call, Operand
 
-_SCALE_SETS_PRECISION = 23
-"""The opset from which QuantizeLinear divides in the scale's type. Before it, runtimes divide in float32."""
+_TYPE_NUMBERS = frozenset(ir.DataType)
 
 
 def infer_operators(model: ir.Model) -> None:
@@ -44,12 +43,12 @@ def call_of(node: ir.Node, opset: int) -> Call:
         _integer(node, place, name, default)
         for name, default in (("axis", 1), ("block_size", 0), ("output_dtype", 0), ("precision", 0))
     )
-    for number in set(types) - set(ir.DataType):
+    for number in set(types) - _TYPE_NUMBERS:
         raise InputError(f"{place} asks for the type number {number}, which is no ONNX type")
     output_dtype, precision = (ir.DataType(number) if number else None for number in types)
     operands = (_operand(x), _operand(scale), None if zero is None else _operand(zero))
     quantizes = node.op_type == "QuantizeLinear"
-    if quantizes and opset >= _SCALE_SETS_PRECISION and not node.domain and operands[1].dtype in FLOATS:
+    if quantizes and opset >= DIVIDES_AS_SCALE_FROM and not node.domain and operands[1].dtype in FLOATS:
         precision = precision or operands[1].dtype
     block_size = block_size or _implied_block_size(operands[0], operands[1], axis)
     return Call(place, quantizes, *operands, axis, block_size, output_dtype, precision)
@@ -73,7 +72,7 @@ def _integer(node: ir.Node, place: str, name: str, default: int) -> int:
 
 def _operand(value: ir.Value) -> Operand:
     known = tensor if (tensor := tensor_of(value)) is not None else value
-    sizes = None if known.shape is None else tuple(s if isinstance(s, int) else s.value for s in known.shape)
+    sizes = None if (shape := known.shape) is None else tuple(s if isinstance(s, int) else s.value for s in shape)
     return Operand(known.dtype or None, sizes)
 
 

@@ -14,6 +14,7 @@ from requant.graph.opset import NEWEST_KNOWN_OPSET
 
 AGAIN = "export the model again"
 _OLDEST_OPSET = 7
+_TYPES = frozenset(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEFINED}
 _RUN_EARLY = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
 """ONNX Runtime takes these in opsets that lack them."""
 _MOST_SPARSE_ELEMENTS = 2**28
@@ -80,6 +81,8 @@ def graphs_of(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    if not node.attribute:
+        return []
     return [body for attr in node.attribute for body in ([attr.g] if attr.HasField("g") else attr.graphs)]
 
 
@@ -109,16 +112,12 @@ def _check_text(name: str | bytes) -> None:
 
 def _check_tensor(tensor: onnx.TensorProto) -> None:
     _check_text(tensor.name)
-    check_size(tensor.name, tensor.dims, MOST_ELEMENTS)
-    if (
-        not tensor.data_type
-        or tensor.data_type not in onnx.TensorProto.DataType.values()
-        or min(tensor.dims, default=0) < 0
-    ):
+    check_size(tensor.name, shape := tuple(tensor.dims), MOST_ELEMENTS)
+    if tensor.data_type not in _TYPES or min(shape, default=0) < 0:
         raise InputError(f"the tensor `{tensor.name}` has an unknown type or a negative size", AGAIN)
     if tensor.data_location == onnx.TensorProto.EXTERNAL or tensor.data_type == onnx.TensorProto.STRING:
         return
-    needed = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+    needed = math.ceil(math.prod(shape) * ir.DataType(tensor.data_type).itemsize)
     try:
         if tensor.HasField("raw_data"):
             whole = len(tensor.raw_data) == needed
