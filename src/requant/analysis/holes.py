@@ -29,8 +29,9 @@ def is_hole(value: ir.Value) -> bool:
 
 def holes_of(model: ir.Model) -> list[ir.Value]:
     """In running order. Floats that only compute sizes, and constants on their way to a reader, want no grid."""
-    inputs = [*fed_inputs(model), *(value for graph in model.graph.subgraphs() for value in graph.inputs)]
     nodes = list(nodes_of(model))
+    subgraphs = model.graph.subgraphs() if any(map(bodies, nodes)) else ()
+    inputs = [*fed_inputs(model), *(value for graph in subgraphs for value in graph.inputs)]
     varying, data = set(inputs), set(inputs)
     for node in nodes:
         from_data = bodies(node) or has_trait(node, Trait.RANDOM) or not data.isdisjoint(node.inputs)
@@ -71,8 +72,8 @@ def wanted_holes(
 
     `ports` says that the model's inputs and outputs are to be codes.
     """
-    holes = [value for value in holes_of(model) if value not in refused]
     if target.complete == "all":
+        holes = [value for value in holes_of(model) if value not in refused]
         # Squares need twice the bits of their input. On a grid a small variance is 0, and then it is divided by.
         statistics = {value for norm in spelled_norms(model) for value in norm.inner_values}
         return [value for value in holes if value not in statistics or value.is_graph_output()]
@@ -87,7 +88,8 @@ def wanted_holes(
         wanted = on_integer_paths(model, layers, ports=ports)
     else:
         wanted = {*inputs, *outputs, *_between(model, outputs, inputs)}
-    return [value for value in holes if value in wanted]
+    wanted = {value for value in wanted if is_hole(value) and value not in refused}
+    return [value for value in holes_of(model) if value in wanted] if wanted else []
 
 
 def leaders_of(holes: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
