@@ -52,7 +52,7 @@ def split_pairs(edit: Edit) -> None:
 def _meaning(pair: ir.Node) -> Meaning:
     grid = node_grid(pair)
     if "limits" in pair.meta and grid.stable:
-        grid = grid.but(codes=tuple(int(grid.quantize(limit)) for limit in pair.meta["limits"]))
+        grid = grid.but(codes=tuple(grid.quantize(list(pair.meta["limits"])).astype(int).tolist()))
     return Meaning((name_of(pair.outputs[0]), name_of(operand(pair))), grid, origin_of(pair).approximate)
 
 

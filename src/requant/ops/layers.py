@@ -177,7 +177,8 @@ class Layer:
         if weights is None or bias is None or not inputs.finite:
             return Interval()
         low, high = inputs.hull(Interval(0.0, 0.0))
-        rows = self.by_channel(weights).astype(np.float32, copy=False) * attribute(self.node, "alpha", 1.0)
+        rows, alpha = self.by_channel(weights).astype(np.float32, copy=False), attribute(self.node, "alpha", 1.0)
+        rows = rows if alpha == 1 else rows * alpha
         plus, minus = rows.clip(min=0).sum(1, dtype=np.float64), rows.clip(max=0).sum(1, dtype=np.float64)
         return Interval(
             float((plus * low + minus * high + bias).min()), float((plus * high + minus * low + bias).max())

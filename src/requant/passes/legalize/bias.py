@@ -26,10 +26,13 @@ def quantize_biases(job: Job) -> None:
             _join_computed_weight(job, layer)
             continue
         with_bias = not job.support.keeps_float_bias(layer)
-        if with_bias and not bias_joins_accumulator(layer):
+        weight = layer.weight
+        if misfit := with_bias and not bias_joins_accumulator(layer):
             _rescale_dead_channels(job, layer)
             _refine_coarse_channels(job, layer)
-        if _make_room(job, layer, with_bias) and with_bias and not bias_joins_accumulator(layer):
+        if not _make_room(job, layer, with_bias) or not with_bias:
+            continue
+        if misfit if layer.weight is weight else not bias_joins_accumulator(layer):
             _quantize_bias(job, layer)
 
 
