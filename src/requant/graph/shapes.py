@@ -100,7 +100,10 @@ def shape_doubts(model: ir.Model) -> dict[str, str]:
 def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
     infer, node.domain, doubts = node.meta["inference"]
     try:
-        infer(context, node)
+        if op_of(node) == "Constant" and isinstance(tensor := attribute(node, "value"), ir.serde.TensorProtoTensor):
+            context.set_shape_and_dtype(node.outputs[0], tensor.shape, tensor.dtype)  # the library's way is slow
+        else:
+            infer(context, node)
     except Exception as error:  # it raises every built-in kind
         doubts.setdefault(name_of(node), _cause(error))
     if op_of(node) == f"{CONTRIB}.QGemm" and (zero_point := optional_operand(node, 8)) is not None:
