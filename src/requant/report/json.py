@@ -6,6 +6,8 @@ import json
 import math
 from typing import Any
 
+import msgspec
+
 from requant.errors import InputError
 from requant.record import Report
 
@@ -39,8 +41,6 @@ def _plain(item: Any) -> Any:
 
 def from_json(text: str | bytes, name: str = "the text") -> Report:
     """Fields that the record lacks take their defaults, and those that this release does not know are skipped."""
-    import msgspec  # only reading needs it
-
     try:
         record = json.loads(text)
         version = record["schema"]

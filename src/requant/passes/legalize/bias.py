@@ -32,7 +32,9 @@ def quantize_biases(job: Job) -> None:
             _refine_coarse_channels(job, layer)
         if not _make_room(job, layer, with_bias) or not with_bias:
             continue
-        if misfit if layer.weight is weight else not bias_joins_accumulator(layer):
+        if layer.weight is not weight:  # it has another scale now, and so has the accumulator
+            misfit = not bias_joins_accumulator(layer)
+        if misfit:
             _quantize_bias(job, layer)
 
 
