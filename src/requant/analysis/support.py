@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from requant.analysis.accumulator import accumulator_load
+from requant.analysis.dynamic import MEASURES
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, grid_after, grid_of
 from requant.graph.nodes import attribute, dims, name_of, op_of, operand, readers
@@ -90,7 +91,7 @@ class KernelSupport:
         if grid is None or weight_grid is None:
             value = layer.input if grid is None else layer.weight
             source = value.producer()
-            if source is not None and any(op_of(node) == "DynamicQuantizeLinear" for node in source.predecessors()):
+            if source is not None and any(op_of(node) == MEASURES for node in source.predecessors()):
                 return Cause("no-input-grid", "its input is rounded on a scale that is found at run time", _CALIBRATE)
             origin = "is a graph input" if source is None else f"comes from {source.op_type} `{source.name}`"
             return Cause("no-input-grid", f"its input `{name_of(value)}` {origin}, and has no grid", _CALIBRATE)

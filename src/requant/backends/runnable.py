@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from requant.accuracy.outputs import Outputs
 from requant.backends import find_runtime
 from requant.backends.flat_file import RUNTIME, FlatModel, is_flat
 from requant.errors import InputError
@@ -17,8 +18,6 @@ from requant.graph.nodes import fits, name_of
 from requant.grid import Array
 from requant.runtimes.session import Feed, Session
 from requant.verification.runtime import Runtime
-
-Outputs = dict[str, Array]
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ def convert_signed_ports(job: Job) -> None:
         if op_of(node) == DEQUANTIZE:
             steps = at.Sub(edit.lifted(DEQUANTIZE, source, unit, node), int(grid.zero_point), dtype=real)
             value = at.Mul(steps, scale, dtype=real)
-            edit.rebuild(node, value if result.dtype == real else at.Cast(value, to=result.dtype))
+            edit.rebuild(node, at.cast(value, result.dtype))
         else:
-            value = source if source.dtype == real else at.Cast(source, to=real)
+            value = at.cast(source, real)
             steps = at.Add(at.Round(at.Div(value, scale, dtype=real), dtype=real), int(grid.zero_point), dtype=real)
             edit.rebuild(node, edit.lifted(QUANTIZE, steps, unit, node))

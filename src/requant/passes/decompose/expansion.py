@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from requant.graph.builder import Builder, Input
-from requant.graph.constants import LAZY_FROM, is_constant, read, tensor_of, values_of
+from requant.graph.constants import LAZY_FROM, declared_constant, is_constant, read, tensor_of, values_of
 from requant.graph.edit import Edit
 from requant.graph.evaluate import Evaluator
 from requant.graph.nodes import LIFTED, SIZE_OPS, attribute, bodies, name_of, operand, producer_of, static_shape
@@ -120,8 +120,7 @@ def known_outputs(node: ir.Node, opset: int) -> list[Array] | None:
     if node.domain or bodies(node) or has_trait(node, Trait.RANDOM) or node.op_type in _NEVER_FOLDED:
         return None
     if node.op_type == "Constant":
-        tensor = None if "sparse_value" in node.attributes else ir.convenience.get_const_tensor(node.outputs[0])
-        return None if tensor is None else [read(tensor)]
+        return None if (tensor := declared_constant(node.outputs[0])) is None else [read(tensor)]
     if node.op_type in SIZE_OPS:
         shape = None if (given := operand(node).shape) is None else list(given)
         shape = shape and shape[attribute(node, "start", 0) : attribute(node, "end")]
