@@ -182,8 +182,8 @@ class Compilation:
         with collector_paused():
             if self.output.fits_target:
                 pass_manager(job, self.backend, self.output).run(FIT)
-            if self.output.fits_target and job.target.caveat:
-                job.editor.find(Finding("not-run-on-target", "note", job.target.caveat))
+                if job.target.caveat:
+                    job.editor.find(Finding("not-run-on-target", "note", job.target.caveat))
             with without_spent_remedies(job):
                 artifact = self._emit(job, self._interface)
             job.layers.write(job.editor)

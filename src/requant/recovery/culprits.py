@@ -35,17 +35,15 @@ def most_harmful_first(baseline: Baseline) -> list[Culprit]:
     places = {name: [value] for name, value in values_by_name(model).items()}
     places |= {name_of(node): list(node.outputs) for node in nodes_of(model)}
 
-    def decibels(rewrite: Rewrite) -> float:
+    def culprit(rewrite: Rewrite) -> Culprit:
         zone = _moved_copies(places.get(rewrite.node, ()))
         near = [*zone, *(each for value in zone for node in readers(value) for each in node.outputs)]
         near += [node.outputs[0] for value in near for node in readers(value) if op_of(node) == PAIR]
-        return min((noise.get(name_of(value), math.inf) for value in near), default=math.inf)
+        decibels = min((noise.get(name_of(value), math.inf) for value in near), default=math.inf)
+        return Culprit(rewrite, _names(zone) | {rewrite.node}, decibels)
 
     rewrites = {rewrite.node: rewrite for rewrite in baseline.lossy}.values()
-    ranked = sorted(rewrites, key=decibels)
-    return [
-        Culprit(each, _names(_moved_copies(places.get(each.node, ()))) | {each.node}, decibels(each)) for each in ranked
-    ]
+    return sorted(map(culprit, rewrites), key=lambda each: each.decibels)
 
 
 def _local_decibels(baseline: Baseline) -> Mapping[str, float]:

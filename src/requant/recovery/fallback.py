@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import onnx_ir as ir
+
 from requant.compilation import Attempt, Compilation
 from requant.errors import InputError
 from requant.graph.nodes import LIFTED, name_of, nodes_of
@@ -24,7 +26,7 @@ def fall_back(compilation: Compilation, first: Attempt) -> Attempt:
     """The first attempt that is right. With none, `first`, excused if the runtime alone is to blame."""
     if not is_faulty(first):
         return first
-    untouched = functools.cache(compilation.as_it_came)
+    untouched, lifted = functools.cache(compilation.as_it_came), compilation.lifted().model
 
     @functools.cache
     def runtime_is_to_blame() -> bool:
@@ -33,9 +35,9 @@ def fall_back(compilation: Compilation, first: Attempt) -> Attempt:
             return False
         return first.artifact.verify(replace(first.baseline, runtime=REFERENCE)).passed
 
-    if first.record.first_wrong and not _touches_pairs(compilation, first.record) and runtime_is_to_blame():
+    if first.record.first_wrong and not _touches_pairs(lifted, first.record) and runtime_is_to_blame():
         return _excused(first, "warning")
-    for attempt, where in _conservative_attempts(compilation, first, untouched):
+    for attempt, where in _conservative_attempts(compilation, lifted, first, untouched):
         if not is_faulty(attempt):
             message = f"{where} written in a conservative form, which is right but may be slow"
             attempt.report.findings.insert(0, Finding("fell-back", "warning", message, notes=(first.record.failure,)))
@@ -53,12 +55,12 @@ def is_faulty(attempt: Attempt) -> bool:
 
 
 def _conservative_attempts(
-    compilation: Compilation, failed: Attempt, untouched: Callable[[], Attempt]
+    compilation: Compilation, lifted: ir.Model, failed: Attempt, untouched: Callable[[], Attempt]
 ) -> Iterator[tuple[Attempt, str]]:
     """Each with what it keeps, in words."""
     if not compilation.output.falls_back:
         return
-    lifted, kept = compilation.lifted().model, failed.restraint.kept
+    kept = failed.restraint.kept
     everything = frozenset(map(name_of, nodes_of(lifted)))
     for _ in range(_MOST_ROUNDS):
         more = regions_around(lifted, _suspects(failed.record)) - kept
@@ -100,9 +102,8 @@ def _shows_too(ours: Verification, theirs: Verification) -> bool:
     return bool(wrong) and any(all(a >= b - _NO_WORSE_DB for a, b in pairs) for pairs in (wrong, outputs))
 
 
-def _touches_pairs(compilation: Compilation, record: Verification) -> bool:
+def _touches_pairs(lifted: ir.Model, record: Verification) -> bool:
     """If not, only float arithmetic differs, and one order of it is as right as another."""
-    lifted = compilation.lifted().model
     names = regions_around(lifted, _suspects(record))
     layers = (node for node in lifted.graph if node.name in names and is_layer(node.op_type))
     gross = any(

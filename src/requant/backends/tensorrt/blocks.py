@@ -22,9 +22,9 @@ def fit_blocks(job: Job) -> None:
         result = node.outputs[0]
         if (stored := stored_of(result)) is None or not stored.grid.block_size or takes_blocks(stored.grid):
             continue
+        recoded = _as_int4(stored)
         for reader, index in result.uses():
             layer = Layer(reader) if op_of(reader) in LAYER_OPS and index == 1 else None
-            recoded = _as_int4(stored)
             if layer is None or recoded is not None:
                 detail = f"`{name_of(result)}`" if recoded is None else f"{stored.grid.storage} to int4"
                 if recoded is None and (edit := job.editor.cheapest("dequantize-ahead", reader, detail)):

@@ -35,7 +35,7 @@ def counts_padding(node: ir.Node) -> bool:
 
 def drop_ceil_mode(job: Job, node: ir.Node) -> None:
     """Give a pool the same windows at every size with more padding behind, which an average does not count."""
-    window, count = Window.of(node), len(Window.of(node).kernel)
+    count = len((window := Window.of(node)).kernel)
     if not window.ceil_mode or attribute(node, "auto_pad", "NOTSET") != "NOTSET" or not window.dense:
         return
     edit, fronts, backs = job.editor.exact("explicit-padding", node), window.pads[:count], window.pads[count:]
