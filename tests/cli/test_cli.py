@@ -262,6 +262,23 @@ def test_help_does_not_import_onnx():
     assert "--input-shape" in done.stdout and "complete -F" in done.stdout
 
 
+def test_a_plain_compilation_imports_no_other_back_end_and_no_recovery(run):
+    call = "main('optimize model.onnx -o out.onnx --no-verify --target ort-x86-vnni'.split())"
+    code = f"import sys; from requant.cli import main; assert {call} == 0; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    modules = {name.removeprefix("requant.") for name in done.stdout.split()}
+    backends = [f"backends.{name}" for name in ("float16", "openvino", "qnn", "relax", "tensorrt", "tflite")]
+    assert "backends.onnxruntime" in modules
+    assert modules.isdisjoint([*backends, "recovery.budget", "recovery.fallback", "verification.comparison"])
+
+
+def test_an_existing_output_is_held_against_the_weights_before_any_work(run, monkeypatch):
+    onnx.save(network(dtype=np.int8), "split.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    monkeypatch.setattr("requant.pipeline.optimize", lambda *a, **k: pytest.fail("the work began"))
+    status, _, errors = run("optimize split.onnx -o weights")
+    assert status == 2 and "would overwrite" in errors
+
+
 def test_version(run):
     assert run("--version")[1].strip() == requant.__version__
 
