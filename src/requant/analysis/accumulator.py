@@ -29,8 +29,8 @@ def accumulator_load(layer: Layer, bits: int, *, with_bias: bool = True) -> Arra
     counts = np.zeros(units.size)
     if bias is not None:
         with np.errstate(all="ignore"):
-            counts = np.abs(bias / units).reshape(-1, units.size)
-        counts = (counts if np.isfinite(counts).all() else np.nan_to_num(counts, nan=np.inf)).max(0)
+            rows = np.abs(bias / units).reshape(-1, units.size)
+        counts = (rows if np.isfinite(rows).all() else np.nan_to_num(rows, nan=np.inf)).max(0)
     stored_load = counts / INT32.highest
     if grid.storage.bits > 8:
         return np.asarray(stored_load)

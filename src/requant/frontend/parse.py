@@ -67,7 +67,8 @@ def parse(path: Path) -> onnx.ModelProto:
         if size >= _LARGEST_FILE:
             raise InputError(f"{path} is over 2 GB, which no ONNX file can be", "save it with external data")
         with _contents(path) as data, memoryview(data) as view:
-            return onnx.ModelProto.FromString(view)
+            proto: onnx.ModelProto = onnx.ModelProto.FromString(view)
+        return proto
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "give the path of an .onnx file") from error
     except DecodeError as error:

@@ -157,7 +157,7 @@ class Layer:
             return None
         bias = bias.astype(np.float64) * attribute(self.node, "beta", 1.0)
         if bias.shape == slots.shape:
-            return bias
+            return np.asarray(bias)
         table = bias.reshape(-1, bias.shape[-1] if bias.ndim else 1)
         table = np.broadcast_to(table, (len(table), slots.size))
         return table[0] if len(table) == 1 else table
