@@ -1,8 +1,14 @@
-"""One model on its way through the passes, as often as it takes. `passes/order.py` lists them."""
+"""One model on its way through the passes, as often as it takes. `passes/order.py` lists them.
+
+Verification is imported only where it runs.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -35,10 +41,9 @@ from requant.record import Fidelity, Finding, Report, Verification
 from requant.report.units import count
 from requant.runtimes.fitted_samples import fitted_samples
 from requant.runtimes.samples import Samples, SampleSource
-from requant.verification.baseline import Baseline
-from requant.verification.reading import Reading
-from requant.verification.reference import Reference
-from requant.verification.whole import run_whole
+
+if TYPE_CHECKING:
+    from requant.verification.baseline import Baseline
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,9 @@ class Compilation:
                 self.samples = None if samples is None else Samples(samples, self.original)
             self.reference: Reference | None = None
             if verify or tune:
+                from requant.verification.reading import Reading
+                from requant.verification.reference import Reference
+
                 progress.step("running the input")
                 self.reference = Reference.of(
                     self.original, self.samples, self._untouched, positions=options.max_positions
@@ -147,6 +155,8 @@ class Compilation:
                 checkpoints = manager.run((SIMPLIFY, COMPLETE), checkpoints=self._verify)
         if self.reference is None:
             return job, None
+        from requant.verification.baseline import Baseline
+
         lossy = [rewrite for rewrite in job.editor.report.rewrites if rewrite.fidelity == Fidelity.LOSSY]
         return job, Baseline(
             self.reference, self.backend.runtime, checkpoints, lossy, self.options.exact, self._reading
@@ -162,6 +172,8 @@ class Compilation:
 
     def as_it_came(self) -> Attempt:
         """The input model itself, as a result."""
+        from requant.verification.baseline import Baseline
+
         assert self.reference is not None and self._untouched is not None
         fix_input_shapes(model := copy_of(self._untouched), self._shapes)
         reference = replace(self.reference, model=self._reading.source) if self._reading else self.reference
@@ -202,7 +214,8 @@ class _Untouched(OnnxArtifact):
     """It has no marks of where to cut, so it is compared as any two models are."""
 
     def verify(self, baseline: Baseline) -> Verification:
-        from requant.verification.comparison.compare import compare  # large, and seldom needed
+        from requant.verification.comparison.compare import compare
+        from requant.verification.whole import run_whole
 
         try:
             run_whole(

@@ -1,8 +1,11 @@
 """`--tune`: time the ways to write each kind of region on this machine, and keep the fastest that verifies."""
 
+from __future__ import annotations
+
 import statistics
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from requant import progress
 from requant.backends import find_runtime
@@ -11,7 +14,9 @@ from requant.errors import InputError, RunError
 from requant.passes.choices import Choices, Site
 from requant.record import Finding
 from requant.runtimes.session import Feed, Session, time_interleaved
-from requant.verification.baseline import Baseline
+
+if TYPE_CHECKING:
+    from requant.verification.baseline import Baseline
 
 _SECONDS = 0.3
 _ROUNDS = 3

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import onnx_ir as ir
 
@@ -23,8 +23,10 @@ from requant.passes.manager import Hook, Run, Step
 from requant.record import Verification
 from requant.runtimes.samples import Samples
 from requant.targets import Target
-from requant.verification.baseline import Baseline, check_onnx
 from requant.verification.runtime import Runtime
+
+if TYPE_CHECKING:
+    from requant.verification.baseline import Baseline
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class OnnxArtifact:
     model: ir.Model
 
     def verify(self, baseline: Baseline) -> Verification:
+        from requant.verification.baseline import check_onnx
+
         return baseline.verify(partial(check_onnx, baseline, self.model))
 
     def save(self, path: Path) -> None:

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from requant.errors import InputError
-from requant.tables import calibration_caches, delimited, json_tables
 from requant.tables.entry import Encoding, Entries, Entry, Unusable
 
 __all__ = ["Encoding", "Entry", "Unusable", "holds_signed_maxima", "read_table"]
@@ -37,6 +36,8 @@ def _is_flatbuffer(data: bytes) -> bool:
 
 
 def _entries(data: bytes) -> Entries:
+    from requant.tables import calibration_caches, delimited, json_tables  # every job needs `Entry`, and few these
+
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError("this is a workbook or an archive", "save the sheet as CSV")
     if _is_flatbuffer(data):
