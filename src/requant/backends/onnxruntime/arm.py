@@ -4,9 +4,12 @@ Depthwise Convs do so on every core, and the other layers on those without dot-p
 Cortex-A53 and A72. Kernels with uint8 weights are right everywhere.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from requant.backends.backend import OnnxArtifact
 from requant.errors import RunError
@@ -22,8 +25,9 @@ from requant.options import Options
 from requant.passes.job import Job
 from requant.record import RegionCheck, Report, Verification
 from requant.runtimes import ort
-from requant.verification.baseline import Baseline, add_checks
-from requant.verification.gate import fail
+
+if TYPE_CHECKING:
+    from requant.verification.baseline import Baseline
 
 
 def can_wrap(layer: Layer) -> bool:
@@ -84,6 +88,9 @@ class ArmArtifact(OnnxArtifact):
     integer_layers: Container[str]
 
     def verify(self, baseline: Baseline) -> Verification:
+        from requant.verification.baseline import add_checks
+        from requant.verification.gate import fail
+
         if baseline.runtime.load is not ort.load_optimized or baseline.reference.error is not None:
             return super().verify(baseline)
         record = super().verify(replace(baseline, runtime=replace(baseline.runtime, load=ort.load_signed)))

@@ -16,7 +16,6 @@ from requant.runtimes import ort
 from requant.runtimes.child import call
 from requant.runtimes.ort_child import NAME, Loaded, Settings
 from requant.runtimes.samples import Samples
-from requant.verification.variations import usual_feed
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 15
 _MOST_EVENTS = 60_000
@@ -39,6 +38,8 @@ def profile(kernels: OptimizedGraph, samples: Samples | None) -> None:
 
 
 def _record(kernels: OptimizedGraph, samples: Samples | None) -> list[dict[str, Any]]:
+    from requant.verification.variations import usual_feed
+
     with tempfile.TemporaryDirectory() as folder:
         fields = {"enable_profiling": True, "profile_file_prefix": str(Path(folder, "profile"))}
         run = ort.open_session(kernels.marked, Settings(threads=1, fields=fields))

@@ -18,8 +18,6 @@ from requant.graph.nodes import (
 )
 from requant.grid import INT8, Array
 from requant.ops import Trait, before_moves, ops_with
-from requant.passes.decompose.expansion import expand
-from requant.passes.decompose.recurrent import unrolled
 from requant.passes.job import Job
 
 _FEWEST_WEIGHTS = 150_000
@@ -30,6 +28,9 @@ def unroll_recurrences(job: Job) -> None:
     """Only where the products can then be put on integers."""
     options, everything = job.editor.options, job.target.complete != "layers"
     for node in nodes_of(job.model, *ops_with(Trait.RECURRENT)) if job.calibrates else ():
+        from requant.passes.decompose.expansion import expand  # few models need that package
+        from requant.passes.decompose.recurrent import unrolled
+
         coded = "weights" in options.allow or all(grid_of(before_moves(operand(node, index))) for index in (1, 2))
         if not coded or (recipe := unrolled(node)) is None:
             continue
