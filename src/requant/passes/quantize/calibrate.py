@@ -26,7 +26,6 @@ from requant.report.units import count
 from requant.runtimes.observe import observe
 from requant.runtimes.samples import Samples
 from requant.runtimes.subgraph_probes import with_probes
-from requant.verification.gate import FAITHFUL_DB, USABLE_DB
 
 _COUNTED = 1 << 17
 """How many values of a tensor min-max counts in each sample. It needs their spread only roughly."""
@@ -47,6 +46,8 @@ def offer_measured_grids(job: Job) -> None:
         message = f"there are no samples on which to measure the missing grids ({missing})"
         job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
     elif job.samples is not None and holes:
+        from requant.verification.gate import FAITHFUL_DB, USABLE_DB
+
         grids, clarity = _choose(job, _histograms(job, holes), usual_storage(job))
         leaders = leaders_of(list(grids))
         on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
