@@ -53,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # or Python ends by taking every graph and module apart
     try:
         plain = [token for token in tokens if token != "--traceback"]
-        console = console_on(sys.stdout)
+        prints_page = len(plain) < 2 or not {*app.help_flags, *app.version_flags}.isdisjoint(plain)
+        console = console_on(sys.stdout) if prints_page else None
         return int(
             app(plain, console=console, exit_on_error=False, print_error=False, result_action="return_value") or 0
         )

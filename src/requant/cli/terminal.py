@@ -1,17 +1,22 @@
-"""All writing to the terminal. Colour and the spinner appear only on a terminal, and not under NO_COLOR."""
+"""All writing to the terminal. Colour and the spinner appear only on a terminal, and not under NO_COLOR.
+
+Only they, and the help pages, import the library that draws them.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TextIO
-
-from rich.console import Console
-from rich.text import Text
+from typing import TYPE_CHECKING, TextIO
 
 from requant import progress
 from requant.report.layout import WIDTH, printable, shorten, wrap
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _QUIET_SECONDS, _PAUSE_SECONDS = 10, 1
 _STYLES = {
@@ -30,6 +35,8 @@ def _is_fancy(stream: TextIO) -> bool:
 
 def console_on(stream: TextIO) -> Console:
     """For the help pages, which the command line library draws."""
+    from rich.console import Console
+
     console = Console(file=stream, color_system="auto" if _is_fancy(stream) else None)
     console.width = min(console.width, WIDTH)
     return console
@@ -38,16 +45,24 @@ def console_on(stream: TextIO) -> Console:
 def say(lines: Iterable[str], stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    console = Console(file=stream, soft_wrap=True) if _is_fancy(stream) else None
-    for line in lines:
-        text = Text(printable(line).encode(encoding, "backslashreplace").decode(encoding))
-        if console is None:
-            print(text.plain, file=stream)
-            continue
+    plain = (printable(line).encode(encoding, "backslashreplace").decode(encoding) for line in lines)
+    if _is_fancy(stream):
+        _say_in_colour(plain, stream)
+    else:
+        for line in plain:
+            print(line, file=stream)
+    stream.flush()
+
+
+def _say_in_colour(lines: Iterable[str], stream: TextIO) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(file=stream, soft_wrap=True)
+    for text in map(Text, lines):
         for pattern, style in _STYLES.items():
             text.highlight_regex(pattern, style)
         console.print(text)
-    stream.flush()
 
 
 def say_exactly(text: str) -> None:
@@ -65,6 +80,9 @@ def complain(message: str, remedy: str = "") -> None:
 def working() -> Iterator[None]:
     """Show each step on stderr: with a spinner, or as plain lines once the work has proved long."""
     if _is_fancy(sys.stderr):
+        from rich.console import Console
+        from rich.text import Text
+
         with (
             Console(stderr=True).status("starting", refresh_per_second=6) as status,
             progress.listening(lambda step: status.update(Text(shorten(step, 76)))),
