@@ -9,8 +9,7 @@ from pathlib import Path
 import onnx
 
 from requant import tuning
-from requant.accuracy.labels import LabelSource
-from requant.accuracy.metrics import MetricSource
+from requant.accuracy import LabelSource, MetricSource
 from requant.backends import find_format, load_backend
 from requant.collector import collector_paused
 from requant.compilation import Compilation

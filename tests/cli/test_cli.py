@@ -269,7 +269,7 @@ def test_a_plain_compilation_imports_no_other_back_end_and_no_recovery(run):
     modules = {name.removeprefix("requant.") for name in done.stdout.split()}
     backends = [f"backends.{name}" for name in ("float16", "openvino", "qnn", "relax", "tensorrt", "tflite")]
     assert "backends.onnxruntime" in modules
-    assert modules.isdisjoint([*backends, "recovery.budget", "recovery.fallback", "verification.comparison"])
+    assert modules.isdisjoint([*backends, "accuracy.metrics", "recovery.fallback", "verification.gate"])
 
 
 def test_an_existing_output_is_held_against_the_weights_before_any_work(run, monkeypatch):

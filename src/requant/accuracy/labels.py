@@ -12,14 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from requant.accuracy import LabelSource
 from requant.errors import InputError
 from requant.grid import Array
 from requant.runtimes.images import ImageFolder
 from requant.runtimes.sources import Source, as_array, sample_files
 
-LabelSource = str | os.PathLike[str] | ArrayLike
 _FORMS = "labels are a CSV of `file,label`, an .npy in the order of the samples, or one subfolder per class"
 _HEADINGS = "label labels labelid classid classindex class target category y".split()
 """The likeliest first."""

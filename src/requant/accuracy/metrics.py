@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from requant.accuracy import detections
+from requant.accuracy import MetricSource, detections
 from requant.accuracy.outputs import (
     Run,
     are_probabilities,
@@ -28,8 +28,6 @@ from requant.errors import InputError, unknown_name
 from requant.grid import Array
 from requant.record import Unit
 from requant.runtimes.metrics import differences
-
-MetricSource = str | Callable[..., Any]
 
 
 def _ratio(sums: Array) -> Array:

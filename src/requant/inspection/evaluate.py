@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from requant import progress
-from requant.accuracy.labels import LabelSource, read_labels
-from requant.accuracy.metrics import METRICS, Metric, MetricSource, find_metric, fitting_metric
+from requant.accuracy import LabelSource, MetricSource
+from requant.accuracy.labels import read_labels
+from requant.accuracy.metrics import METRICS, Metric, find_metric, fitting_metric
 from requant.accuracy.outputs import Outputs, Run, main_name, token_ids
 from requant.accuracy.scoring import Predictor, labels_by_sample, tally
 from requant.backends.runnable import Runnable, load_runnable, runtime_for_onnx

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from requant.accuracy.labels import Labels, LabelSource, read_labels
-from requant.accuracy.metrics import Metric, MetricSource, find_metric
+from requant.accuracy import LabelSource, MetricSource
 from requant.backends.backend import Backend
 from requant.compilation import Attempt, Compilation, Restraint
 from requant.errors import InputError
@@ -25,6 +24,8 @@ from requant.runtimes.samples import Samples
 from requant.runtimes.sources import Source
 
 if TYPE_CHECKING:
+    from requant.accuracy.labels import Labels
+    from requant.accuracy.metrics import Metric
     from requant.recovery.budget import Allowance
 
 
@@ -47,16 +48,18 @@ class Aims:
         exact: bool,
     ) -> Aims:
         """It refuses what cannot go together, before any work."""
+        if metric is None and labels is None and max_drop is None and not repair:
+            return Aims(None, None, None, False)
+        from requant.accuracy.labels import read_labels
+        from requant.accuracy.metrics import find_metric
+        from requant.recovery.budget import check_budget
+
         found = None if metric is None and labels is None else find_metric(metric or "top1")
         flag = "`--metric`" if metric else "`--labels`" if found else "`--repair`"
         if max_drop is not None:
-            from requant.recovery.budget import check_budget
-
             check_budget(found, max_drop)
         if samples is None:
-            if found or repair:
-                raise InputError(f"{flag} needs samples", "give `--samples PATH`")
-            return Aims(None, None, None, False)
+            raise InputError(f"{flag} needs samples", "give `--samples PATH`")
         if found and not verify:
             raise InputError(f"{flag} runs the result, which `--no-verify` forbids", "give only one of them")
         if repair and exact:
