@@ -144,7 +144,7 @@ def _mask_values(mask: ir.Value, dtype: np.dtype[np.generic], like: Array | None
     """For a slot that is seen, and one that is not. Floats with an axis for the queries are added to the scores."""
     if dtype.kind != "f":
         return 1, 0
-    lowest = float(np.finfo(dtype).min)
+    lowest = float(np.finfo(dtype).min)  # type: ignore[type-var]
     if like is not None and like.size:
         low, high = float(like.min()), float(like.max())
         return (1, 0) if high > 0 else (0, low or lowest)
