@@ -56,6 +56,7 @@ def test_quant_is_a_pair_of_any_width(bits, scale, zero, signed, narrow, constan
         ('Trunc<rounding_mode="FLOOR">(x, s, z, six, four)', 1),
         ('Trunc<rounding_mode="ROUND", signed=1, narrow=0>(x, s, z, six, one, four)', 2),
         ('MultiThreshold<out_dtype="INT4", out_scale=0.5, out_bias=-1.0>(x, thresholds)', 1),
+        ('MultiThreshold<out_dtype="INT4", out_scale=0.0, out_bias=2.0>(x, thresholds)', 1),
         ('MultiThreshold<out_dtype="INT4", out_bias=0.5, data_layout="NHWC">(x, shared)', 1),
         ('FloatQuant<rounding_mode="ROUND", saturation=1, has_inf=0, has_nan=0, has_subnormal=1>'
          '(x, s, four, one, six, top)', 1),

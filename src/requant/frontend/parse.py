@@ -1,8 +1,6 @@
 """Turn a file into a ModelProto, or say what the file is instead."""
 
-import contextlib
-import mmap
-from collections.abc import Iterator
+import os
 from pathlib import Path
 
 import onnx
@@ -38,22 +36,12 @@ def refuse_other_formats(path: Path) -> None:
 
 def may_have_external_data(path: Path) -> bool:
     """Far quicker than a load. Every external tensor has this key."""
-    with contextlib.suppress(OSError, ValueError):
-        if path.is_file():
-            with _contents(path) as data:
-                return data.find(b"location") >= 0
-    return True
-
-
-@contextlib.contextmanager
-def _contents(path: Path) -> Iterator[mmap.mmap | bytes]:
-    """Mapped where the file system can, which spares a copy."""
-    with path.open("rb") as stream, contextlib.ExitStack() as stack:
-        try:
-            data: mmap.mmap | bytes = stack.enter_context(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
-        except (OSError, ValueError):
-            data = stream.read()
-        yield data
+    return (
+        not path.is_file()
+        or path.stat().st_size >= _LARGEST_FILE
+        or not os.access(path, os.R_OK)
+        or b"location" in path.read_bytes()
+    )
 
 
 def parse(path: Path) -> onnx.ModelProto:
@@ -66,9 +54,7 @@ def parse(path: Path) -> onnx.ModelProto:
         refuse_other_formats(path)
         if size >= _LARGEST_FILE:
             raise InputError(f"{path} is over 2 GB, which no ONNX file can be", "save it with external data")
-        with _contents(path) as data, memoryview(data) as view:
-            proto: onnx.ModelProto = onnx.ModelProto.FromString(view)
-        return proto
+        return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "give the path of an .onnx file") from error
     except DecodeError as error:

@@ -167,7 +167,7 @@ def _multi_threshold(at: Builder, node: ir.Node) -> ir.Value | None:
     reached = at.Cast(at.GreaterOrEqual(at.Unsqueeze(x, [-1]), table, dtype=ir.DataType.BOOL), to=ir.DataType.FLOAT)
     codes = _clamped(at, at.Round(at.ReduceSum(reached, [-1], keepdims=0)), 0, thresholds.shape[1])
     scale, bias = attribute(node, "out_scale", 1.0), attribute(node, "out_bias", 0.0)
-    if (bias / scale).is_integer():
+    if scale and (bias / scale).is_integer():
         return at.Mul(at.Add(codes, bias / scale), scale)
     return at.Add(at.Mul(codes, scale), bias)
 

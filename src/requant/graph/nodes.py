@@ -77,6 +77,10 @@ def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if op_of(node) not in SIZE_OPS]
 
 
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def sole_reader(value: ir.Value, *ops: str) -> ir.Node | None:
     """The only node that sees the value, if there is one and it is among `ops` (any op, if none are given)."""
     nodes = readers(value)

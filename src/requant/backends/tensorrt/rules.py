@@ -8,8 +8,7 @@ import onnx_ir as ir
 from requant.backends.tensorrt.blocks import takes_blocks
 from requant.frontend.lift import RAW_OPS, read_grid
 from requant.graph.constants import scalar_of, tensor_of
-from requant.graph.nodes import LIFTED, attribute, name_of, nodes_of, op_of
-from requant.passes.decompose.expansion import is_read
+from requant.graph.nodes import LIFTED, attribute, is_read, name_of, nodes_of, op_of
 from requant.passes.dialects import is_foreign
 from requant.passes.job import Job
 from requant.record import Finding

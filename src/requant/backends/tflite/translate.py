@@ -20,12 +20,11 @@ from requant.errors import InputError
 from requant.graph.constants import stored_of
 from requant.graph.interface import Interface
 from requant.graph.lifted import PAIR, grid_after, node_grid
-from requant.graph.nodes import is_float, name_of, op_of
+from requant.graph.nodes import is_float, is_read, name_of, op_of
 from requant.grid import Grid
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
 from requant.ops.layers import Layer
-from requant.passes.decompose.expansion import is_read
 from requant.passes.job import Job
 
 _OPTION = "fusedActivationFunction"

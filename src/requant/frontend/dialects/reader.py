@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from requant.graph.builder import Builder
-from requant.graph.nodes import attribute, dims, optional_operand
+from requant.graph.nodes import attribute, dims, is_read, optional_operand
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def known(item: T | None, reason: str) -> T:
 def results(node: ir.Node, *values: ir.Value | None) -> dict[ir.Value, ir.Value]:
     """New values for a node's outputs, in their order. None may be missing that is read."""
     given = dict(zip(node.outputs, values, strict=False))
-    used = [(at, old) for at, old in enumerate(node.outputs) if old.uses() or old.is_graph_output()]
+    used = [(at, old) for at, old in enumerate(node.outputs) if is_read(old)]
     return {old: known(given.get(old), f"its output {at} is read") for at, old in used}
 
 

@@ -16,7 +16,17 @@ from requant.graph.builder import Builder, Input
 from requant.graph.constants import LAZY_FROM, declared_constant, is_constant, read, tensor_of, values_of
 from requant.graph.edit import Edit
 from requant.graph.evaluate import Evaluator
-from requant.graph.nodes import LIFTED, SIZE_OPS, attribute, bodies, name_of, operand, producer_of, static_shape
+from requant.graph.nodes import (
+    LIFTED,
+    SIZE_OPS,
+    attribute,
+    bodies,
+    is_read,
+    name_of,
+    operand,
+    producer_of,
+    static_shape,
+)
 from requant.graph.opset import opset_of
 from requant.grid import Array
 from requant.ops import Trait, has_trait
@@ -82,10 +92,6 @@ Recipe = Callable[[Expansion], Results]
 def sizes(value: ir.Value) -> list[Dimension]:
     assert value.shape is not None
     return list(value.shape)
-
-
-def is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def infer_outputs(node: ir.Node, opset: int) -> None:

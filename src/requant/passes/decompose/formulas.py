@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import Stored
-from requant.graph.nodes import attribute, dims, op_of, operand, rank, static_shape
+from requant.graph.nodes import attribute, dims, is_read, op_of, operand, rank, static_shape
 from requant.grid import INT8, Grid
 from requant.ops import rule_of
 from requant.ops.depthwise import averaging_weights
 from requant.ops.geometry import Window, as_conv_attributes, reduced_axes
 from requant.ops.sampling import resize_places
-from requant.passes.decompose.expansion import Expansion, Recipe, Results, is_read, sizes
+from requant.passes.decompose.expansion import Expansion, Recipe, Results, sizes
 
 
 def _positions(at: Expansion, x: ir.Value, axis: int) -> ir.Value:

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import values_of
-from requant.graph.nodes import attribute, count_along, dims, op_of, operand, optional_operand, produced_by
-from requant.passes.decompose.expansion import Expansion, Recipe, Results, is_read
+from requant.graph.nodes import attribute, count_along, dims, is_read, op_of, operand, optional_operand, produced_by
+from requant.passes.decompose.expansion import Expansion, Recipe, Results
 
 State = ir.Value | None
 """Of the shape [1, batch, hidden]. None is zeros, which need no arithmetic and no size."""

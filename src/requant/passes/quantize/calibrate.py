@@ -1,5 +1,7 @@
 """Measure the grids that neither the model nor mathematics gives. Stated grids stay, and are in effect."""
 
+import statistics
+
 import numpy as np
 import onnx_ir as ir
 
@@ -128,10 +130,8 @@ def _choose(
 
 
 def _report_narrowing(job: Job, grids: dict[ir.Value, Grid]) -> None:
-    stated = [node_grid(pair).storage.bits for pair in nodes_of(job.model, PAIR)]
-    narrower = [
-        value for value, grid in grids.items() if 2 * sum(bits > grid.storage.bits for bits in stated) > len(stated)
-    ]
+    usual = statistics.median_low([node_grid(pair).storage.bits for pair in nodes_of(job.model, PAIR)] or [0])
+    narrower = [value for value, grid in grids.items() if grid.storage.bits < usual]
     if narrower:
         message = f"{count(len(narrower), 'measured grid')} will have fewer bits than the model's own"
         note = f"the integer kernels of {job.target.name} take no more; the first is on `{narrower[0].name}`"

@@ -13,9 +13,8 @@ from requant.backends.tflite.scaling import scaled_codes
 from requant.backends.tflite.translation import Translation
 from requant.backends.tflite.windows import image, image_order
 from requant.graph.constants import values_of
-from requant.graph.nodes import attribute, op_of, operand, optional_operand
+from requant.graph.nodes import attribute, is_read, op_of, operand, optional_operand
 from requant.ops import affine_of
-from requant.passes.decompose.expansion import is_read
 
 
 def _standardized(t: Translation, node: ir.Node, x: Tensor, axes: Sequence[int]) -> Tensor:

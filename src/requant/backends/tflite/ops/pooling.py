@@ -9,11 +9,10 @@ from requant.backends.tflite.model import FLOAT, Shape, Tensor
 from requant.backends.tflite.translation import Translation
 from requant.backends.tflite.weights import coded, own_weight_type
 from requant.backends.tflite.windows import Slide, image, image_order, image_shape, own_padding, padded, slides
-from requant.graph.nodes import attribute
+from requant.graph.nodes import attribute, is_read
 from requant.grid import INT16, Array, Grid
 from requant.ops.depthwise import averaging_weights
 from requant.ops.geometry import Window
-from requant.passes.decompose.expansion import is_read
 from requant.passes.legalize.edges import widened
 
 
