@@ -147,7 +147,8 @@ class Compilation:
         """Run the passes that settle which function the result computes."""
         progress.step("rewriting")
         with collector_paused():
-            job = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan, unfixed=self._unfixed)
+            unfixed = self._unfixed if restraint.plan is None else None  # a budget keeps some samples to judge on
+            job = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan, unfixed=unfixed)
             checkpoints = []
             job.editor.spared = restraint.spared | keep_nodes(job, restraint.kept)
             if self.output.fits_target:

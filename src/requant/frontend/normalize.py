@@ -62,7 +62,7 @@ def _is_identity(node: ir.Node) -> bool:
     if op_of(node) == "Cast":  # of float16, it tells a runtime where to round
         dtype = operand(node).dtype
         return dtype == attribute(node, "to") and (dtype == ir.DataType.FLOAT or dtype not in FLOATS)
-    return op_of(node) == "Identity"
+    return op_of(node) == "Identity" or (op_of(node) == "Concat" and len(node.inputs) == 1)
 
 
 def freeze_weights(editor: Editor) -> None:

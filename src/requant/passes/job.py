@@ -1,5 +1,6 @@
 """Everything that a pass may consult, and all that passes hand each other besides the graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -40,6 +41,8 @@ class Job:
     """The user's own samples. Generated inputs never decide a rewrite."""
     unfixed: Unfixed | None = None
     """What is measured where sizes were fixed, so that the graphs for prefill and decode get the same grids."""
+    cache_ports: Sequence[tuple[ir.Value, int]] = ()
+    """Each past, and the place of its present among the outputs, whose names do not last."""
     choices: Choices = field(default_factory=Choices)
     layers: LayerLedger = field(default_factory=LayerLedger)
     offers: dict[ir.Value, Offer] = field(default_factory=dict)

@@ -33,8 +33,8 @@ from requant.passes.quantize.weights import recover_weight_grids, round_weights
 from requant.passes.simplify.boundaries import pair_boundaries
 from requant.passes.simplify.constants import fold_constants
 from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
-from requant.passes.simplify.empty import drop_empty_operands
 from requant.passes.simplify.fold import fold_into_float_layers, fold_into_layers, matmuls_to_gemms
+from requant.passes.simplify.idle import drop_empty_operands, drop_nan_guards, reshape_idle_gathers
 from requant.passes.simplify.leaky import split_leaky_relus
 from requant.passes.simplify.pairs import simplify_pairs
 from requant.passes.simplify.propagate import propagate
@@ -118,6 +118,7 @@ COMPLETE: Step = (
 
 FIT: Step = (
     Pass(drop_empty_operands, then=simplify_pairs),
+    Pass((drop_nan_guards, reshape_idle_gathers), when=lambda job: job.target.integer_only, then=simplify_pairs),
     _SPLIT_LEAKY_RELUS,
     grid_skips,
     encode_activations,

@@ -140,3 +140,18 @@ def test_attention_with_a_cache_runs_wholly_on_the_npu(past, new):
     record = report.verification
     assert record.passed and record.notes[-1] == WHOLE and min(record.outputs_db.values()) > 35
     assert len(record.decoding) == 3 + bool(past) and not any(check.loss for check in record.decoding)
+
+
+@pytest.mark.parametrize("second", [grid(1.2e-4, 45000, np.uint16), grid(0.03, 175)])
+def test_a_computed_factor_beside_16_bits_is_centred_or_the_npu_would_clip_it(second):
+    model = graph(
+        """(float[1,4,15,16] a, float[1,4,16,15] b) => (float[1,4,15,15] y) {
+        p = Pair(a, g) q = Pair(b, h) c = MatMul(p, q) y = Pair(c, wide) }""",
+        g=grid(1.3e-4, 33000, np.uint16),
+        h=second,
+        wide=grid(1.6e-3, 32768, np.uint16),
+    )
+    samples = feeds(model, spread=2.0)
+    _, report = optimized(model, target="qnn", samples=samples)
+    assert rewrites(report)["regrid"] == 1 and WHOLE in report.verification.notes
+    assert report.verification.outputs_db["y"] > 38

@@ -126,4 +126,51 @@ def test_prefill_and_decode_get_the_same_grids_from_the_same_samples():
 def test_a_prefill_has_no_past():
     model, feed = attention(), step(0, 6, masked=2)
     runner, report = converted(model, feed, [step(0, 6)])
-    assert rewrites(report)["drop-empty"] == 1 and max(errors(model, runner, feed)) < 2e-3
+    assert rewrites(report)["drop-idle"] == 1 and max(errors(model, runner, feed)) < 2e-3
+
+
+def test_a_stated_grid_on_the_past_stays_where_floats_are_fed_back():
+    _, report = converted(attention(stated_past=True), step(5), [step(5)])
+    assert "cache-grid" not in rewrites(report)
+
+
+def test_a_measured_range_of_16_bits_holds_values_that_outgrow_the_samples():
+    model = attention()
+    for node in [node for node in model.graph.node if node.output[0] in ("scores_q", "scores")]:
+        node.op_type = "Identity"
+        del node.input[1:]
+    samples = [step(5, seed=seed) for seed in range(4)]
+    runner, _ = converted(model, samples[0], samples)
+    louder = [feed | {"x": feed["x"] * 1.2, "past_key": feed["past_key"] * 1.4} for feed in samples]
+    assert max(errors(model, runner, feed)[0] for feed in louder) < 2e-3
+
+
+def test_what_fused_attention_leaves_in_an_export_needs_no_float_op():
+    model = graph(
+        """(float[1,4] x, bool[1,4] attention_mask) => (float[1,4] y) { p = Pair(x, g) c = Concat<axis=0>(p)
+        flat = Flatten<axis=2>(attention_mask) picked = Gather(flat, places) open = Reshape(picked, row)
+        masked = Where(open, c, lowest) w = Softmax(masked) nan = IsNaN(w) y = Where(nan, nothing, w) }""",
+        g=grid(0.03, 0, np.int8),
+        places=np.arange(4),
+        row=[1, 4],
+        lowest=-np.inf,
+        nothing=0.0,
+    )
+    feed = {"x": np.float32([[0.3, 3, -1, 0]]), "attention_mask": np.array([[True, False, True, True]])}
+    result, report = optimized(model, target="qnn", samples=[feed], verify=False)
+    assert not {"IsNaN", "Gather", "Concat"} & set(ops(result)) and not report.holes
+    assert largest_error(model, result, [feed]) < 0.02
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_a_past_shares_the_grid_of_an_output_that_holds_the_new_rows_alone(stated):
+    model = graph(
+        f"""(float[1,1,4] x, float[1,5,4] past_key) => (float[1,1,4] y, float[1,1,4] present_key) {{ p = Pair(x, g)
+        k = Mul(p, p) present_key = {"Pair(k, g)" if stated else "Identity(k)"}
+        all = Concat<axis=1>(past_key, present_key) y = ReduceMean(all, one) }}""",
+        g=grid(1e-4, 0, np.int16),
+        one=[1],
+    )
+    feed = {"x": np.float32([[[1, -1.5, 0, 0.5]]]), "past_key": np.full((1, 5, 4), 2.2, np.float32)}
+    past, present = port_grids(converted(model, feed, [feed], integer_io=True)[0])
+    assert past == present and past[0] > 0

@@ -32,6 +32,7 @@ from requant.passes.legalize.edges import (
     widened,
     widest,
 )
+from requant.targets.target import middle_code
 
 
 def meet_kernel_grids(job: Job) -> None:
@@ -205,10 +206,16 @@ def _join_forks(job: Job, node: ir.Node, ranges: Ranges) -> None:
 
 
 def _narrow_factor(job: Job, node: ir.Node) -> None:
-    grid, target = grid_of(node.inputs[1]), job.target
-    if grid is None or grid.storage.bits != 16 or is_constant(node.inputs[1]):
+    (first, grid), target = map(grid_of, node.inputs[:2]), job.target
+    if grid is None or is_constant(node.inputs[1]):
         return
-    narrow = grid_for_range(Interval(*grid.bounds), UINT8, symmetric=target.symmetric(UINT8), real=grid.scale.dtype)
+    # Beside 16 bits, Hexagon holds each code's distance from its zero point in an int8, and clips it.
+    centred = target.rescaling == "hexagon" and (first is None or first.storage.bits == 16)
+    off_centre = grid.storage.bits == 8 and bool((grid.zero_point != middle_code(grid.storage)).any())
+    if grid.storage.bits != 16 and not (centred and first is not None and off_centre):
+        return
+    symmetric = centred or target.symmetric(UINT8)
+    narrow = grid_for_range(Interval(*grid.bounds), UINT8, symmetric=symmetric, real=grid.scale.dtype)
     if narrow.stable and (
         edit := job.editor.cheapest("regrid", node, f"input to {narrow}", error=math.inf, allow="regrid")
     ):

@@ -3,8 +3,7 @@
 import onnx_ir as ir
 
 from requant.analysis.facts import usable_grid
-from requant.graph.caches import cache_pairs
-from requant.graph.lifted import PAIR, Origin, node_grid
+from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
 from requant.graph.nodes import op_of, readers
 from requant.grid import Grid
 from requant.ops import Kind, rule_of
@@ -14,14 +13,16 @@ from requant.passes.quantize.proved import wanted_among
 
 def share_cache_grids(job: Job) -> None:
     """A cache holds only rows that the model wrote, so their grid loses nothing and needs no samples."""
-    grids = {past: usable_grid(present) or _grid_of_new_rows(past) for past, present in cache_pairs(job.model.graph)}
+    outputs = job.model.graph.outputs
+    grids = {past: usable_grid(outputs[place]) or _grid_of_new_rows(past) for past, place in job.cache_ports}
     usable = {past: g for past, g in grids.items() if g is not None and g.per_tensor and job.target.takes_activation(g)}
     holes = wanted_among(job, list(usable))
+    codes = job.editor.options.integer_io or job.target.integer_io  # only then is a stated grid worth replacing
     for past, grid in usable.items():
         pairs = [node for node in readers(past) if op_of(node) == PAIR and node_grid(node).full != grid]
         if past in holes and (edit := job.editor.lossy("cache-grid", past, str(grid), allow="calibrate")):
             edit.pair_for_all(past, grid, Origin("cache"))
-        for pair in pairs if job.target.integer_only or job.editor.options.integer_io else ():
+        for pair in (pair for pair in pairs if codes or (job.target.integer_only and origin_of(pair).how != "stated")):
             if edit := job.editor.lossy("cache-grid", past, f"{node_grid(pair)} to {grid}", allow="merge-grids"):
                 edit.set_grid(pair, grid)
                 pair.meta["origin"] = Origin("cache")

@@ -15,8 +15,10 @@ from requant.graph.names import values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
 from requant.grid import Array, Grid, Storage
+from requant.ops import rule_of
 from requant.ops.layers import layers_of
 from requant.passes.job import Job, Offer
+from requant.passes.legalize.edges import is_narrow_factor
 from requant.passes.quantize.activation_curve import activation_curve
 from requant.passes.quantize.backoff import Verdict, judge
 from requant.passes.quantize.fill import usual_storage
@@ -116,17 +118,31 @@ def _choose(
 ) -> tuple[dict[ir.Value, Grid], dict[ir.Value, float]]:
     """Each tensor's grid, and its own ratio of signal to noise on it."""
     ranges, target = Ranges(job.model), job.target
+    roomy = _can_spare_a_bit(job, list(histograms)) if storage.bits == 16 else set()
     grids, clarity = {}, {}
     for value, histogram in histograms.items():
         assert value.dtype is not None
         curve = activation_curve(value, histogram.extent, opset_of(job.model))
         window = ranges[value].clamped(downstream_tolerance(value, ranges).window)
-        choice = GridChoice(histogram, curve, window, storage, target.symmetric(storage), value.dtype.numpy())
+        choice = GridChoice(
+            histogram, curve, window, storage, target.symmetric(storage), value.dtype.numpy(), 1 + (value in roomy)
+        )
         stated = [node_grid(node) for node in readers(value) if op_of(node) == PAIR]
         usable = [grid for grid in stated if grid.per_tensor and grid.stable and target.takes_activation(grid)]
         if (grid := choice.best(job.editor.options.calibration, usable)).stable:
             grids[value], clarity[value] = grid, choice.clarity(grid)
     return grids, clarity
+
+
+def _can_spare_a_bit(job: Job, values: list[ir.Value]) -> set[ir.Value]:
+    """A decoder's values turn with the position, and outgrow the samples. Those that are narrowed again cannot."""
+    if not job.cache_ports:
+        return set()
+    narrowed = {layer.weight for layer in layers_of(job.model) if is_narrow_factor(layer.node, 1, job.target)}
+    for node in nodes_of(job.model, reverse=True):
+        if (op_of(node) == PAIR or rule_of(node).carries_grids) and not narrowed.isdisjoint(node.outputs):
+            narrowed.update(value for _, value in rule_of(node).data_inputs(node))
+    return set(values) - narrowed
 
 
 def _report_narrowing(job: Job, grids: dict[ir.Value, Grid]) -> None:

@@ -27,6 +27,8 @@ class GridChoice:
     storage: Storage
     symmetric: bool
     real: np.dtype[np.generic]
+    room: float = 1.0
+    """How many times wider than the samples' range the grid is made."""
 
     def best(self, method: str, neighbours: Iterable[Grid] = ()) -> Grid:
         """`neighbours` are the grids through which some readers already see the tensor."""
@@ -53,6 +55,8 @@ class GridChoice:
 
     def _span(self, method: str) -> Interval:
         span = self.histogram.without_tails(_TAIL) if method == "percentile" else self._with_headroom()
+        if method == "minmax":
+            span = Interval(span.low * self.room, span.high * self.room)
         span = self.curve.trimmed(span.clamped(self.window))
         if method != "mse":
             return span

@@ -24,7 +24,9 @@ def grid_masks(job: Job) -> None:
         return
     storage = usual_storage(job)
     spans = masked_spans(job.model, masks, storage.bits)
-    spans.update({softmax.outputs[0]: _UNIT for mask in masks for softmax in mask.softmaxes})
+    # With no samples, a Softmax that stays in float would only lose by a grid.
+    softmaxes = (node for mask in masks for node in mask.softmaxes if job.calibrates or spans[operand(node)].finite)
+    spans.update({node.outputs[0]: _UNIT for node in softmaxes})
     grids = {value: proved_grid(job, value, Extent(span), storage) for value, span in spans.items()}
     wanted = wanted_among(job, [value for value, grid in grids.items() if grid is not None])
     for mask in (mask for mask in masks if mask.reader.outputs[0] in wanted):
