@@ -7,7 +7,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
+from numpy.polynomial import Polynomial
 
 from requant.graph.constants import is_constant, scalar_of
 from requant.graph.lifted import PAIR
@@ -15,6 +17,9 @@ from requant.graph.nodes import attribute, nodes_of, op_of, operand, produced_by
 from requant.ops.geometry import reduced_count
 
 _MOST_PRODUCTS = 2
+_MOST_TERMS = 5
+_POLYNOMIAL_OPS = ("Add", "Mul", "Pow")
+_TANH_GELU = math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715])
 
 
 def power_of(node: ir.Node) -> float | None:
@@ -104,7 +109,7 @@ def _same(one: ir.Value | None, other: ir.Value) -> bool:
 
 
 class SpelledActivation(NamedTuple):
-    op: Literal["Gelu", "Swish", "HardSwish"]
+    op: Literal["Gelu", "TanhGelu", "Swish", "HardSwish"]
     source: ir.Value
     gate: ir.Node
     whole: bool
@@ -144,6 +149,8 @@ def _gate(gate: ir.Node) -> tuple[SpelledActivation, float] | None:
             None if source is None else (SpelledActivation("HardSwish", source, gate, shifted is operand(gate)), 1 / 6)
         )
     term = _addend(gate.outputs[0], 1.0) if op == "Add" else None
+    if (tanh := produced_by(term, "Tanh")) is not None and (source := _tanh_gelu_source(operand(tanh))) is not None:
+        return SpelledActivation("TanhGelu", source, gate, True), 0.5
     if term is None or (erf := produced_by(_unrounded(term), "Erf")) is None:
         return None
     scaled = _unrounded(operand(erf))
@@ -154,6 +161,31 @@ def _gate(gate: ir.Node) -> tuple[SpelledActivation, float] | None:
         if len(factors) == 1 and _is(number, 0.5**0.5)
         else None
     )
+
+
+def _tanh_gelu_source(value: ir.Value) -> ir.Value | None:
+    """x, where the value is sqrt(2 / pi) * (x + 0.044715 * x ** 3), multiplied out in any way."""
+    candidates = [value]
+    for _ in range(_MOST_TERMS):
+        nodes = (node for each in candidates if (node := produced_by(each, *_POLYNOMIAL_OPS)))
+        candidates = list(dict.fromkeys(each for node in nodes for each in node.inputs if each is not None))
+        for x in candidates:
+            found = _polynomial(value, x)
+            if found is not None and found.degree() == 3 and np.allclose(found.coef, _TANH_GELU, rtol=1e-6, atol=0):
+                return x
+    return None
+
+
+def _polynomial(value: ir.Value, x: ir.Value, depth: int = _MOST_TERMS) -> Polynomial | None:
+    if value is x or (number := _number(value)) is not None:
+        return Polynomial([0, 1] if value is x else [number])
+    node = produced_by(value, *_POLYNOMIAL_OPS) if depth else None
+    if node is None or (left := _polynomial(operand(node), x, depth - 1)) is None:
+        return None
+    if op_of(node) == "Pow":
+        return left ** int(power) if (power := _number(node.inputs[1]) or 0) in (2, 3) else None
+    right = _polynomial(operand(node, 1), x, depth - 1)
+    return None if right is None else left * right if op_of(node) == "Mul" else left + right
 
 
 def _factors(

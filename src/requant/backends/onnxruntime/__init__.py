@@ -7,11 +7,14 @@ import onnx_ir as ir
 
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
 from requant.backends.kernel_graph import KernelGraph
+from requant.backends.onnxruntime.activations import fuse_activations
 from requant.backends.onnxruntime.arm import ArmArtifact, prevent_wrapping
 from requant.backends.onnxruntime.attention import speed_up_attention
+from requant.backends.onnxruntime.broadcasts import lengthen_broadcasts
 from requant.backends.onnxruntime.causes import CpuGraph
+from requant.backends.onnxruntime.channel_factors import fold_channel_factors
 from requant.backends.onnxruntime.empty_sums import pad_empty_sums
-from requant.backends.onnxruntime.float_ops import shape_float_ops
+from requant.backends.onnxruntime.float_ops import add_masks_as_biases, shape_float_ops, unflatten_softmaxes
 from requant.backends.onnxruntime.floats import prepare_float_ops
 from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
 from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, pack_small_weights, round_inputs_at_run_time
@@ -74,7 +77,7 @@ class OnnxRuntime(Backend):
     tunable = computes_in_float32 = True
     kernel_support = CpuKernels
     hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: (widen_half_precision, unroll_recurrences),
+        Hook.START: (widen_half_precision, unroll_recurrences, unflatten_softmaxes),
         Hook.FOLDED: means_to_global_pools,
         Hook.PROPAGATED: expand_transposed_convs,
         Hook.COMPLETED: Pass((round_inputs_at_run_time, round_lstms_at_run_time, center_weights), lossy=True),
@@ -98,6 +101,7 @@ class OnnxRuntime(Backend):
         """Shape the graph for the kernels, so that the optimizer finds nothing to spoil."""
         editor = job.editor
         drop_idle_ops(editor)
+        fuse_activations(job)
         split_pairs(editor.respell())
         drop_idle_pool_attributes(editor)
         pack_small_weights(job)  # early, for the tables that share them and the products that merge
@@ -112,8 +116,11 @@ class OnnxRuntime(Backend):
         gate_on_integers(job)
         upsample_by_copying(job)
         requantize_by_table(editor)
+        lengthen_broadcasts(job)
         shape_float_ops(job)
+        fold_channel_factors(job)
         speed_up_attention(job)
+        add_masks_as_biases(job)
         prepare_float_ops(job)
         lower(edit := editor.respell(), contrib=True)
         serve_oldest(edit, job)

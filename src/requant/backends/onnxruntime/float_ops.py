@@ -3,22 +3,49 @@
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.qoperator.codes import coded
 from requant.graph.constants import array_of
-from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand, rank, readers, sole_reader
+from requant.graph.nodes import (
+    CONTRIB,
+    attribute,
+    name_of,
+    nodes_of,
+    op_of,
+    operand,
+    produced_by,
+    rank,
+    readers,
+    sole_reader,
+)
 from requant.ops import affine_of
-from requant.ops.patterns import spelled_activation
+from requant.ops.attention import same_sizes, symbolic_sizes
 from requant.passes.job import Job
 
 
 def shape_float_ops(job: Job) -> None:
-    for node in nodes_of(job.model, "Add", "Mul", f"{CONTRIB}.MatMulIntegerToFloat"):
+    for node in nodes_of(job.model, "Add", f"{CONTRIB}.MatMulIntegerToFloat"):
         if op_of(node) == "Add":
             _keep_residual_apart(job, node)
-        elif op_of(node) == "Mul":
-            _fuse_silu(job, node)
         else:
             _absorb_factor(job, node)
+
+
+def unflatten_softmaxes(job: Job) -> None:
+    """A Softmax from before opset 13 arrives between a Flatten and a Reshape, even if it is over the last axis."""
+    for node in nodes_of(job.model, "Softmax"):
+        flatten, back = produced_by(node.inputs[0], "Flatten"), sole_reader(node.outputs[0], "Reshape")
+        if flatten is None or back is None or attribute(node, "axis", -1) not in (1, -1):
+            continue
+        x, result = operand(flatten), back.outputs[0]
+        shape = produced_by(back.inputs[1], "Shape")
+        restores = shape is not None and shape.inputs[0] is x and not shape.attributes
+        count = rank(x)
+        if count and attribute(flatten, "axis", 1) in (-1, count - 1) and (restores or _same_shape(x, result)):
+            edit = job.editor.exact("unflatten-softmax", node)
+            edit.rebuild(node, edit.at(back).Softmax(x, like=result, axis=-1), result)
+
+
+def _same_shape(first: ir.Value, second: ir.Value) -> bool:
+    return same_sizes(symbolic_sizes(first), symbolic_sizes(second))
 
 
 def _keep_residual_apart(job: Job, add: ir.Node) -> None:
@@ -33,17 +60,6 @@ def _keep_residual_apart(job: Job, add: ir.Node) -> None:
         edit.rebuild(add, edit.at(add).Sum(*add.inputs, like=result))
 
 
-def _fuse_silu(job: Job, product: ir.Node) -> None:
-    """After a DQ the runtime misses SiLU: it gives each reader a DQ of its own, and no longer sees one input."""
-    found = spelled_activation(product)
-    if found is None or found.op != "Swish" or not found.whole or sole_reader(found.gate.outputs[0]) is not product:
-        return
-    source, result = found.source, product.outputs[0]
-    missed = coded(source) is not None and source.dtype == ir.DataType.FLOAT
-    if missed and job.choices.wants("fuse-silu", found.gate) and (edit := job.editor.bounded("fuse-silu", product)):
-        edit.rebuild(product, edit.at(product)[f"{CONTRIB}.QuickGelu"](source, like=result, alpha=1.0))
-
-
 def _absorb_factor(job: Job, product: ir.Node) -> None:
     """Attention scales its scores by a constant, which the kernel's own scale can hold."""
     node = sole_reader(product.outputs[0], "Mul", "Div")
@@ -54,3 +70,19 @@ def _absorb_factor(job: Job, product: ir.Node) -> None:
     if 1e-30 < abs(folded) < 1e30 and (edit := job.editor.bounded("fold-scale", node, f"into `{product.name}`")):
         edit.set_input(product, 2, edit.constant(folded, f"{name_of(product)}_scale"))
         edit.supersede(node.outputs[0], product.outputs[0])
+
+
+def add_masks_as_biases(job: Job) -> None:
+    """With a batch of one, a padding mask is one row, which the kernel that makes the scores adds for free."""
+    for product in nodes_of(job.model, f"{CONTRIB}.MatMulIntegerToFloat"):
+        scores = product.outputs[0]
+        add = sole_reader(scores, "Add") if len(product.inputs) <= 6 else None
+        if add is None or name_of(product) in job.editor.spared:
+            continue
+        mask = operand(add, int(add.inputs[0] is scores))
+        sizes, width = symbolic_sizes(mask), symbolic_sizes(scores)[-1:]
+        is_row = 0 < len(sizes) <= (rank(scores) or 0) and same_sizes(sizes, [*[1] * (len(sizes) - 1), *width])
+        if is_row and mask is not scores and (edit := job.editor.bounded("mask-as-bias", add)):
+            at, inputs = edit.at(add), [*product.inputs, None, None][:6]
+            row = at.Reshape(mask, [-1])
+            edit.rebuild(product, at[op_of(product)](*inputs, row, like=add.outputs[0]), add.outputs[0])

@@ -11,7 +11,8 @@ from requant.graph.builder import Builder, Input
 from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
 from requant.graph.lower import clamp_codes, parameters
-from requant.graph.nodes import dims, name_of, op_of, operand, produced_by, producer_of, rank, sole_reader
+from requant.graph.nodes import attribute, dims, name_of, op_of, operand, produced_by, producer_of, rank, sole_reader
+from requant.graph.opset import opset_of
 from requant.grid import Array, Grid
 from requant.ops.qoperators import SIGNATURES
 
@@ -76,6 +77,7 @@ def qoperator(
     at: Builder, op: str, sources: Sequence[Coded], result: Grid | None, bias: Input = None, **attributes: Any
 ) -> ir.Value:
     """An op of the table of signatures. It writes codes on the `result` grid, or with none, floats."""
+    domain, _, op = op.rpartition(".")
     signature, inputs = SIGNATURES[op], dict[int, Input]()
     for places, (codes, grid) in zip(signature.operands, sources, strict=True):
         inputs.update(zip(places, [codes, *parameters(at.edit, grid, name_of(codes))], strict=True))
@@ -86,7 +88,7 @@ def qoperator(
     if bias is not None and signature.bias is not None:
         inputs[signature.bias] = bias
     dtype = ir.DataType.FLOAT if result is None else ir.DataType.from_numpy(result.storage.dtype)
-    return at[f"{signature.domain}.{op}"](*map(inputs.get, range(max(inputs) + 1)), dtype=dtype, **attributes)
+    return at[f"{domain or signature.domain}.{op}"](*map(inputs.get, range(max(inputs) + 1)), dtype=dtype, **attributes)
 
 
 def write_kernel(
@@ -120,8 +122,13 @@ def source_of(value: ir.Value | None) -> Coded:
 def fence(edit: Edit, node: ir.Node, index: int = 0) -> None:
     """Hide from the optimizer where an input comes from. It sees through neither of these ops, and Flatten is free."""
     source = operand(node, index)
-    op = "Flatten" if rank(source) == 2 else "Sum"
-    edit.set_input(node, index, edit.at(node)[op](source, like=source))
+    at, count = edit.at(node, like=source), rank(source) or 0
+    has_rows = op_of(node) == "Softmax" and count > 2 and attribute(node, "axis", -1) in (-1, count - 1)
+    if has_rows and opset_of(edit.model) >= 14:  # attention's scores are too many to copy
+        hidden = at.Reshape(at.Flatten(source, shape=[None, None]), at.Shape(source, shape=[count]), allowzero=1)
+    else:
+        hidden = at["Flatten" if count == 2 else "Sum"](source)
+    edit.set_input(node, index, hidden)
 
 
 def may_end_empty(value: ir.Value) -> bool:

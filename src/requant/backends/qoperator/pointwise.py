@@ -11,6 +11,7 @@ from requant.graph.nodes import is_float, nodes_of, op_of, operand, readers, sol
 from requant.grid import Grid
 from requant.ops import affine_of, rule_of
 from requant.ops.layers import LAYER_OPS
+from requant.ops.patterns import spelled_activation
 
 _TAKE_CONSTANTS = ("Add", "Mul", "Concat", "Where")
 
@@ -32,6 +33,8 @@ def collapse_scale_ops(editor: Editor) -> None:
     for node in nodes_of(editor.model, "Mul", "Div"):
         affine = affine_of(node)
         if affine is None or affine.axis is not None or affine.factor <= 0:
+            continue
+        if spelled_activation(node) is not None:  # without its last factor, the runtime would not know it
             continue
         source, result = operand(node, affine.source), node.outputs[0]
         before, quantize = coded(source), quantizer_of(result)

@@ -23,7 +23,7 @@ def _spelled(job: Job) -> Iterator[tuple[ir.Node, SpelledActivation, list[ir.Nod
     """Each with its last node, and the nodes before that in running order, which nothing else reads."""
     for last in nodes_of(job.model, "Mul", "Div"):
         found = spelled_activation(last)
-        if found is None or found.op == "Swish" or last.graph is not job.model.graph:
+        if found is None or found.op in ("Swish", "TanhGelu") or last.graph is not job.model.graph:
             continue
         inner = list(dict.fromkeys(_leading_to(last, found.source)))[:-1]
         results = [node.outputs[0] for node in inner]

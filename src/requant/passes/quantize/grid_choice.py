@@ -79,8 +79,16 @@ class GridChoice:
         """A step that goes an odd number of times into the next one makes rounding twice the same as once."""
         parts = math.floor(self.curve.step / max(self._covering(span).step, 1e-36) + 1e-6)
         if parts < 1:
+            yield from self._clipping(span) if self.curve.step and not self.symmetric else ()
             return
         step = self.curve.step / (parts - 1 + parts % 2)
         low, high = min(span.low, 0.0), max(span.high, 0.0)
         stretch = step / self._covering(span).step
         yield self._covering(Interval(low * stretch, high * stretch)).but(scale=step)
+
+    def _clipping(self, span: Interval) -> Iterator[Grid]:
+        """The next step itself, from either end of the span. Before a LeakyRelu, a long tail matters little."""
+        width = self.curve.step * (self.storage.highest - self.storage.lowest)
+        for low in (min(span.low, 0.0), max(span.high, 0.0) - width):
+            if low <= 0 <= low + width:
+                yield self._covering(Interval(low, low + width)).but(scale=self.curve.step)
