@@ -177,8 +177,10 @@ def _tanh_gelu_source(value: ir.Value) -> ir.Value | None:
 
 
 def _polynomial(value: ir.Value, x: ir.Value, depth: int = _MOST_TERMS) -> Polynomial | None:
-    if value is x or (number := _number(value)) is not None:
-        return Polynomial([0, 1] if value is x else [number])
+    if value is x:
+        return Polynomial([0, 1])
+    if (number := _number(value)) is not None:
+        return Polynomial([number])
     node = produced_by(value, *_POLYNOMIAL_OPS) if depth else None
     if node is None or (left := _polynomial(operand(node), x, depth - 1)) is None:
         return None
