@@ -13,6 +13,7 @@ from requant.errors import InputError, RequantError, VerificationError
 if TYPE_CHECKING:
     from requant.inspection import inspect
     from requant.inspection.evaluate import evaluate
+    from requant.inspection.race import race
     from requant.inspection.verify import verify
     from requant.pipeline import optimize
     from requant.qdq_ops import dequantize, quantize
@@ -34,6 +35,7 @@ __all__ = [
     "load_report",
     "optimize",
     "quantize",
+    "race",
     "save_report",
     "verify",
 ]
@@ -46,6 +48,7 @@ _HOMES = {
     "load_report": "report.files",
     "optimize": "pipeline",
     "quantize": "qdq_ops",
+    "race": "inspection.race",
     "save_report": "report.files",
     "verify": "inspection.verify",
     "Report": "record",

@@ -69,3 +69,10 @@ def parse_allowances(names: Iterable[str]) -> frozenset[str]:
     for name in sorted(chosen - {*ALLOWANCES, "all"}):
         raise unknown_name("`--allow` name", name, [*ALLOWANCES, "all"])
     return frozenset(ALLOWANCES if "all" in chosen else chosen)
+
+
+def check_timing(threads: int, seconds: float) -> None:
+    if not isinstance(threads, int) or not 1 <= threads <= 1024:
+        raise InputError(f"cannot run on {threads} threads", "give `--threads` from 1 to 1024")
+    if not 0 <= seconds <= 86400:
+        raise InputError(f"cannot time for {seconds:g} seconds", "give `--seconds` from 0 to 86400")

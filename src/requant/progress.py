@@ -19,3 +19,11 @@ def listening(listener: Callable[[str], object]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextlib.contextmanager
+def within(subject: str) -> Iterator[None]:
+    """Say of each step what it is done for."""
+    outer = _listener.get()
+    with listening(lambda description: outer and outer(f"{subject}: {description}")):
+        yield

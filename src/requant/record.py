@@ -10,6 +10,7 @@ from typing import Literal
 Severity = Literal["error", "warning", "note"]
 Unit = Literal["share", "dB", "number"]
 Arithmetic = Literal["integer", "float", "convert"]
+Standing = Literal["right", "lossy", "wrong", "unverified", "slow", "failed", "missing"]
 
 
 class Fidelity(StrEnum):
@@ -248,6 +249,48 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Contender:
+    """One file in one runtime."""
+
+    runtime: str
+    file: str
+    compiled: bool
+    """If not, it is the untouched file."""
+    status: Standing
+    """Only one that is `right` can win. One that is `lossy` is verified, but loses what was not allowed."""
+    cause: str = ""
+    seconds: float | None = None
+    """Of one run on each of the race's inputs."""
+    ratio: float | None = None
+    """Its time over that of the first contender that ran, which is as a rule the untouched file in ONNX Runtime."""
+    runs: int = 0
+    sqnr_db: float | None = None
+    """Of its worst output against the reference, end to end."""
+    lossy_rewrites: int = 0
+    path: str = ""
+    """Where it was written."""
+
+    @property
+    def kind(self) -> str:
+        return "compiled" if self.compiled else "untouched"
+
+
+@dataclass(frozen=True)
+class Race:
+    """The ways to run one model on one CPU."""
+
+    contenders: list[Contender]
+    """The fastest first."""
+    threads: int
+    input_shapes: list[dict[str, tuple[int, ...]]]
+    """Of each input that was timed."""
+
+    @property
+    def winner(self) -> Contender | None:
+        return next((each for each in self.contenders if each.status == "right"), None)
+
+
+@dataclass(frozen=True)
 class Score:
     """One model in one metric."""
 
@@ -319,9 +362,9 @@ class Report:
     holes: list[Hole] = field(default_factory=list)
     verification: Verification = field(default_factory=lambda: Verification("skipped"))
     command: str = "optimize"
-    """Which of optimize, inspect, verify, bench and eval made the record."""
+    """Which of optimize, inspect, verify, bench, race and eval made the record."""
     result: str = ""
-    """The name of the model that was written, or that was compared with `model`."""
+    """The name of the model that was written, that was compared with `model`, or that won a race."""
     before: Survey | None = None
     """The model that was given."""
     after: Survey | None = None
@@ -335,3 +378,4 @@ class Report:
     repairs: list[Repair] = field(default_factory=list)
     """The most harmful first."""
     budget: Budget | None = None
+    race: Race | None = None

@@ -18,6 +18,7 @@ PARAMETERS = {
     "inspect": ("model target samples", "input_shapes profile ranges preprocess"),
     "verify": ("original result samples runtime", "input_shapes preprocess"),
     "evaluate": ("models samples", "labels metrics runtime preprocess input_shapes"),
+    "race": ("model samples", "allow threads output runtimes seconds input_shapes preprocess"),
     "quantize": ("x y_scale y_zero_point", "axis block_size output_dtype saturate precision"),
     "dequantize": ("x x_scale x_zero_point", "axis block_size output_dtype"),
     "save_report": ("report path", ""),

@@ -42,7 +42,8 @@ def test_stored_reports_still_open(path):
 
 
 def test_each_command_has_a_frozen_report():
-    assert {requant.load_report(path).command for path in FROZEN} == {"optimize", "inspect", "verify", "bench", "eval"}
+    commands = {requant.load_report(path).command for path in FROZEN}
+    assert commands == {"optimize", "inspect", "verify", "bench", "race", "eval"}
 
 
 def test_fresh_reports_fit_the_schema_and_come_back_equal(tmp_path):

@@ -16,6 +16,7 @@ from requant.cli.eval import eval
 from requant.cli.explain import explain
 from requant.cli.inspect import inspect
 from requant.cli.optimize import optimize
+from requant.cli.race import race
 from requant.cli.show import show
 from requant.cli.terminal import complain, console_on, say_exactly
 from requant.cli.verify import verify
@@ -42,7 +43,18 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
     say_exactly(app.generate_completion(shell=shell))
 
 
-_COMMANDS: list[Callable[..., int | None]] = [inspect, optimize, verify, eval, bench, explain, show, demo, completion]
+_COMMANDS: list[Callable[..., int | None]] = [
+    inspect,
+    optimize,
+    verify,
+    eval,
+    bench,
+    race,
+    explain,
+    show,
+    demo,
+    completion,
+]
 for position, command in enumerate(_COMMANDS):
     app.command(command, sort_key=position)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present
 from requant.cli.terminal import working
 from requant.errors import InputError
+from requant.options import check_timing
 from requant.record import Report
 
 
@@ -34,10 +35,7 @@ def bench(
     """
     if not models:
         raise InputError("there is no model to time", "give the paths of one or more .onnx or .tflite files")
-    if not 1 <= threads <= 1024:
-        raise InputError(f"cannot run on {threads} threads", "give `--threads` from 1 to 1024")
-    if not 0 <= seconds <= 86400:
-        raise InputError(f"cannot time for {seconds:g} seconds", "give `--seconds` from 0 to 86400")
+    check_timing(threads, seconds)
     check_report_path(report, *models)
     shapes = parse_shapes(input_shape)
     with working():

@@ -44,7 +44,7 @@ def bench(
         try:
             loaded, load_seconds = _load(path, model, where, threads)
             shared = [loaded.fitted(feed) for feed in feeds[0]] if feeds else []
-            own = [] if shared and all(shared) else _own_feeds(loaded, samples, shapes)
+            own = [] if shared and all(shared) else feeds_to_time(loaded, samples, shapes)
             feeds.append([feed or own[min(at, len(own) - 1)] for at, feed in enumerate(shared)] or own)
         except RunError as error:
             if model is not None:
@@ -93,7 +93,7 @@ def _load(path: Path, model: ir.Model | None, runtime: Runtime, threads: int) ->
     return Runnable(model, runtime.name, load_as_users_do(path, model, runtime, threads)), time.perf_counter() - start
 
 
-def _own_feeds(loaded: Runnable, samples: SampleSource | None, shapes: Shapes) -> list[Feed]:
+def feeds_to_time(loaded: Runnable, samples: SampleSource | None, shapes: Shapes) -> list[Feed]:
     """One of each shape in the samples. With none, a generated one, and for a decoder also the step after it."""
     if loaded.flat:
         names = set(map(name_of, fed_inputs(loaded.model)))

@@ -7,7 +7,7 @@ from importlib import resources
 from markupsafe import Markup
 
 from requant.record import Report
-from requant.report import units
+from requant.report import race, units
 from requant.report.groups import grouped
 from requant.report.json import release, to_json
 from requant.report.layout import printable
@@ -46,6 +46,7 @@ def to_html(report: Report) -> str:
         groups=grouped(report.findings),
         headline=headline,
         units=units,
+        race=race,
         version=release(),
         style=Markup(_asset("page.css")),
         script=Markup(script),

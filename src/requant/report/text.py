@@ -9,6 +9,7 @@ from requant.record import (
     Fidelity,
     Finding,
     KernelTime,
+    Race,
     RegionCheck,
     Repair,
     Report,
@@ -19,6 +20,7 @@ from requant.record import (
 )
 from requant.report.groups import Group, grouped
 from requant.report.layout import shorten, table, wrap
+from requant.report.race import CONTENDER_COLUMNS, advice, contender_cells
 from requant.report.units import count, decibels, difference, drop, duration, figure, percent, shapes, size, tally
 
 _MOST_ROWS = 8
@@ -33,6 +35,7 @@ def summary(report: Report) -> Iterator[str]:
         "inspect": [_model(report), _kernels(report.before), _findings(report), _prospect(report)],
         "verify": [_findings(report), _comparison(report)],
         "bench": [_timings(report.timings)],
+        "race": [_findings(report), _race(report.race), _advice(report.race)],
         "eval": [_findings(report), _scores(report.scores)],
     }.get(report.command) or [
         _changes(report),
@@ -261,3 +264,24 @@ def _timed_together(timings: list[Timing]) -> Iterator[str]:
         rows.append([timing.model, *figures, size(timing.file_bytes), duration(timing.load_seconds)])
     yield from table(rows)
     yield ""
+
+
+def _race(race: Race | None) -> Iterator[str]:
+    if race is None:
+        return
+    yield f"interleaved runs on {count(race.threads, 'thread')}"
+    for inputs in race.input_shapes:
+        yield from wrap(shapes(inputs), "  inputs: ")
+    yield ""
+    yield from table([CONTENDER_COLUMNS, *map(contender_cells, race.contenders)], left=3)
+    if explained := [each for each in race.contenders if each.cause]:
+        yield ""
+    for each in explained:
+        yield from wrap(f"{each.runtime}{f', {each.kind}' * (each.status != 'missing')}: {each.cause}", "  ", "    ")
+
+
+def _advice(race: Race | None) -> Iterator[str]:
+    if race is not None and (winner := race.winner) is not None:
+        yield from wrap(advice(race), rest="  ", whole=True)
+        if winner.compiled and not winner.path:
+            yield "  help: `-o FOLDER` writes the files"

@@ -14,11 +14,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from requant.errors import RunError
+from requant.errors import RequantError, RunError
 
 T = TypeVar("T")
 _PIPE_BYTES = 1 << 20
@@ -28,6 +30,23 @@ _held: dict[int, Any] = {}
 
 class Crash(RunError):
     """A runtime ended its process."""
+
+
+class OutOfTime(RequantError):
+    """A `time_limit` has passed. It is no `RunError`, which would be taken for the model's fault."""
+
+
+_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """After so many seconds, a call that is under way is stopped, and no other begins."""
+    token = _deadline.set(None if seconds is None else time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 class _Child:
@@ -48,6 +67,23 @@ class _Child:
         return self._process.poll() is None
 
     def ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        if (deadline := _deadline.get()) is None:
+            return self._ask(runtime, function, arguments)
+        if (left := deadline - time.monotonic()) > 0:
+            (alarm := threading.Timer(left, self._process.kill)).start()
+            try:
+                return self._ask(runtime, function, arguments)
+            except Crash:
+                if time.monotonic() < deadline:
+                    raise
+            finally:
+                alarm.cancel()
+                alarm.join()
+                if time.monotonic() >= deadline:  # the alarm may have gone off just after the answer
+                    self.stop()
+        raise OutOfTime(f"{runtime} ran out of time")
+
+    def _ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests is not None and replies is not None
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
@@ -190,7 +226,7 @@ def serving() -> Iterator[None]:
     """At the end, have the child free the sessions that are no longer held."""
     yield
     if (child := _keeper.current) is not None and child.dropped and child.alive:
-        with contextlib.suppress(RunError):
+        with contextlib.suppress(RunError, OutOfTime):
             call("", int)
 
 

@@ -1,6 +1,8 @@
 """ONE's runtime on the CPU. A kernel that it lacks may abort it."""
 
+import contextlib
 import importlib.util
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +11,8 @@ import numpy as np
 
 from requant.errors import as_run_error
 from requant.grid import Array
-from requant.runtimes.child import call
-from requant.runtimes.session import require
+from requant.runtimes.child import Remote, call
+from requant.runtimes.session import Feed, Session, require
 
 
 def is_installed() -> bool:
@@ -28,3 +30,20 @@ def _run(path: Path, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
     onert = require("onert", "onert")
     with as_run_error("onert", "run"):
         return [[np.array(out) for out in onert.infer.session(str(path)).infer(list(feed))] for feed in feeds]
+
+
+def load_file(path: Path, inputs: list[str], threads: int) -> Session:
+    return Remote("onert", _open, lambda: contextlib.nullcontext((path, inputs, threads)))
+
+
+def _open(path: Path, inputs: list[str], threads: int) -> Session:
+    os.environ["NUM_THREADS"] = str(threads)  # its Python binding has no setting for them
+    onert = require("onert", "onert")
+    with as_run_error("onert", "load"):
+        session = onert.infer.session(str(path))
+
+    def run(feed: Feed) -> list[Array]:
+        with as_run_error("onert", "run"):
+            return [np.array(out) for out in session.infer([feed[name] for name in inputs])]
+
+    return run

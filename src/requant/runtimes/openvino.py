@@ -1,5 +1,6 @@
 """OpenVINO on the CPU."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -12,8 +13,11 @@ from requant.errors import as_run_error
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.grid import Array
+from requant.runtimes.child import Remote
 from requant.runtimes.session import Feed, Session, load_in_child, require
 
+SETTINGS = "`INFERENCE_PRECISION_HINT` to `f32` and `DYNAMIC_QUANTIZATION_GROUP_SIZE` to 0"
+"""What `compile_file` sets, in words."""
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 """Importing OpenVINO reports the import. Its telemetry package obeys the first of these, and older ones the second."""
 
@@ -47,6 +51,10 @@ def compile_file(path: Path, threads: int = 0) -> Any:
 
 def load(model: ir.Model, threads: int = 0) -> Session:
     return load_in_child("OpenVINO", _open, model, {name_of(value) for value in fed_inputs(model)}, threads)
+
+
+def load_file(path: Path, inputs: list[str], threads: int) -> Session:
+    return Remote("OpenVINO", _open, lambda: contextlib.nullcontext((path, set(inputs), threads)))
 
 
 def _open(path: Path, names: set[str], threads: int) -> Session:

@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,19 @@ def load(model: ir.Model, threads: int = 0) -> Session:
 def load_saved(text: str, inputs: Sequence[str]) -> Session:
     """From the JSON of a module."""
     return Remote("TVM", _open, lambda: contextlib.nullcontext((text, inputs)))
+
+
+def load_file(path: Path, inputs: list[str], threads: int) -> Session:
+    """An ONNX file, or the .json of a module. Kernels that nobody has tuned take one thread."""
+    return Remote("TVM", _open_file, lambda: contextlib.nullcontext((path, inputs)))
+
+
+def _open_file(path: Path, inputs: Sequence[str]) -> Session:
+    with path.open("rb") as file:
+        saved = file.read(1) == b"{"
+    with _as_run_error("read"):
+        source = path.read_text(encoding="utf-8") if saved else onnx.load(path, format="protobuf")
+    return _open(source, inputs)
 
 
 def _open(source: onnx.ModelProto | str, inputs: Sequence[str]) -> Session:

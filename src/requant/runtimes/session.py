@@ -61,6 +61,18 @@ def time_interleaved(sessions: Sequence[Session], feeds: Sequence[Feed], seconds
     return call("the runtime", _time_in_turns, list(sessions), feeds, seconds)
 
 
+def time_once(session: Session, feeds: Sequence[Feed]) -> float:
+    """The seconds of one run on each feed."""
+    return call("the runtime", _time_once, session, feeds)
+
+
+def _time_once(session: Session, feeds: Sequence[Feed]) -> float:
+    start = time.perf_counter()
+    for feed in feeds:
+        session(feed)
+    return time.perf_counter() - start
+
+
 def _time_in_turns(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
     for session, feed in zip(sessions, feeds, strict=True):
         session(feed)

@@ -1,0 +1,64 @@
+"""requant race"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import requant
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
+from requant.cli.terminal import working
+from requant.errors import VerificationError
+from requant.runtimes import child
+
+
+def race(
+    model: Path,
+    /,
+    *,
+    samples: Path | None = None,
+    allow: Repeated = None,
+    threads: int = 1,
+    output: Annotated[Path | None, Parameter(name=["--output", "-o"])] = None,
+    runtime: Repeated = None,
+    seconds: float = 3.0,
+    preprocess: str | None = None,
+    input_shape: Repeated = None,
+    json: Flag = False,
+    report: Path | None = None,
+) -> None:
+    """Compile for every installed runtime, and say which file to ship on which.
+
+    Args:
+        model: A quantized ONNX model.
+        samples: An .npz with one array per input, a folder of them, or one of images.
+        allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. Can be repeated.
+        threads: How many threads each contender may use.
+        output: A folder for the verified results.
+        runtime: Race only onnxruntime, openvino, litert, onert or tvm. Can be repeated.
+        seconds: How long to keep timing. Each contender that is timed runs at least five times.
+        preprocess: For images: imagenet, unit, raw or a .toml file.
+        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
+        json: Print the record as JSON.
+        report: Also write the report, to a .json or .html file.
+    """
+    child.start()
+    check_report_path(report, model, others=[samples, settings_file(preprocess)])
+    shapes = parse_shapes(input_shape)
+    try:
+        with working():
+            record = requant.race(
+                model,
+                samples,
+                allow=allow or (),
+                threads=threads,
+                output=output,
+                runtimes=runtime or (),
+                seconds=seconds,
+                input_shapes=shapes,
+                preprocess=preprocess,
+            )
+    except VerificationError as error:
+        present(error.report, report, json=json)
+        raise
+    present(record, report, json=json)
