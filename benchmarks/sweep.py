@@ -227,6 +227,17 @@ def time_ratio(before, after, feed, seconds):
     return statistics.median(new / old for old, new in zip(*times, strict=True)), statistics.median(times[0])
 
 
+def error(model, reference, feed):
+    """Of a model under default options, against another with graph optimization off."""
+    outputs = []
+    for each, level in ((model, "ORT_ENABLE_ALL"), (reference, "ORT_DISABLE_ALL")):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+        options.log_severity_level = 4
+        outputs.append(onnxruntime.InferenceSession(each.SerializeToString(), options).run(None, feed)[0])
+    return np.linalg.norm(outputs[0] - outputs[1]) / np.linalg.norm(outputs[1])
+
+
 def measure(case, forms, peak):
     model, feed = build(case, peak)
     result = requant.optimize(model, verify=False).model
@@ -235,7 +246,13 @@ def measure(case, forms, peak):
         ratio = statistics.median(time_ratio(model, result, feed, 0.06)[0] for _ in range(5))
     findings = requant.optimize(model, verify=False, tune=True).report.findings if forms else ()
     notes = [text for each in findings if each.code == "tuned" and each.notes for text in (each.message, *each.notes)]
-    return ratio, f"{case:40} {ratio:5.2f} of {seconds * 1e6:6.0f} us  {list(feed['x'].shape)}  {'; '.join(notes)}"
+    wrong = ratio > LIMIT and error(model, model, feed) > max(10 * error(result, model, feed), 1e-3)
+    notes += ["the input is faster by being wrong"] * bool(wrong)
+    return (
+        ratio,
+        wrong,
+        f"{case:40} {ratio:5.2f} of {seconds * 1e6:6.0f} us  {list(feed['x'].shape)}  {'; '.join(notes)}",
+    )
 
 
 def main():
@@ -247,16 +264,20 @@ def main():
     parser.add_argument("--saturating", action="store_true", help="8-bit weights even where the input then saturates")
     arguments = parser.parse_args()
     names = ("/".join(map(str, parts)) for parts in itertools.product(KINDS, ACTIVATIONS, STYLES, arguments.seeds))
-    ratios = []
+    ratios, unfair = [], []
     for case in filter(re.compile(arguments.pattern).search, names):
-        ratio, line = measure(case, arguments.forms, 63 if kernels_overflow() and not arguments.saturating else 127)
-        ratios.append(ratio)
+        ratio, wrong, line = measure(
+            case, arguments.forms, 63 if kernels_overflow() and not arguments.saturating else 127
+        )
+        (unfair if wrong else ratios).append(ratio)
         if arguments.all or arguments.forms or ratio > LIMIT:
             print(line, flush=True)
     if not ratios:
         parser.error(f"no case matches `{arguments.pattern}`")
     slower, mean = sum(ratio > LIMIT for ratio in ratios), statistics.geometric_mean(ratios)
     print(f"{len(ratios)} cases, {slower} over {LIMIT}; geometric mean {mean:.2f}, worst {max(ratios):.2f}")
+    if unfair:
+        print(f"{len(unfair)} more, whose input computes something else, take up to {max(unfair):.2f} of its time")
     return int(slower > 0)
 
 

@@ -10,6 +10,7 @@ from graphs import codes, floats, graph, grid, kernels, largest_error, ops, opti
 from requant.ops.unsigned import kernels_overflow
 
 STEP = 0.0517
+ONE_FLIP = STEP * 60 * 0.004 + 1e-5  # one code, times the largest weight, summed in float32
 CONSTANTS = {
     "gx": grid(0.0313, 120),
     "gy": grid(STEP, 131),
@@ -38,7 +39,7 @@ def test_gelu_is_one_kernel(gate, kernel, product):
     result, report = optimized(model)
     assert "fuse-gelu" in rewrites(report) and kernel in kernels(result)
     assert {"Erf", "Tanh", "Mul"}.isdisjoint(kernels(result))
-    assert largest_error(model, result, optimized=True) <= STEP * 60 * 0.004
+    assert largest_error(model, result, optimized=True) <= ONE_FLIP
 
 
 def test_another_cubic_is_not_taken_for_gelu():
@@ -60,7 +61,7 @@ def test_a_factor_for_each_channel_moves_into_the_constants_before_it(source, sh
     model = encoder(f"{source}   {rest}   {end}", gain=floats(32), b=floats(32, seed=1), f=SMOOTHING)
     result, _ = optimized(model)
     assert ("Mul" in ops(result)) == shared
-    assert largest_error(model, result, optimized=True) <= STEP * 60 * 0.004
+    assert largest_error(model, result, optimized=True) <= ONE_FLIP
 
 
 @pytest.mark.parametrize(("axis", "unflattened"), [(2, True), (1, False)])

@@ -62,7 +62,7 @@ def test_a_conv_transpose_reaches_the_integer_conv_kernel(data):
         ["n", 4, *sizes],
         f"""w = Weight(c, gw)   p = ConvTranspose<strides={strides}, pads={pads}, output_padding={extra}>(a, w, b)
         y = Pair(p, gy)""",
-        c=codes(4, 3, *kernel), b=floats(3), gw=grid([0.002, 0.003, 0.004], 0, np.int8),
+        c=codes(4, 15, *kernel), b=floats(15), gw=grid([0.002, 0.003, 0.004] * 5, 0, np.int8),
     )  # fmt: skip
     result = check(model, "expand-conv", inputs=[{"x": floats(2, 4, *[4, 5][:count])}])
     assert runs_on_integers(result) and "ConvTranspose" not in ops(result)
@@ -114,7 +114,7 @@ def test_ops_between_codes_stay_on_integers(name):
 
 
 def test_an_average_that_often_lands_on_ties_keeps_its_own_kernel():
-    model = network([1, 16, 4, 4], "p = AveragePool<kernel_shape=[2,2]>(a)   y = Pair(p, gx)")
+    model = network([1, 12, 4, 4], "p = AveragePool<kernel_shape=[2,2]>(a)   y = Pair(p, gx)")
     result, _ = optimized(model)
     assert "QLinearAveragePool" in kernels(result)
 

@@ -8,14 +8,14 @@ import requant
 MODELS = {
     "Max": ("a = Pair(x, g)   b = Pair(row, g)   c = Max(a, b)", "1,4,2,2", "1.24"),
     "LeakyRelu": ("a = Pair(x, h)   c = LeakyRelu<alpha=0.125>(a)", "1,4,2,2", "1.24"),
-    "DepthToSpace": ("a = Pair(x, g)   c = DepthToSpace<blocksize=2>(a)", "1,1,4,4", "1.21"),
-    "SpaceToDepth": ("a = Pair(x, g)   c = SpaceToDepth<blocksize=2>(a)", "1,16,1,1", "1.28"),
+    "DepthToSpace": ("a = Pair(x, g)   c = DepthToSpace<blocksize=2>(a)", "n,1,4,4", "1.21"),
+    "SpaceToDepth": ("a = Pair(x, g)   c = SpaceToDepth<blocksize=2>(a)", "n,16,1,1", "1.28"),
 }
 
 
 def model_with(op):
     nodes, shape, _ = MODELS[op]
-    text = f"(float[1,4,2,2] x) => (float[{shape}] y) {{ {nodes}   y = Pair(c, g) }}"
+    text = f"(float[n,4,2,2] x) => (float[{shape}] y) {{ {nodes}   y = Pair(c, g) }}"
     return graph(text, 17, g=grid(1 / 32, 128), h=grid(1 / 16, 128), row=[0.5, -1.0])
 
 

@@ -16,11 +16,17 @@ from requant.backends.onnxruntime.channel_factors import fold_channel_factors
 from requant.backends.onnxruntime.empty_sums import pad_empty_sums
 from requant.backends.onnxruntime.float_ops import add_masks_as_biases, shape_float_ops, unflatten_softmaxes
 from requant.backends.onnxruntime.floats import prepare_float_ops
+from requant.backends.onnxruntime.layout import sink_clips
 from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
 from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, pack_small_weights, round_inputs_at_run_time
 from requant.backends.onnxruntime.matrix import write_matrix_kernels
-from requant.backends.onnxruntime.narrow_convs import widen_narrow_convs
-from requant.backends.onnxruntime.pooling import drop_idle_pool_attributes, means_to_global_pools, use_depthwise_kernels
+from requant.backends.onnxruntime.narrow_convs import merge_groups, widen_narrow_convs
+from requant.backends.onnxruntime.pooling import (
+    drop_idle_pool_attributes,
+    means_to_global_pools,
+    slow_max_pools,
+    use_depthwise_kernels,
+)
 from requant.backends.onnxruntime.recurrent import round_lstms_at_run_time, unroll_recurrences
 from requant.backends.onnxruntime.resize import upsample_by_copying
 from requant.backends.onnxruntime.support import CpuKernels, dequantize_misfit_biases, encode_kernel_weights
@@ -84,7 +90,7 @@ class OnnxRuntime(Backend):
         Hook.ENCODED: Pass(halve_wide_weights, when=lambda job: job.target.negative_weight_scales),
         Hook.BIASED: (
             dequantize_misfit_biases,
-            Pass(widen_narrow_convs, when=lambda job: job.target.complete == "layers"),
+            Pass((widen_narrow_convs, merge_groups), when=lambda job: job.target.complete == "layers"),
         ),
         Hook.DECIDED: (pad_empty_sums, claim_byte_products, prevent_wrapping),
     }
@@ -108,7 +114,7 @@ class OnnxRuntime(Backend):
         pack_small_tables(job)
         gather_before_dequantizing(editor)
         collapse_scale_ops(editor)
-        move_codes(editor)
+        move_codes(editor, leaving=slow_max_pools(job))
         write_matrix_kernels(job)
         match_constant_types(editor)
         use_depthwise_kernels(job)
@@ -123,6 +129,7 @@ class OnnxRuntime(Backend):
         add_masks_as_biases(job)
         prepare_float_ops(job)
         lower(edit := editor.respell(), contrib=True)
+        sink_clips(edit)
         serve_oldest(edit, job)
         store_tied_weights_once(editor)
         interface.restore(edit)

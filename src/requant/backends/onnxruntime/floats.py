@@ -1,33 +1,46 @@
 """Make what stays in float fast, and keep ONNX Runtime from quantizing it."""
 
+import math
+from collections.abc import Container
+
+import numpy as np
 import onnx_ir as ir
 
 from requant.backends.onnxruntime.matmul_nbits import pack_small_weights
 from requant.backends.onnxruntime.pooling import has_integer_pool
-from requant.backends.qoperator.codes import fence, has_kernels
+from requant.backends.qoperator.codes import coded, fence, has_kernels, quantizer_of
 from requant.backends.qoperator.pointwise import reads_coded_constants
 from requant.frontend.lift import RAW_OPS
-from requant.graph.constants import is_constant, stored_of
+from requant.graph.constants import Stored, is_constant, stored_of
+from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
 from requant.graph.nodes import LIFTED, attribute, dims, name_of, nodes_of, op_of, operand, produced_by, rank, readers
 from requant.ops import before_moves, rule_of
-from requant.ops.layers import LAYER_OPS
+from requant.ops.geometry import Window
+from requant.ops.layers import LAYER_OPS, Layer, layers_of
 from requant.ops.qoperators import QLINEAR_FORMS
 from requant.passes.job import Job
 
 _SEARCH_DEPTH = 6
 _NARROW_SOFTMAX = 8
 """Over more classes than this, the integer Softmax is slower than the float one."""
+_CONVS = ("Conv", "ConvTranspose")
+_BLOCK = 16
+"""The channels in a block of the runtime's own layout for float Convs."""
+_FEW_WEIGHTS = 1 << 14
 
 
 def prepare_float_ops(job: Job) -> None:
     editor = job.editor
     pack_small_weights(job)
-    _dequantize_ahead(job)
-    for node in nodes_of(job.model, *LAYER_OPS, "Softmax", "AveragePool"):
-        source = None if job.layers.is_integer(node) else _source(operand(node))
+    unblocked = {layer.node for layer in layers_of(job.model, *_CONVS) if _keeps_its_dq(job, layer)}
+    for node in nodes_of(job.model, *LAYER_OPS, "Softmax", "AveragePool", "MaxPool"):
+        source = None if job.layers.is_integer(node) or node in unblocked else _source(operand(node))
         if source is not None and _would_fuse(job, node, source):
-            fence(editor.exact("keep-in-float", node), node)
+            fence(edit := editor.exact("keep-in-float", node), node)
+            if node.op_type == "MaxPool" and (quantize := quantizer_of(node.outputs[0])) is not None:
+                fence(edit, quantize)  # or it moves in front of the pool
+    _dequantize_ahead(job, unblocked)
     for node in nodes_of(job.model, "Resize"):  # it would move channels last here, where its cubic kernel has none
         if attribute(node, "mode") == "cubic" and _source(x := operand(node)) is not None and (count := rank(x)):
             edit = editor.exact("keep-in-float", node)
@@ -50,7 +63,14 @@ def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:
         fuses = eight_bits and _goes_to_codes(node.outputs[0])
         return fuses and job.choices.wants("float-softmax", node, usually=slower)
     if node.op_type == "AveragePool":
-        return eight_bits and not has_integer_pool(node) and _goes_to_codes(node.outputs[0])
+        if not eight_bits or not _goes_to_codes(node.outputs[0]):
+            return False
+        return not has_integer_pool(node) or job.choices.wants("float-pool", node, usually=_pools_in_blocks(job, node))
+    if node.op_type == "MaxPool":  # it moves onto codes unless they are rounded anew right after it
+        after = quantizer_of(node.outputs[0])
+        return (
+            eight_bits and job.target.complete == "layers" and (after is None or node_grid(after) == node_grid(source))
+        )
     if is_constant(node.inputs[1]):  # it would round the weights, whatever the input's type
         # On x86 it fails to load an int8 DQ that it has moved into the Gemm of a MatMul and its bias.
         signed = eight_bits and node_grid(source).storage.signed and node.op_type == "MatMul"
@@ -58,12 +78,39 @@ def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:
     return eight_bits
 
 
-def _dequantize_ahead(job: Job) -> None:
+def _pools_in_blocks(job: Job, node: ir.Node) -> bool:
+    """The float kernel is then vectorized, as the integer one is only over a whole image."""
+    _, channels, *image = dims(operand(node)) or [None] * 2
+    blocked = len(image) == 2 and channels is not None and channels % _BLOCK == 0
+    return blocked and Window.of(node).kernel != image and job.target.complete == "layers"
+
+
+def _keeps_its_dq(job: Job, layer: Layer) -> bool:
+    """With constant weights a float Conv runs in a layout of blocks. Behind a DQ, it must reorder its tensors for
+    that, which pays only where it saves unfolding many taps. Weights that keep their DQ prevent that, and
+    need no fence."""
+    source, stored = coded(layer.input), layer.stored
+    if source is None or stored is None or job.layers.is_integer(layer.node) or stored.tensor.size >= _FEW_WEIGHTS:
+        return False
+    has_kernel = layer.op == "Conv" and source.grid.storage.bits != 16
+    float_bias = layer.bias_value is not None and stored_of(layer.bias_value) is None
+    if (has_kernel or float_bias) and _goes_to_codes(layer.output):
+        return False
+    if layer.op == "ConvTranspose":
+        return True
+    outputs, inputs, *kernel = stored.shape
+    inputs *= layer.groups
+    pays = outputs >= _BLOCK // 2 and inputs * (math.prod(kernel) - 1) > -(-outputs // _BLOCK) * _BLOCK
+    return not job.choices.wants("blocked-conv", layer.node, usually=pays and len(kernel) == 2)
+
+
+def _dequantize_ahead(job: Job, spared: Container[ir.Node]) -> None:
     """The runtime never folds the DQ of a constant, and would run it at every inference."""
     editor = job.editor
 
     def reads_codes(node: ir.Node) -> bool:
-        return job.layers.is_integer(node) or (not editor.options.standard_ops and reads_coded_constants(node))
+        coded_op = not editor.options.standard_ops and reads_coded_constants(node)
+        return job.layers.is_integer(node) or node in spared or coded_op
 
     for node in nodes_of(editor.model, DEQUANTIZE):
         value = node.outputs[0]
@@ -71,9 +118,21 @@ def _dequantize_ahead(job: Job) -> None:
         uses = [(reader, index) for reader, index in value.uses() if not reads_codes(reader)] if stored else []
         if stored is not None and uses:
             edit = editor.exact("dequantize-ahead", node)
-            floats = edit.constant(stored.as_floats(), f"{name_of(value)}_float")
+            floats = _folded_at_load(edit, node, stored) or edit.constant(stored.as_floats(), f"{name_of(value)}_float")
             for reader, index in uses:
                 edit.set_input(reader, index, floats)
+
+
+def _folded_at_load(edit: Edit, node: ir.Node, stored: Stored) -> ir.Value | None:
+    """The same arithmetic in ops that the runtime does fold, so that the file keeps its small codes."""
+    grid = stored.grid
+    if stored.tensor.size < _FEW_WEIGHTS or grid.storage.bits != 8 or grid.block_size or grid.scale.dtype != np.float32:
+        return None
+    at = edit.at(node, hint=name_of(node.outputs[0]), like=node.outputs[0])
+    counts = at.Cast(operand(node), to=ir.DataType.FLOAT)
+    if grid.zero_point.any():
+        counts = at.Sub(counts, grid.spread(grid.zero_point.astype(np.float32), stored.shape))
+    return at.Mul(counts, grid.spread(grid.scale, stored.shape))
 
 
 def _source(value: ir.Value | None) -> ir.Node | None:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from requant.graph.builder import Builder, Input
-from requant.graph.nodes import sizes_of
+from requant.graph.edit import Edit
+from requant.graph.nodes import is_float, nodes_of, operand, sizes_of, sole_reader
 
 
 def transposed(at: Builder, value: ir.Value, order: Sequence[int]) -> ir.Value:
@@ -39,3 +40,25 @@ def stretched(at: Builder, value: ir.Value, like: ir.Value, factors: Sequence[in
     if None in spatial and [batch, *spatial].count(None) > 1:  # an empty batch leaves -1 undecided
         shape = at.Add(at.Mul(at.Shape(like), [1, *factors, 0]), [0] * (len(factors) + 1) + [channels])
     return at.Reshape(value, shape, shape=[batch, *spatial, channels])
+
+
+def sink_clips(edit: Edit) -> None:
+    """The runtime cancels no Transposes across a Clip of codes, so that waits until the pixels are reshaped."""
+    for node in nodes_of(edit.model, "Clip"):
+        result = last = value = node.outputs[0]
+        passed = []
+        if is_float(result) or sole_reader(result, "Transpose") is None:
+            continue
+        while (mover := sole_reader(value, "Transpose", "Reshape")) is not None:
+            passed.append(value := mover.outputs[0])
+            last = value if mover.op_type == "Reshape" else last
+        if last is not result:
+            limits, name, meaning = node.inputs[1:], last.name, last.meta.get("meaning")
+            edit.replace(result, operand(node))
+            for value in passed[: passed.index(last) + 1]:  # verification must not take them for what they were
+                value.name = edit.names.value(f"{value.name}_unclipped")
+                value.meta.pop("meaning", None)
+            clipped = edit.interpose(last, edit.at().Clip(last, *limits, like=last))
+            clipped.name = name
+            if meaning is not None:
+                clipped.meta["meaning"] = meaning

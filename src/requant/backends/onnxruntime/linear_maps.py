@@ -16,11 +16,12 @@ from requant.backends.qoperator.codes import (
 )
 from requant.graph.edit import Edit
 from requant.graph.lifted import node_grid
-from requant.graph.nodes import attribute, name_of, nodes_of, operand, sole_reader
+from requant.graph.nodes import attribute, count_along, name_of, nodes_of, operand, sole_reader
 from requant.grid import Grid, Interval, grid_for_range
 from requant.ops import affine_of
 from requant.passes.job import Job
 
+_WORTH_THREE_KERNELS = 4096
 _LARGEST_CODE = 1e6
 """The kernel converts to int32 before it saturates."""
 
@@ -96,7 +97,12 @@ def _leak(job: Job, node: ir.Node) -> None:
         return
     faithful = all(ties_agree(source.grid, line, grid) for line in (1, slope))
     faithful = faithful and serves(job.target, first_with("Max", grid.storage.name))
-    if faithful and job.choices.wants("leak-as-maximum", node) and (edit := job.editor.bounded("integer-kernel", node)):
+    large = count_along(operand(node), slice(None)) >= _WORTH_THREE_KERNELS
+    if (
+        faithful
+        and job.choices.wants("leak-as-maximum", node, usually=large)
+        and (edit := job.editor.bounded("integer-kernel", node))
+    ):
         lines = [_mapped(edit, source, line, grid, node) for line in (1, slope)]
         put_kernel(edit, node, quantize, edit.at(quantize).Max(*lines))
 

@@ -15,7 +15,7 @@ from requant.graph.constants import Stored, stored_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
 from requant.graph.nodes import dims, name_of, producer_of, sizes_of, sole_reader
-from requant.grid import INT8, Grid
+from requant.grid import INT8, Array, Grid
 from requant.ops.geometry import Window
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
@@ -49,6 +49,35 @@ def widen_narrow_convs(job: Job) -> None:
         chosen = job.choices.choose("widen-conv", layer.node, list(ways))
         if (fold := ways[chosen]) and (edit := job.editor.bounded("widen-conv", layer.node, chosen)):
             _widen(edit, layer, fold)
+
+
+def merge_groups(job: Job) -> None:
+    """The kernel pays for each group as if it had 16 channels, so smaller ones might as well share a product."""
+    for layer in layers_of(job.model, "Conv"):
+        stored, groups = layer.stored, layer.groups
+        if stored is None or groups == 1 or layer.depthwise or stored.grid.zero_point.any() or job.why_float(layer):
+            continue
+        outputs, inputs, *kernel = stored.shape
+        slow = job.target.saturating_pairs
+        costs = {
+            count: _nanoseconds(inputs * count, outputs, groups // count, math.prod(kernel), slow)
+            for count in range(1, groups + 1)
+            if groups % count == 0
+        }
+        best = min(costs, key=costs.__getitem__)
+        if best == 1 or not job.choices.wants("merge-groups", layer.node, usually=costs[best] * _LEAST_GAIN < costs[1]):
+            continue
+        if edit := job.editor.bounded("merge-groups", layer.node, f"{best} at once"):
+            edit.set_constant(layer.node, 1, Stored(ir.Tensor(_merged(stored.codes(), groups, best)), stored.grid))
+            edit.set_attributes(layer.node, group=groups // best)
+
+
+def _merged(codes: Array, groups: int, count: int) -> Array:
+    """The weights for `count` groups in one, with zeros between channels that were apart."""
+    outputs, inputs, *kernel = codes.shape
+    dense = np.zeros((outputs, count, inputs, *kernel), codes.dtype)
+    dense[np.arange(outputs), np.arange(outputs) // (outputs // groups) % count] = codes
+    return dense.reshape(outputs, -1, *kernel)
 
 
 def _folds(layer: Layer) -> list[_Fold]:
@@ -133,10 +162,7 @@ def _wide_weight(layer: Layer, fold: _Fold) -> Stored:
     stored, window = layer.stored, Window.of(layer.node)
     assert stored is not None
     codes = stored.codes()
-    outputs, inputs, *kernel = codes.shape
-    dense = np.zeros((outputs, layer.groups, inputs, *kernel), codes.dtype)
-    dense[np.arange(outputs), np.arange(outputs) // (outputs // layer.groups)] = codes
-    dense = dense.reshape(outputs, -1, *kernel)
+    (outputs, _, *kernel), dense = codes.shape, _merged(codes, layer.groups, layer.groups)
     stride, gap, front = window.strides[-1], window.dilations[-1], window.pads[len(kernel) - 1]
     wide = np.zeros((fold.outputs, outputs, fold.inputs, dense.shape[1], *kernel[:-1], fold.taps), codes.dtype)
     for pixel in range(fold.outputs):

@@ -9,13 +9,16 @@ from requant.backends.qoperator.averages import write_even_pool
 from requant.backends.qoperator.codes import Coded, between_codes, source_of, ties_agree, write_kernel
 from requant.graph.editor import Editor
 from requant.graph.lifted import node_grid
-from requant.graph.nodes import attribute, dims, name_of, nodes_of, operand, rank
+from requant.graph.nodes import attribute, dims, is_float, name_of, nodes_of, operand, rank
 from requant.grid import INT8, Grid
 from requant.ops import affine_of
 from requant.ops.depthwise import scaling_layer
 from requant.ops.geometry import Window, reduced_axes
+from requant.ops.layers import LAYER_OPS
 from requant.ops.scaling import SCALE_OPS
 from requant.passes.job import Job
+
+_POOL_LANES = 8
 
 
 def means_to_global_pools(job: Job) -> None:
@@ -30,6 +33,24 @@ def means_to_global_pools(job: Job) -> None:
             if not attribute(node, "keepdims", 1):
                 pooled = edit.at(node).Flatten(pooled, like=result)
             edit.rebuild(node, pooled)
+
+
+def slow_max_pools(job: Job) -> set[ir.Node]:
+    """On codes, MaxPool is vectorized only along the channels, and only where an integer Conv has put those last.
+    Anywhere else it takes up to ten times as long as on floats."""
+    channels_last: set[ir.Value] = set()
+    slow = set()
+    for node in nodes_of(job.model) if job.target.complete == "layers" else ():
+        arrives = not channels_last.isdisjoint(node.inputs)
+        if node.op_type == "MaxPool" and is_float(node.outputs[0]):
+            channels = (dims(operand(node)) or [None] * 2)[1] or _POOL_LANES
+            if job.choices.wants("float-pool", node, usually=not arrives or channels < _POOL_LANES):
+                slow.add(node)
+        elif node.op_type in LAYER_OPS:
+            arrives = node.op_type == "Conv" and job.layers.is_integer(node)
+        if arrives:
+            channels_last.update(node.outputs)
+    return slow
 
 
 def use_depthwise_kernels(job: Job) -> None:

@@ -5,15 +5,19 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.demands import demand_on
 from requant.backends.onnxruntime.layout import stretched, to_channels_first, to_channels_last, transposed, with_tail
 from requant.graph.constants import Stored
 from requant.graph.edit import Edit
 from requant.graph.lifted import grid_of
-from requant.graph.nodes import name_of, producer_of, rank, sizes_of
+from requant.graph.nodes import count_along, name_of, producer_of, rank, sizes_of
 from requant.ops.geometry import Window
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 
+_FEWEST_CHANNELS = 8
+_NEGLIGIBLE = 2048
+"""On so few values, leaving the integers costs as much as any kernel."""
 _TO_THE_END = np.iinfo(np.int64).max
 
 
@@ -25,8 +29,23 @@ def expand_transposed_convs(job: Job) -> None:
         reachable = "calibrate" in job.editor.options.allow if grid is None else job.target.takes_activation(grid)
         window = Window.of(node)
         plain = window.explicit and window.dense and layer.groups == 1
-        if reachable and plain and rank(layer.input) and (edit := job.editor.bounded("expand-conv", node)):
+        if not (reachable and plain and rank(layer.input)):
+            continue
+        if (job.target.complete != "layers" or _pays(job, layer, stored, window)) and (
+            edit := job.editor.bounded("expand-conv", node)
+        ):
             _expand(edit, layer, stored, window)
+
+
+def _pays(job: Job, layer: Layer, stored: Stored, window: Window) -> bool:
+    """A Conv that stays in float gains nothing, and neither does one that leaves most of a vector empty."""
+    rounded = job.calibrates or bool(job.editor.options.scales) or demand_on(layer.output) is not None
+    phases, run = math.prod(window.strides), stored.shape[1] * window.strides[-1]
+    depth = stored.shape[0] * math.prod(stored.shape[2:]) / phases
+    # The shuffle copies runs of codes, and each copy takes as long as the float kernel does for 15 shallow outputs.
+    shuffles_well = phases == window.strides[-1] or run * (1 + depth / 80) > 15
+    gains = shuffles_well and stored.shape[1] * phases >= _FEWEST_CHANNELS
+    return rounded and (gains or count_along(layer.input, slice(1, None)) < _NEGLIGIBLE)
 
 
 def _expand(edit: Edit, layer: Layer, stored: Stored, window: Window) -> None:

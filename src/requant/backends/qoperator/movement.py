@@ -1,5 +1,7 @@
 """Run data movement and selection on the codes themselves."""
 
+from collections.abc import Container
+
 import numpy as np
 import onnx_ir as ir
 
@@ -25,10 +27,12 @@ _OPS_BY_BITS = {8: _EIGHT_BITS, 16: _ANY_WIDTH}
 _JOINS = [op for op, (rule, *_) in TABLE.items() if rule.commutes and (rule.data is None or len(rule.data) > 1)]
 
 
-def move_codes(editor: Editor) -> None:
+def move_codes(editor: Editor, leaving: Container[ir.Node] = ()) -> None:
     for node in nodes_of(editor.model, QUANTIZE, *_EIGHT_BITS):
         if op_of(node) == QUANTIZE:
             _cancel(editor, node)
+        elif node in leaving:
+            continue
         elif is_float(node.outputs[0]) and (rule := rule_of(node)).commutes and (grid := _common_grid(node, rule)):
             _move(editor.exact("move-codes", node), node, rule, grid)
     for node in nodes_of(editor.model, *SIZE_OPS):
