@@ -7,7 +7,7 @@ import requant
 
 MODELS = {
     "Max": ("a = Pair(x, g)   b = Pair(row, g)   c = Max(a, b)", "1,4,2,2", "1.24"),
-    "LeakyRelu": ("a = Pair(x, h)   c = LeakyRelu<alpha=0.125>(a)", "1,4,2,2", "1.24"),
+    "LeakyRelu": ("a = Pair(x, h)   c = LeakyRelu<alpha=0.125>(a)", "n,4,2,2", "1.24"),
     "DepthToSpace": ("a = Pair(x, g)   c = DepthToSpace<blocksize=2>(a)", "n,1,4,4", "1.21"),
     "SpaceToDepth": ("a = Pair(x, g)   c = SpaceToDepth<blocksize=2>(a)", "n,16,1,1", "1.28"),
 }

@@ -121,12 +121,13 @@ def _ranked(layer: Layer, folds: list[_Fold], slow_products: bool) -> dict[str, 
 def _nanoseconds(inputs: int, outputs: int, groups: int, taps: int, slow_products: bool) -> float:
     """The time of one pixel in QLinearConv, fitted on an AVX-512 CPU. Only ratios matter."""
     if groups > 1 and inputs == 1 and outputs == groups:
-        return 8 + 0.035 * taps * outputs if outputs % 16 == 0 else 12 + 0.07 * taps * outputs
+        return 5 + taps * (0.45 + 0.022 * outputs) if outputs % 16 == 0 else 5 + taps * (1 + 0.07 * outputs)
     width = -(-outputs // groups // 16) * 16
-    products = taps * inputs * width * (0.0087 if slow_products else 0.0044)
+    # A lone vector of outputs reuses no input that it loads.
+    products = taps * inputs * max(width, 24) * (0.0052 if slow_products else 0.0026)
     if groups == 1 and inputs % 4 == 0 and outputs >= 16 and outputs % 4 == 0:  # the direct kernel
-        return 0.1 * width + 0.7 * taps + products
-    return groups * (2 + 0.25 * width + (10 + 0.55 * taps if taps > 1 else 0) + 1.1 * products)
+        return 3 + 0.05 * width + (1.2 * taps if taps > 1 else 0) + products
+    return groups * (7 + 0.28 * width + (10 + 1.2 * taps if taps > 1 else 0) + 1.3 * products)
 
 
 def _widen(edit: Edit, layer: Layer, fold: _Fold) -> None:
