@@ -5,8 +5,9 @@ import math
 import numpy as np
 import onnx
 import pytest
-from graphs import codes, floats, graph, grid, kernels, largest_error, ops, optimized, rewrites
+from graphs import codes, feeds, floats, graph, grid, kernels, largest_error, ops, optimized, rewrites, run
 
+from requant.backends.onnxruntime import attention_tiles
 from requant.ops.unsigned import kernels_overflow
 
 STEP = 0.0517
@@ -105,3 +106,26 @@ def test_two_activations_are_multiplied_as_uint8_and_int8_where_that_cannot_satu
     result, _ = optimized(model, target=target, verify=not kernels_overflow())
     assert any(tensor.data_type == onnx.TensorProto.INT8 for tensor in result.graph.initializer) == signed
     assert largest_error(model, result, optimized=True) < 1e-4
+
+
+@pytest.mark.parametrize("heads", [1, 3, 40])
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "p = Pair(s, gy)   e = Softmax(p)   r = Pair(e, gp)",
+        "m = Add(s, bias)   r = Softmax(m)",
+        "m = Add(s, row)   e = Softmax(m)   r = Pair(e, gp)",
+    ],
+)
+def test_long_attention_runs_in_tiles(heads, scores, monkeypatch):
+    text = f"""(float[2,{heads},11,8] x, float[2,{heads},8,9] k, float[2,{heads},9,8] v) => (float[?,?,?,?] y) {{
+        a = Pair(x, gx)   b = Pair(k, gx)   c = Pair(v, gx)   s = MatMul(a, b)   {scores}   o = MatMul(r, c)
+        y = Pair(o, gy) }}"""
+    masks = {"bias": floats(heads, 11, 9), "row": floats(2, 1, 1, 9), "gp": grid(1 / 255)}
+    model = graph(text, gx=CONSTANTS["gx"], gy=CONSTANTS["gy"], **masks)
+    whole, _ = optimized(model)
+    monkeypatch.setattr(attention_tiles, "_TILE", 50)
+    tiled, report = optimized(model)
+    assert "tile-attention" in rewrites(report) and ops(whole)["Softmax"] == 1 < ops(tiled)["Softmax"] <= 32
+    inputs = feeds(model)
+    np.testing.assert_array_equal(run(tiled, inputs, optimized=True), run(whole, inputs, optimized=True))

@@ -10,6 +10,7 @@ from requant.backends.kernel_graph import KernelGraph
 from requant.backends.onnxruntime.activations import fuse_activations
 from requant.backends.onnxruntime.arm import ArmArtifact, prevent_wrapping
 from requant.backends.onnxruntime.attention import speed_up_attention
+from requant.backends.onnxruntime.attention_tiles import tile_attention
 from requant.backends.onnxruntime.broadcasts import lengthen_broadcasts
 from requant.backends.onnxruntime.causes import CpuGraph
 from requant.backends.onnxruntime.channel_factors import fold_channel_factors
@@ -127,6 +128,7 @@ class OnnxRuntime(Backend):
         fold_channel_factors(job)
         speed_up_attention(job)
         add_masks_as_biases(job)
+        tile_attention(job)
         prepare_float_ops(job)
         lower(edit := editor.respell(), contrib=True)
         sink_clips(edit)
