@@ -12,7 +12,7 @@ from requant.graph.lifted import PAIR, QUANTIZE, grid_of
 from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, op_of, readers, sole_reader
 from requant.ops import Kind, Trait, before_moves, has_trait, rule_of
 from requant.ops.layers import LAYER_OPS, Layer, layers_of
-from requant.ops.patterns import spelled_norms
+from requant.ops.patterns import spelled_activation, spelled_norms
 from requant.ops.qoperators import QLINEAR_FORMS
 from requant.record import Hole
 from requant.targets import Target
@@ -87,7 +87,7 @@ def wanted_holes(
     if paths:
         wanted = on_integer_paths(model, layers, ports=ports)
     else:
-        wanted = {*inputs, *outputs, *_between(model, outputs, inputs)}
+        wanted = {*inputs, *outputs, *(_between(model, outputs, inputs) - _silu_gates(model))}
     wanted = {value for value in wanted if is_hole(value) and value not in refused}
     return [value for value in holes_of(model) if value in wanted] if wanted else []
 
@@ -137,6 +137,12 @@ def _between(model: ir.Model, starts: list[ir.Value], ends: list[ir.Value]) -> s
             if not after.isdisjoint(sources):
                 between.update([*sources, *node.outputs])
     return between
+
+
+def _silu_gates(model: ir.Model) -> set[ir.Value]:
+    """One float kernel for the whole activation is faster than two integer ones, and rounds once less."""
+    activations = filter(None, map(spelled_activation, nodes_of(model, "Mul")))
+    return {found.gate.outputs[0] for found in activations if found.op == "Swish" and found.whole}
 
 
 def _is_glue(node: ir.Node) -> bool:

@@ -174,3 +174,10 @@ def test_tuning_drops_an_alternative_that_does_not_verify(monkeypatch):
 def test_only_onnx_runtime_can_be_tuned_for():
     with pytest.raises(requant.InputError, match="--tune"):
         requant.optimize(TUNABLE, target="generic", tune=True)
+
+
+def test_calibration_does_not_round_the_gate_of_a_silu():
+    body = "w = Weight(c, gw)   p = Conv(a, w)   s = Sigmoid(p)   m = Mul(p, s)   r = Pair(m, gy)   o = Conv(r, w)"
+    model = network([1, 16, 6, 6], f"{body}   y = Pair(o, gy)", c=codes(16, 16, 1, 1))
+    result = check(model, "fuse-silu", samples={"x": floats(8, 1, 16, 6, 6, spread=1.5)}, allow=["calibrate"])
+    assert kernels(result)["QLinearConv"] == 2 and {"QLinearSigmoid", "Sigmoid"}.isdisjoint(kernels(result))
