@@ -49,12 +49,16 @@ def deep_model(path: Path, node_count: int):
     chain.save(path, [1, 4, 4, 4], x)
 
 
-def heavy_model(path: Path, gigabytes: float, width: int, float_weights: bool):
-    """MatMuls whose square weights lie in an external file: int8 codes, or floats behind a pair."""
+def heavy_model(path: Path, gigabytes: float, width: int, float_weights: bool, paired: bool = True):
+    """MatMuls whose square weights lie in an external file: int8 codes, or floats behind a pair.
+
+    Unless they are `paired`, the activations are left to calibration.
+    """
     rng, chain = np.random.default_rng(0), _Chain()
     codes = rng.integers(-127, 128, (width, width), np.int8)
     weight = codes * np.float32(0.002) if float_weights else codes
     x, data = chain.pair("x"), path.with_suffix(".data")
+    damping = None if paired else chain.constant(np.float32(4 / width**0.5))
     with data.open("wb") as stream:
         while stream.tell() < gigabytes * 1e9:
             kind = TensorProto.FLOAT if float_weights else TensorProto.INT8
@@ -68,5 +72,6 @@ def heavy_model(path: Path, gigabytes: float, width: int, float_weights: bool):
                 real = chain.pair(tensor.name, "weight_scale")
             else:
                 real = chain.op("DequantizeLinear", tensor.name, "weight_scale", "zero")
-            x = chain.pair(chain.op("MatMul", x, real))
+            x = chain.op("MatMul", x, real)
+            x = chain.pair(x) if paired else chain.op("Softsign", chain.op("Mul", x, damping))
     chain.save(path, [1, width], x)

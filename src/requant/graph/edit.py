@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.builder import Builder
-from requant.graph.constants import Stored
+from requant.graph.constants import Stored, stored_of
 from requant.graph.lifted import DEQUANTIZE, PAIR, Origin, node_grid
 from requant.graph.names import Names
 from requant.graph.nodes import LIFTED, bodies, name_of, nodes_of, operand, producer_of
@@ -113,6 +113,14 @@ class Edit:
         assert node.graph is not None and node.graph is operand(node).graph
         node.graph.remove(node)
         self.insert(node)
+
+    def defer_weights(self) -> None:
+        """Dequantize each constant just before its one reader, so that few are held as floats at once."""
+        for node in nodes_of(self.model, DEQUANTIZE):
+            after = node.successors()
+            if stored_of(node.outputs[0]) and len(after) == 1 and node.graph is after[0].graph is not None:
+                node.graph.remove(node)
+                after[0].prepend(node)
 
     def merge_twins(self, nodes: Iterable[ir.Node]) -> None:
         """Of nodes with one output that do the same to the same inputs, keep the first."""

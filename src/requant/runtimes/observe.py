@@ -18,6 +18,7 @@ def observe(model: ir.Model, values: Iterable[ir.Value], feeds: Iterable[Feed]) 
     names = list(dict.fromkeys(map(name_of, values)))
     edit, known = Edit(probe := model.clone()), values_by_name(probe)
     edit.expose([known[name] for name in names])
+    edit.defer_weights()
     lower(edit, contrib=True)
     run = load_reference(probe)
     for feed in feeds:

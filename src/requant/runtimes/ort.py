@@ -31,7 +31,7 @@ def load_reference(model: ir.Model, threads: int = 0) -> Session:
         for node in filter(may_saturate, nodes_of(model)):
             unsign_weights(edit, node)
     entries = {} if packs else {"session.disable_prepacking": "1"}
-    return open_session(model, Settings(threads, "ORT_DISABLE_ALL", entries=entries))
+    return open_session(model, Settings(threads, "ORT_DISABLE_ALL", entries=entries, in_order=True))
 
 
 def load_optimized(model: ir.Model, threads: int = 0) -> Session:

@@ -24,6 +24,8 @@ class Settings:
     level: str = "ORT_ENABLE_ALL"
     fields: Mapping[str, Any] = field(default_factory=dict)
     entries: Mapping[str, str] = field(default_factory=dict)
+    in_order: bool = False
+    """Whether nodes run in the model's order. In its own, the runtime may dequantize every weight before it starts."""
 
     def options(self) -> Any:
         options = onnxruntime.SessionOptions()
@@ -33,6 +35,8 @@ class Settings:
         if not self.threads:  # such a session runs once or twice, and is not timed
             options.enable_mem_pattern = False
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if self.in_order:
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         for name, value in self.fields.items():
             setattr(options, name, value)
         for name, entry in self.entries.items():

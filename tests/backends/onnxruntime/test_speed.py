@@ -178,6 +178,10 @@ def test_only_onnx_runtime_can_be_tuned_for():
 
 def test_calibration_does_not_round_the_gate_of_a_silu():
     body = "w = Weight(c, gw)   p = Conv(a, w)   s = Sigmoid(p)   m = Mul(p, s)   r = Pair(m, gy)   o = Conv(r, w)"
-    model = network([1, 16, 6, 6], f"{body}   y = Pair(o, gy)", c=codes(16, 16, 1, 1))
-    result = check(model, "fuse-silu", samples={"x": floats(8, 1, 16, 6, 6, spread=1.5)}, allow=["calibrate"])
+    model = network(
+        [1, 16, 6, 6], f"{body}   y = Pair(o, gy)", c=codes(16, 16, 1, 1, low=-127, high=127), gy=grid(STEP / 4, 131)
+    )
+    result = check(
+        model, "fuse-silu", error=STEP, samples={"x": floats(8, 1, 16, 6, 6, spread=1.5)}, allow=["calibrate"]
+    )
     assert kernels(result)["QLinearConv"] == 2 and {"QLinearSigmoid", "Sigmoid"}.isdisjoint(kernels(result))

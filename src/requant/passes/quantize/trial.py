@@ -38,6 +38,7 @@ class Switchboard:
         self._switches = {each: _add_switch(edit, known[each.tensor], each) for each in alive}
         if quick:
             _dequantize_ahead(edit)
+        edit.defer_weights()
         lower(edit, contrib=True)
         load = partial(open_session, settings=Settings(level="ORT_DISABLE_ALL")) if quick else load_reference
         self._session = load(copy) if watched else None
