@@ -11,9 +11,13 @@ from requant.graph.nodes import count_along, name_of
 from requant.grid import INT8, UINT8
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
+from requant.passes.legalize.repeated_channels import CHANNEL_BLOCK, inner_axis, repeat_channels, saturating_pairs
 from requant.record import Finding
 from requant.runtimes.observe import observe
 
+_MOST_REPEATED = 0.4
+"""Of a layer's channels. uint8 weights take about 1.6 times as long."""
+_FEWEST_OUTPUTS = 32
 _FEW_WEIGHTS = 1024
 """Such a layer is cheap to guard, and has so few pairs that samples may well miss the input that saturates one."""
 
@@ -35,8 +39,35 @@ def prevent_saturation(job: Job) -> None:
                 message = f"{layer.op} `{layer.name}` takes slower uint8 weights, as int8 ones might saturate"
                 remedy = "`--samples FILE` keeps int8 weights wherever they are measured to be safe"
                 job.editor.find(Finding("saturation-guard", "note", message, layer.name, help=remedy))
-    for layer in _saturating(job, at_risk):
-        _unsign(job, layer, "saturates on the samples")
+    saturating = _saturating(job, at_risk)
+    pairs = saturating_pairs(
+        job, {layer: _by_channel(layer, ranges) for layer in saturating if _may_repeat(job, layer)}
+    )
+    for layer in saturating:
+        if (
+            layer in pairs
+            and 2 * pairs[layer].size <= _MOST_REPEATED * _depth(layer)
+            and job.choices.wants("repeat-channels", layer.node)
+        ):
+            repeat_channels(job, [layer], np.sort(pairs[layer]))
+        else:
+            _unsign(job, layer, "saturates on the samples")
+
+
+def _depth(layer: Layer) -> int:
+    return int(count_along(layer.weight, [inner_axis(layer)]))
+
+
+def _by_channel(layer: Layer, ranges: Ranges) -> PairSums:
+    return PairSums(layer, largest_code(layer, ranges), _depth(layer))
+
+
+def _may_repeat(job: Job, layer: Layer) -> bool:
+    """Only a Conv reads each input often enough to pay for the copy."""
+    assert layer.stored is not None
+    plain = layer.op == "Conv" and layer.groups == 1 and not layer.stored.grid.zero_point.any()
+    permitted = not job.editor.options.exact and layer.name not in job.editor.spared
+    return plain and permitted and _depth(layer) % CHANNEL_BLOCK == 0 and layer.stored.shape[0] >= _FEWEST_OUTPUTS
 
 
 def exposed_layers(job: Job) -> Iterator[Layer]:
