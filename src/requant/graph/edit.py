@@ -118,8 +118,13 @@ class Edit:
         """Dequantize each constant just before its one reader, so that few are held as floats at once."""
         for node in nodes_of(self.model, DEQUANTIZE):
             after = node.successors()
-            if stored_of(node.outputs[0]) and len(after) == 1 and node.graph is after[0].graph is not None:
-                node.graph.remove(node)
+            if (
+                stored_of(node.outputs[0])
+                and len(after) == 1
+                and (graph := node.graph) is not None
+                and graph is after[0].graph
+            ):
+                graph.remove(node)
                 after[0].prepend(node)
 
     def merge_twins(self, nodes: Iterable[ir.Node]) -> None:

@@ -35,7 +35,7 @@ def summary(report: Report) -> Iterator[str]:
         "inspect": [_model(report), _kernels(report.before), _findings(report), _prospect(report)],
         "verify": [_findings(report), _comparison(report)],
         "bench": [_timings(report.timings)],
-        "race": [_findings(report), _race(report.race), _advice(report.race)],
+        "race": [_findings(report), _race(report), _advice(report.race)],
         "eval": [_findings(report), _scores(report.scores)],
     }.get(report.command) or [
         _changes(report),
@@ -266,10 +266,10 @@ def _timed_together(timings: list[Timing]) -> Iterator[str]:
     yield ""
 
 
-def _race(race: Race | None) -> Iterator[str]:
-    if race is None:
+def _race(report: Report) -> Iterator[str]:
+    if (race := report.race) is None:
         return
-    yield f"interleaved runs on {count(race.threads, 'thread')}"
+    yield from wrap(f"{report.model}: interleaved runs on {count(race.threads, 'thread')}", rest="  ")
     for inputs in race.input_shapes:
         yield from wrap(shapes(inputs), "  inputs: ")
     yield ""

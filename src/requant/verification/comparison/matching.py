@@ -60,9 +60,11 @@ def match(original: Version, result: Version) -> Matching:
     theirs = {name_of(node).removesuffix("_quant"): name_of(node) for node in original.layers}
     ours = {name_of(node): name_of(node).removesuffix("_quant") for node in result.layers}
     layers = {name: theirs[base] for name, base in ours.items() if base in theirs}
+    # Rewrites add reshuffles and tiles, whose names say nothing either way.
+    telling = [value for value in clues if value in named or not produced_by(value, "Reshape", "Transpose", "Split")]
     if (
         not clues
-        or 2 * len(named) > len(clues)
+        or 2 * len(named) > min(len(telling), len(original.codes) or math.inf)
         or (layers and len(layers) == len(ours) and 4 * len(named) > len(clues))
     ):
         return Matching(named, layers or _names(_pair_layers(original, result)), by_name=True)
