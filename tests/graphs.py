@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
+import onnx_ir as ir
 import onnxruntime as ort
 
 import requant
@@ -48,7 +49,7 @@ def graph(text, opset=21, **constants):
         for key, part in parts.items():
             array = np.asarray(part)
             array = array.astype(np.float32) if array.dtype == np.float64 else array
-            model.graph.initializer.append(onnx.numpy_helper.from_array(array, key))
+            model.graph.initializer.append(ir.to_proto(ir.tensor(array, name=key)))
     return model
 
 

@@ -11,6 +11,7 @@ from requant.errors import InputError
 from requant.frontend.mend import first_valid_opset
 from requant.graph.limits import MOST_ELEMENTS, check_nesting, check_node_count, check_size
 from requant.graph.opset import NEWEST_KNOWN_OPSET
+from requant.installed import import_onnxruntime
 
 AGAIN = "export the model again"
 _OLDEST_OPSET = 7
@@ -60,8 +61,7 @@ def check_versions(ir_version: int, opsets: Mapping[str, int]) -> None:
 
 @functools.cache
 def _runtime_knows(opset: int) -> bool:
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     try:

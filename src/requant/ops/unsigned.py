@@ -11,6 +11,7 @@ from requant.graph.constants import computed, declared_constant, read, shape_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import name_of, operand, optional_operand
 from requant.grid import Array
+from requant.installed import import_onnxruntime
 from requant.ops.qoperators import SIGNATURES, WEIGHT_AT
 
 _WEIGHTS: dict[str, tuple[tuple[int, ...], ...]] = {
@@ -27,8 +28,7 @@ _SAFE = 64
 @functools.cache
 def kernels_overflow() -> bool:
     """On this machine. The kernel is asked: CPU flags are not readable everywhere, and do not say what it uses."""
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     model = onnx.parser.parse_model("""<ir_version: 7, opset_import: ["": 13]>
         probe (uint8[8, 8] x, int8[8, 8] w) => (int32[8, 8] y) { y = MatMulInteger(x, w) }""")
     options = onnxruntime.SessionOptions()

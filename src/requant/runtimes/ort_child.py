@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 from numpy.typing import NDArray
 
 from requant.errors import as_run_error
+from requant.installed import import_onnxruntime
 
 NAME = "ONNX Runtime"
 
+onnxruntime = import_onnxruntime()
 onnxruntime.disable_telemetry_events()
 
 

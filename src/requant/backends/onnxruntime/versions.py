@@ -9,6 +9,7 @@ from requant.graph.constants import tensor_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of
 from requant.graph.opset import opset_of
+from requant.installed import onnxruntime_minor
 from requant.ops.unsigned import unsign_weights
 from requant.passes.job import Job
 from requant.record import Finding
@@ -76,13 +77,17 @@ def _needs(model: ir.Model) -> Iterator[Need]:
 
 
 def serves(target: Target, minor: int) -> bool:
-    """Whether the target's oldest release has what came with this one."""
+    """Whether what came with this release is in the target's oldest, and in the installed one, which verifies."""
+    return onnxruntime_minor() >= minor and _target_has(target, minor)
+
+
+def _target_has(target: Target, minor: int) -> bool:
     return not target.oldest_version or int(target.oldest_version.split(".")[1]) >= minor
 
 
 def serve_oldest(edit: Edit, job: Job) -> None:
     """For a lowered model. What the oldest release cannot do on narrow integers, it does on wide ones."""
-    for node in nodes_of(edit.model, *_ON_FLOATS_TOO, "ConvInteger") if job.target.oldest_version else ():
+    for node in nodes_of(edit.model, *_ON_FLOATS_TOO, "ConvInteger"):
         narrow = {
             index: value
             for index, value in enumerate(node.inputs)
@@ -106,7 +111,10 @@ def report_version(job: Job) -> None:
     need = newest_need(job.model)
     message, notes = f"the result needs {need} or newer", (f"older ones have no {need.cause}",)
     if not serves(job.target, need.minor):
-        message += f", and {job.target.name} asks for {job.target.oldest_version}"
+        if _target_has(job.target, need.minor):
+            message += f", and 1.{onnxruntime_minor()} is installed"
+        else:
+            message += f", and {job.target.name} asks for {job.target.oldest_version}"
         job.editor.find(Finding("runtime-version", "error", message, need.node, notes, "export the model without it"))
     elif need.node:
         job.editor.find(Finding("runtime-version", "note", message, need.node, notes))
