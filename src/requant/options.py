@@ -7,10 +7,10 @@ from pathlib import Path
 from requant.errors import InputError, unknown_name
 
 ALLOWANCES = {
-    "calibrate": "measure missing grids on the samples",
+    "calibrate": "measure missing scales on the samples",
     "weights": "round float weights to integers",
-    "merge-grids": "let tensors with different stated grids share one",
-    "regrid": "replace stated grids that the target cannot take",
+    "merge-grids": "let tensors with different stated scales share one",
+    "regrid": "replace stated quantization parameters that the target cannot take",
 }
 CALIBRATIONS = ("minmax", "percentile", "mse")
 FLOAT16_MAX = 65504.0
@@ -48,7 +48,7 @@ class Options:
         if self.max_positions is not None and (type(self.max_positions) is not int or self.max_positions < 1):
             raise InputError(f"`--max-positions` is {self.max_positions!r}", "give a whole number of at least 1")
         if self.exact and self.scales:
-            raise InputError("`--exact` refuses the new grids that `--scales` gives", "give only one of them")
+            raise InputError("`--exact` refuses the new Q/DQ pairs that `--scales` gives", "give only one of them")
         if self.exact and self.allow:
             raise InputError("`--exact` refuses the lossy rewrites that `--allow` permits", "give only one of them")
 

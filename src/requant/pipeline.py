@@ -79,11 +79,11 @@ def optimize(
         keep_float: Nodes to leave in float, by name, glob or op type.
         outputs: Tensors or nodes at which to cut the model. They become its outputs.
         max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
-        repair: Replace or remove the stated grids that ruin the model. It needs samples.
+        repair: Replace or remove the Q/DQ pairs that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail on an error finding, a fall-back or a result that is not verified.
         standard_ops: For `integer`, write only ops of the standard domain.
-        integer_io: For `integer`, `tflite` and `circle`, take and give codes in place of floats.
+        integer_io: For `integer`, `tflite` and `circle`, take and give integers in place of floats.
         channels_last_io: For `tflite` and `circle`, take and give images with channels last.
         float16_limit: For `float16`, the magnitude that no tensor may pass.
         float16_headroom: For `float16`, how many times under the limit a rescaled tensor stays.

@@ -55,13 +55,13 @@ def describe_hole(value: ir.Value) -> Hole:
         return Hole(name_of(value), "" if reader is None else name_of(reader), "it is an input, and is read unrounded")
     rule = rule_of(node)
     if bodies(node):
-        reason = f"the bodies of {node.op_type} do not give it one grid"
+        reason = f"the bodies of {node.op_type} do not give it one scale and zero point"
     elif not rule.carries_grids:
         reason = f"{node.op_type} computes new values"
     elif any(is_hole(source) for _, source in rule.data_inputs(node)):
-        reason = f"{node.op_type} reads a tensor that has no grid"
+        reason = f"{node.op_type} reads an unquantized tensor"
     else:
-        reason = f"no one grid that the target and the options permit holds all that {node.op_type} writes"
+        reason = f"no one scale that the target and the options permit holds all that {node.op_type} writes"
     return Hole(name_of(value), name_of(node), reason)
 
 

@@ -20,7 +20,7 @@ from requant.targets import Target
 
 _CALIBRATE = "`--samples FILE --allow calibrate` measures one"
 AT_RUN_TIME = "`--allow calibrate` lets it round its input at run time"
-_REGRID = "`--allow regrid` replaces the grid with one that the target takes"
+_REGRID = "`--allow regrid` replaces its quantization parameters with some that the target takes"
 _REQUANTIZE = "quantize the weights symmetrically, with one scale per output channel"
 
 
@@ -94,7 +94,7 @@ class KernelSupport:
             if source is not None and any(op_of(node) == MEASURES for node in source.predecessors()):
                 return Cause("no-input-grid", "its input is rounded on a scale that is found at run time", _CALIBRATE)
             origin = "is a graph input" if source is None else f"comes from {source.op_type} `{source.name}`"
-            return Cause("no-input-grid", f"its input `{name_of(value)}` {origin}, and has no grid", _CALIBRATE)
+            return Cause("no-input-grid", f"its input `{name_of(value)}` {origin}, and is not quantized", _CALIBRATE)
         return self.operand_cause(layer, grid, weight_grid) or self._sum_cause(layer) or self._output_cause(layer)
 
     def operator_cause(self, node: ir.Node) -> Cause | None:
@@ -113,7 +113,7 @@ class KernelSupport:
         """For one whose weights are integers."""
         if not self.takes_any_grid:
             return Cause("no-kernel", f"{self.target.name} has no integer {node.op_type}")
-        return None if grid_of(node.inputs[0]) else Cause("no-input-grid", "its input has no grid", _CALIBRATE)
+        return None if grid_of(node.inputs[0]) else Cause("no-input-grid", "its input is not quantized", _CALIBRATE)
 
     def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
         if not self.has_kernel_for(grid):
@@ -152,9 +152,9 @@ class KernelSupport:
         if grid is not None:
             return Cause("no-kernel", f"{self.target.name} has no integer kernel for its output ({grid})")
         others = [node for node in readers(layer.output) if op_of(node) != PAIR]
-        goes = f"goes to {others[0].op_type} `{others[0].name}`" if others else "is read through several grids"
+        goes = f"goes to {others[0].op_type} `{others[0].name}`" if others else "is read at several scales"
         goes = "is a graph output" if layer.output.is_graph_output() else goes
-        return Cause("no-output-grid", f"its output {goes}, and no grid follows from the model", _CALIBRATE)
+        return Cause("no-output-grid", f"its output {goes}, and no scale follows from the model", _CALIBRATE)
 
 
 def takes_weight(layer: Layer, target: Target) -> bool:

@@ -49,5 +49,5 @@ def report_overflow(editor: Editor) -> None:
             continue
         if stored is None or np.isinf(stored.values()).any():
             message = f"DequantizeLinear `{node.name}` can give values beyond float16, which become infinite"
-            note = f"its grid ({grid}) reaches {reach:g}"
+            note = f"its quantized range ({grid}) reaches {reach:g}"
             editor.find(Finding("infinite-values", "warning", message, name_of(node), (note,), "use a float32 scale"))

@@ -63,7 +63,7 @@ def data_files_at_risk(path: Path, *models: Path | None) -> list[Path]:
     return [file for model in split for file in load(model).meta["data_files"]]
 
 
-def present(report: Report, path: Path | None, *, json: bool = False) -> None:
+def present(report: Report, path: Path | None, *, json: bool = False, rewrites: bool = False) -> None:
     """The file comes first, as the reader of a pipe may leave early."""
     try:
         if path is not None:
@@ -72,4 +72,4 @@ def present(report: Report, path: Path | None, *, json: bool = False) -> None:
         if json:
             say_exactly(to_json(report))
         else:
-            say(summary(report))
+            say(summary(report, rewrites=rewrites))

@@ -8,7 +8,7 @@ from requant.report.pages import index_lines, page_lines, pages
 
 
 def explain(subject: str | None = None, name: str | None = None, /, *, target: str = "ort-cpu") -> None:
-    """Describe a finding, or show where a tensor's grid comes from.
+    """Describe a finding, or show where a tensor's scale and zero point come from.
 
     Args:
         subject: The code of a finding, or a model. With neither, all findings are listed.

@@ -38,6 +38,7 @@ def optimize(
     scales: Path | None = None,
     input_shape: Repeated = None,
     report: Path | None = None,
+    rewrites: Flag = False,
     no_verify: Flag = False,
     calibration: str = Options.calibration,
     metric: str | None = None,
@@ -69,6 +70,7 @@ def optimize(
         scales: A table of tensor ranges that were measured elsewhere.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         report: Also write the report, to a .json or .html file.
+        rewrites: Name each kind of rewrite that was made.
         no_verify: Do not run the result.
         calibration: minmax, percentile or mse.
         metric: Score the result: top1, top5, perplexity, agreement, cosine, kl, detections, sqnr or module:function.
@@ -77,11 +79,11 @@ def optimize(
         keep_float: Leave nodes in float, by name, glob or op type. Can be repeated.
         outputs: Cut the model at this tensor or node, which becomes an output. Can be repeated.
         max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
-        repair: Replace or remove the stated grids that ruin the model. It needs samples.
+        repair: Replace or remove the Q/DQ pairs that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail on an error finding, a fall-back or a result that is not verified.
         standard_ops: For integer, write only ops of the standard domain.
-        integer_io: For integer, tflite and circle, take and give codes in place of floats.
+        integer_io: For integer, tflite and circle, take and give integers in place of floats.
         channels_last_io: For tflite and circle, take and give images with channels last.
         float16_limit: For float16, the magnitude that no tensor may pass.
         float16_headroom: For float16, how many times under the limit a rescaled tensor stays.
@@ -89,6 +91,7 @@ def optimize(
     if not no_verify:
         child.start()  # it imports its runtime while this process imports the compiler
     import_for_good("requant.pipeline")
+    from requant.inspection.before_after import surveying
     from requant.runtimes.sources import open_optional, sample_files
 
     source = open_optional(samples, preprocess)
@@ -125,14 +128,10 @@ def optimize(
                 float16_headroom=float16_headroom,
             )
             result.report.result = output.name
-            if report is None or not is_html(report):
+            page = report is not None and is_html(report)
+            with surveying(result, model, output, source, shapes, target=target, run=not no_verify, page=page):
                 result.save(output)
-            else:
-                from requant.inspection.before_after import surveying
-
-                with surveying(result, model, output, source, shapes, target=target, run=not no_verify):
-                    result.save(output)
     except VerificationError as error:
-        present(error.report, report)
+        present(error.report, report, rewrites=rewrites)
         raise
-    present(result.report, report)
+    present(result.report, report, rewrites=rewrites)

@@ -62,7 +62,7 @@ def read_grid(node: ir.Node, opset: int = 0) -> Grid | str:
         code_type = (declared or ir.DataType.UINT8) if quantizes else data.dtype
         storage = None if code_type is None else storage_of(code_type.numpy())
     if storage is None:
-        return "its codes are not integers"
+        return "its quantized values are not integers"
     real_types = {data.dtype if quantizes else declared}
     if scale.dtype.name not in ("float32", "float16", "bfloat16") or any(
         t and t.numpy() != scale.dtype for t in real_types
@@ -71,7 +71,7 @@ def read_grid(node: ir.Node, opset: int = 0) -> Grid | str:
     if quantizes and _precision(node, scale.dtype, opset) != ir.DataType.FLOAT:
         return "it does not divide in float32"
     if not quantizes and data.dtype is not None and data.dtype.numpy() != storage.dtype:
-        return "its codes and its zero point have different types"
+        return "its quantized values and its zero point have different types"
     zero = np.zeros((), np.int32) if zero is None else zero.astype(np.int32)
     if scale.size == 1 and zero.size == 1:
         return Grid.of(storage, scale.reshape(()), zero.reshape(()))

@@ -77,7 +77,7 @@ class Grid:
         return hash(self._key)
 
     def __repr__(self) -> str:
-        codes = f", codes {self.qmin}..{self.qmax}" if self.narrowed else ""
+        codes = f", within {self.qmin}..{self.qmax}" if self.narrowed else ""
         if self.per_tensor:
             return f"{self.storage}, scale {self.step:.6g}, zero point {int(self.zero_point)}{codes}"
         blocks = f" in blocks of {self.block_size}" if self.block_size else ""

@@ -1,4 +1,4 @@
-"""Add to the report of `optimize` what its page shows: the model before and after."""
+"""Add to the report of `optimize` the model before and after: sizes, times, and what a page shows."""
 
 import contextlib
 import statistics
@@ -13,7 +13,7 @@ from requant.backends import load_backend
 from requant.errors import RequantError
 from requant.frontend.load import load
 from requant.frontend.opening import Shapes, file_bytes, open_model
-from requant.inspection.examine import examine
+from requant.frontend.parse import may_have_external_data
 from requant.ops.qoperators import is_layer
 from requant.record import Report, Survey
 from requant.result import Result
@@ -21,6 +21,10 @@ from requant.runtimes.samples import Samples, SampleSource
 from requant.runtimes.session import time_interleaved
 from requant.verification.runtime import Runtime
 from requant.verification.variations import usual_feed
+
+_RUN_ON_CPUS = ("qdq", "integer")
+_LARGEST_TIMED = 1 << 30
+"""Bytes. Timing holds both models in memory."""
 
 
 @contextlib.contextmanager
@@ -33,25 +37,39 @@ def surveying(
     *,
     target: str | None,
     run: bool,
+    page: bool,
 ) -> Iterator[None]:
-    """Wraps the saving of the result, which may replace the source."""
+    """Wraps the saving of the result, which may replace the source. Only a `page` needs nodes, kernels and ranges."""
     report, chosen = result.report, load_backend(target or result.report.target)
-    is_onnx = isinstance(result.model, ir.Model)
+    is_onnx, size = isinstance(result.model, ir.Model), _size_on_disk(source)
+    report.before, report.after = Survey(source.name, file_bytes=size), Survey("", dialect=report.format)
     try:
-        before = examine(source, chosen, samples, shapes, profile=run, ranges=run)
-        report.before, report.ranges = before.before, before.ranges
-        if is_onnx:
-            report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
-            if run and chosen.runtime.timed:
-                _race(report, [open_model(source, shapes), result.model], chosen.runtime, samples)
+        if page:
+            from requant.inspection.examine import examine
+
+            before = examine(source, chosen, samples, shapes, profile=run, ranges=run)
+            report.before, report.ranges = before.before, before.ranges
+            if is_onnx:
+                report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
+        quick = report.verification.passed and report.format in _RUN_ON_CPUS and 0 < size < _LARGEST_TIMED
+        if is_onnx and run and chosen.runtime.timed and (page or quick):
+            _race(report, [open_model(source, shapes), result.model], chosen.runtime, samples, 1 if page else 0.3)
     except RequantError as error:
         report.notes.append(f"the models are not compared: {error.message}")
     yield
-    report.after = report.after or Survey("", dialect=report.format)
+    assert report.after is not None
     if report.layers:
         _show_layers(report, report.after)
-    report.after.name = output.name
-    report.after.file_bytes = file_bytes(output, load(output)) if is_onnx else output.stat().st_size
+    report.after.name, report.after.file_bytes = (
+        output.name,
+        _size_on_disk(output) if is_onnx else output.stat().st_size,
+    )
+
+
+def _size_on_disk(path: Path) -> int:
+    if not path.is_file():  # a pipe can be read only once
+        return 0
+    return file_bytes(path, load(path)) if may_have_external_data(path) else path.stat().st_size
 
 
 def _show_layers(report: Report, survey: Survey) -> None:
@@ -72,12 +90,16 @@ def _show_layers(report: Report, survey: Survey) -> None:
                 report.notes.append(f"on this machine, `{node.name}` runs as {node.kernel}")
 
 
-def _race(report: Report, models: list[ir.Model], runtime: Runtime, samples: SampleSource | None) -> None:
+def _race(
+    report: Report, models: list[ir.Model], runtime: Runtime, samples: SampleSource | None, seconds: float
+) -> None:
     """Two profiles are taken at different moments, so the headline figures come from runs that take turns."""
     progress.step("timing")
     sessions = [runtime.load(model, threads=1) for model in models]
     feed = usual_feed(sessions[0], models[0], None if samples is None else Samples(samples, models[0], lazy=True))
-    for survey, times in zip((report.before, report.after), time_interleaved(sessions, [feed, feed], 1), strict=True):
+    for survey, times in zip(
+        (report.before, report.after), time_interleaved(sessions, [feed, feed], seconds), strict=True
+    ):
         assert survey is not None
         _set_total(survey, statistics.median(times))
 

@@ -100,7 +100,7 @@ def examine(
         with _noting(report, "its kernels are not checked"):
             report.findings += hazards.wrong_kernels(model, feeds, backend.runtime)
     if forecast and profile and feeds is not None:
-        with _noting(report, "its grids are not tried"):
+        with _noting(report, "its scales are not tried"):
             report.findings += ruin.measured_ruin(model, backend, feeds)
     standing = job if kernels is not None else as_back_ends_read(job)
     if future is not None and not backend.reads_qdq:
@@ -141,7 +141,7 @@ def _other_findings(model: ir.Model, job: Job, backend: Backend, kernels: Kernel
             remedy = "`requant optimize` takes them off the list"
             yield Finding("weights-as-inputs", "warning", message, notes=finding.notes, help=remedy)
         elif finding.code == "opaque-grid":
-            yield replace(finding, message=f"the grid of `{finding.node}` cannot be analysed")
+            yield replace(finding, message=f"the quantization parameters of `{finding.node}` cannot be analysed")
     yield from hazards.bad_scales(lifted, job.target)
     yield from waste.requantizations(lifted, backend)
     yield from waste.flattened_branches(lifted, ranges := Ranges(lifted))

@@ -25,7 +25,7 @@ from requant.report.text import diagnostic
 
 _MOST_HOPS = 40
 _SOURCES = {
-    "derived": "derived: it covers all of the range that the grids after {via} can see",
+    "derived": "derived: it covers all of the range that the Q/DQ pairs after {via} can see",
     "calibrated": "measured on the samples",
     "table": "taken from the table of scales",
     "proved": "derived: it covers every position and every length",
@@ -77,7 +77,11 @@ def _node(source: ModelSource, node: ir.Node, target: str) -> Iterator[str]:
     report = inspect(source, target, profile=False)
     assert report.before is not None
     status = next((status for status in report.before.nodes if status.name == node.name), None)
-    how = "converts between floats and codes" if node.op_type in CONVERSIONS else "does not compute on activations"
+    how = (
+        "converts between floats and quantized values"
+        if node.op_type in CONVERSIONS
+        else "does not compute on activations"
+    )
     if status is not None:
         where = {"integer": "on integers", "float": "in float", "convert": "as a conversion"}[status.arithmetic]
         how = f"runs {where} in {report.target}" + (f", as {status.kernel}" if status.kernel else "")
@@ -116,12 +120,12 @@ class _Tracer:
         elif node is not None and node.op_type == "Identity" and name not in self._values:
             yield from self._story(operand(node))
         elif not is_float(value):
-            yield "no grid", "it holds no floats, and no DQ reads it"
+            yield "not quantized", "it holds no floats, and no DQ reads it"
         elif name in self._values:
             yield from self._grids(self._values[name])
         else:
             if name in self._stated and (grid := grid_of(self._stated[name])) is not None:
-                yield from (("grid", str(grid)), ("path", "stated by the model"))
+                yield from (("quantized", str(grid)), ("path", "stated by the model"))
                 return
             near = {name_of(each) for each in (node, *value.consumers()) if each is not None}
             rewrites = ", ".join(dict.fromkeys(rewrite.name for rewrite in self._rewrites if rewrite.node in near))
@@ -135,18 +139,18 @@ class _Tracer:
         own = produced_by(value, PAIR)
         pairs = [own] if own else [node for node in readers(value) if op_of(node) in (PAIR, QUANTIZE)]
         if own is None and (grid := grid_of(value)) is not None:
-            yield from (("grid", str(grid)), ("path", "stated by the model, which holds the codes"))
+            yield from (("quantized", str(grid)), ("path", "stated by the model, which holds the quantized values"))
             return
         for pair in pairs:
             low, high = node_grid(pair).bounds
-            yield "grid", f"{node_grid(pair)} ({low:.4g} to {high:.4g})"
+            yield "quantized", f"{node_grid(pair)} ({low:.4g} to {high:.4g})"
             for position, hop in enumerate(self._path(pair)):
                 yield "" if position else "path", hop
         unrounded = [node for node in readers(value) if op_of(node) not in (PAIR, QUANTIZE)]
         if own is None and pairs and unrounded:
             yield "but", f"{unrounded[0].op_type} `{unrounded[0].name}` reads it unrounded"
         elif not pairs and is_constant(value):
-            yield "no grid", "it is a float constant; for a layer's weights, `--allow weights` rounds it"
+            yield "not quantized", "it is a float constant; for a layer's weights, `--allow weights` rounds it"
         elif not pairs:
             yield from self._blockers(value, unrounded)
 
@@ -169,7 +173,7 @@ class _Tracer:
         yield "and further"
 
     def _blockers(self, value: ir.Value, after: list[ir.Node]) -> Iterator[tuple[str, str]]:
-        yield "no grid", "none is stated, and none follows from the model"
+        yield "not quantized", "no scale is stated, and none follows from the model"
         for position in range(_MOST_HOPS):
             hole, node = describe_hole(value), value.producer()
             yield "" if position else "before", f"`{hole.blocked_by}`: {hole.reason}" if node else hole.reason
@@ -181,7 +185,7 @@ class _Tracer:
             value = earlier
         for position, node in enumerate(after[:3]):
             reason = (
-                "passes no grid back from its output" if rule_of(node).carries_grids else "needs the unrounded values"
+                "passes no scale back from its output" if rule_of(node).carries_grids else "needs the unrounded values"
             )
             yield "" if position else "after", f"`{node.name}`: {node.op_type} {reason}"
-        yield "help", "`--samples FILE --allow calibrate` measures a grid, and `--scales FILE` gives one"
+        yield "help", "`--samples FILE --allow calibrate` measures a scale, and `--scales FILE` gives one"

@@ -71,7 +71,7 @@ def bad_scales(model: ir.Model, target: Target) -> Iterator[Finding]:
             yield Finding("bad-scale", "warning", f"`{name}` has a scale of zero", name_of(node), notes, repair)
         elif (scale < 0).any():
             severity: Severity = "note" if constant and target.negative_weight_scales else "warning"
-            notes = ("optimizers take it that codes are ordered as their values are",)
+            notes = ("optimizers take it that quantized values are ordered as their real values are",)
             yield Finding("bad-scale", severity, f"`{name}` has a negative scale", name_of(node), notes, repair)
 
 

@@ -14,7 +14,7 @@ from requant.record import Finding
 from requant.recovery.repair import RUINED, Patient, decibels_of
 from requant.runtimes.samples import Samples
 
-REMEDY = "`requant optimize --repair --samples FILE` replaces the grids that do harm"
+REMEDY = "`requant optimize --repair --samples FILE` replaces the scales that do harm"
 _FEWEST_STEPS = 2
 """Of the sum's grid, that the whole range of a term must span."""
 _COARSEST_SCORE = 2.0
@@ -35,7 +35,7 @@ def ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
             absurd = (
                 grid.step > _ABSURD and not feeds_sum and op_of(value.producer()) in ("Add", "Sum", "Where", "MatMul")
             )
-            fault = f"`{value.name}` has a grid on which all ordinary values round to one" * absurd
+            fault = f"`{value.name}` has a scale at which all ordinary values round to one" * absurd
         elif op_of(node).endswith("Softmax"):
             if (found := grid_of(before_moves(operand(node), (Kind.MOVE,)))) is None:
                 continue
@@ -51,13 +51,13 @@ def ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
             continue
         if fault and grid not in named:
             named.add(grid)
-            yield Finding("ruinous-grid", "warning", fault, name_of(node), (f"the grid is {grid}",), REMEDY)
+            yield Finding("ruinous-grid", "warning", fault, name_of(node), (f"it is quantized as {grid}",), REMEDY)
 
 
 def measured_ruin(model: ir.Model, backend: Backend, samples: Samples) -> Iterator[Finding]:
     patient = Patient.of(model, backend, Options(), samples.at_most(4))
     if patient.damage > RUINED:
-        message = f"the model's activation grids leave its outputs {decibels_of(patient.damage):.1f} dB"
+        message = f"the model's activation scales leave its outputs {decibels_of(patient.damage):.1f} dB"
         worst = ", ".join(f"`{site.name}`" for site in patient.ladders.noisiest(3))
-        notes = ("that is against the same weights with activations unrounded", f"the coarsest grids are on {worst}")
+        notes = ("that is against the same weights with activations unrounded", f"the coarsest scales are on {worst}")
         yield Finding("ruinous-grid", "warning", message, notes=notes, help=REMEDY)

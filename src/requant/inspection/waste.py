@@ -28,11 +28,11 @@ def requantizations(model: ir.Model, backend: Backend) -> Iterator[Finding]:
         name, notes = name_of(source), (f"first to {earlier}", f"then to {grid}")
         adjacent = produced_by(source, PAIR) is not None and sole_reader(source) is pair
         if adjacent and backend.merges(earlier, grid):
-            message = f"`{name}` is rounded twice, and ONNX Runtime rounds it once to a third grid"
+            message = f"`{name}` is rounded twice, and ONNX Runtime rounds it once at a third scale"
             yield Finding("merged-pairs", "warning", message, name_of(pair), notes, "`requant optimize` keeps both")
         elif earlier.storage.bits == grid.storage.bits and earlier.step != grid.step:
             message = f"`{name}` is rounded twice, with no arithmetic in between"
-            remedy = "give both tensors one grid when quantizing"
+            remedy = "give both tensors one scale and zero point when quantizing"
             yield Finding("needless-requantization", "note", message, name_of(pair), notes, remedy)
 
 
@@ -47,8 +47,8 @@ def flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
             span = ranges[operand(pair) if pair is not None and node_grid(pair) == grid else value]
             if span.finite and 0 < (steps := (span.high - span.low) / grid.step) < _FEWEST_STEPS:
                 message = f"Concat `{node.name}` flattens `{name_of(value)}`"
-                note = f"it spans {span.low:.3g} to {span.high:.3g}, which is {steps:.2g} steps of the grid ({grid})"
-                remedy = "`requant optimize --repair --samples FILE` removes the grid; or export separate outputs"
+                note = f"it spans {span.low:.3g} to {span.high:.3g}, which is {steps:.2g} quantization steps ({grid})"
+                remedy = "`requant optimize --repair --samples FILE` removes the Q/DQ pair; or export separate outputs"
                 yield Finding("flattened-branch", "warning", message, name_of(node), (note,), remedy)
 
 
@@ -65,7 +65,7 @@ def unrounded_weights(model: ir.Model, lifting: Report) -> Iterator[Finding]:
         shape = operand(node).shape if node.name in rounded else None
         if shape is not None and len(shape) > 1:
             message = f"`{operand(node).name}` is stored as floats, and rounded when the model is loaded"
-            remedy = "`requant optimize` stores the codes, at a quarter of the size for 8 bits"
+            remedy = "`requant optimize` stores the integers, at a quarter of the size for 8 bits"
             yield Finding("unrounded-weights", "note", message, name_of(node), help=remedy)
 
 
@@ -79,5 +79,5 @@ def dequantized_tables(model: ir.Model, kernels: KernelGraph, names: set[str]) -
         kernel = kernels.of(name_of(node)) if node.name in names else None
         if kernel is not None and kernel.constant:
             message = f"all {stored.tensor.size:,} values of `{value.name}` are dequantized at every inference"
-            remedy = "`requant optimize` gathers the codes first, or dequantizes ahead of time"
+            remedy = "`requant optimize` gathers the integers first, or dequantizes ahead of time"
             yield Finding("repeated-dequantization", "warning", message, name_of(node), help=remedy)

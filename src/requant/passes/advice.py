@@ -12,7 +12,7 @@ from requant.passes.job import Job
 from requant.record import Finding
 
 _SPARED = "the rewrite cost too much accuracy, or its region fell back"
-_NO_KERNEL = "a grid there would put nothing on a faster kernel"
+_NO_KERNEL = "a Q/DQ pair there would put nothing on a faster kernel"
 
 
 def replace_spent_advice(job: Job) -> None:
@@ -37,7 +37,7 @@ def without_spent_remedies(job: Job) -> Iterator[None]:
                 "the inputs have fixed sizes, but this one depends on the data or on the runtime, as SAME padding may"
             )
         elif "--samples" in error.remedy and "--integer-io" in error.remedy and job.samples is not None:
-            remedy = "the samples gave it no grid that the format takes; leave out `--integer-io`"
+            remedy = "the samples gave it no scale that the format takes; leave out `--integer-io`"
         else:
             raise
         raise InputError(error.message, remedy) from error
@@ -57,4 +57,4 @@ def _reason(job: Job, finding: Finding, flag: str) -> str:
         return next((job.unmeasured[name] for name in sorted(named) if name in job.unmeasured), _NO_KERNEL)
     if flag == "--allow weights":
         return "its constant is not finite, or no scale of the target's type holds it"
-    return f"no grid that {job.target.name} takes can stand in here"
+    return f"no quantization parameters that {job.target.name} takes can stand in here"

@@ -146,8 +146,8 @@ def _fitted(place: str, role: str, numbers: Array, dtype: DataType) -> Array:
     with np.errstate(all="ignore"):
         fitted = numbers.astype(dtype.numpy())
     if (wrong := fitted.astype(np.float64) != numbers).any():
-        problem = f"{role} holds {numbers[wrong].flat[0]}, but the codes are {type_name(dtype)}"
-        raise InputError(f"{place}: {problem}", "give the type of the codes, as in `np.int8(-3)`")
+        problem = f"{role} holds {numbers[wrong].flat[0]}, but the quantized type is {type_name(dtype)}"
+        raise InputError(f"{place}: {problem}", "give the quantized type, as in `np.int8(-3)`")
     return fitted
 
 

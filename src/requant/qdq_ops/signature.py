@@ -67,7 +67,7 @@ class Call:
             role, codes = "x", self.x.dtype
         if zero is not None and codes is not None and zero != codes:
             problem = f"the zero point is {type_name(zero)}, but {role} is {type_name(codes)}"
-            raise self._error(problem, "a zero point has the type of the codes")
+            raise self._error(problem, "a zero point has the type of the quantized values")
 
     def check_shapes(self) -> None:
         scale, zero, data = self.scale, self.zero_point, self.x.shape

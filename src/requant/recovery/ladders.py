@@ -106,7 +106,7 @@ class Ladders:
 
         def measure(ways: Sequence[Way]) -> float:
             done[0] += 1
-            progress.step(f"ranking the grids, trial {done[0]}")
+            progress.step(f"ranking the Q/DQ pairs, trial {done[0]}")
             return damage([each for way in ways for each in way.roundings], _RANKED)
 
         harms = share_out(self._groups(tried), noises, measure, _SPLITS, enough)

@@ -104,7 +104,7 @@ def repair_grids(patient: Patient, judge: Callable[[ir.Model], Accepts] | None =
     model, report, spared = _applied(patient, plan := plan_after(ladders, chosen))
     changed = [(first, plan[first.way.site]) for first, *_ in ladders if plan[first.way.site] is not first]
     report.repairs = [_record(*each) for each in sorted(changed, key=lambda each: -each[0].harm)]
-    message = f"{len(changed)} of the {count(len(ladders), 'stated grid')} did harm, and are replaced or removed"
+    message = f"{len(changed)} of the {count(len(ladders), 'Q/DQ pair')} did harm, and are replaced or removed"
     note = f"against the same weights with activations unrounded, the outputs kept {decibels_of(patient.damage):.1f} dB"
     after = f"now they keep {decibels_of(harm(chosen)):.1f} dB" if harm(chosen) else "now they are the same"
     report.findings.append(Finding("repaired", "note", message, notes=(f"{note}; {after}",)))
@@ -120,7 +120,7 @@ def _left_alone(damage: float) -> Repaired:
         finding = Finding("not-repaired", "warning", "with activations unrounded, the model gives NaN on the samples")
     else:
         kept = (
-            f"its grids leave the outputs {decibels_of(damage):.1f} dB"
+            f"its Q/DQ pairs leave the outputs {decibels_of(damage):.1f} dB"
             if damage
             else "rounding activations costs it nothing"
         )

@@ -29,7 +29,7 @@ _RELATIVE = ("agreement", "cosine", "kl", "detections", "sqnr")
 """In these the input model scores full marks."""
 
 
-def summary(report: Report) -> Iterator[str]:
+def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
     """Sections, with a blank line between those that have something to say."""
     sections = {
         "inspect": [_model(report), _kernels(report.before), _findings(report), _prospect(report)],
@@ -38,30 +38,83 @@ def summary(report: Report) -> Iterator[str]:
         "race": [_findings(report), _race(report), _advice(report.race)],
         "eval": [_findings(report), _scores(report.scores)],
     }.get(report.command) or [
-        _changes(report),
-        _findings(report),
-        _repairs(report.repairs),
-        _withheld(report),
         _outcome(report),
-        _budget(report),
+        _gains(report, listed=rewrites),
+        _rewrites(report) if rewrites else (),
+        _repairs(report.repairs),
+        _findings(report),
+        _next_steps(report),
     ]
     notes = (line for note in report.notes for line in wrap(note, "note: "))
     for position, lines in enumerate(filter(None, map(list, [*sections, notes]))):
         yield from ["", *lines] if position else lines
 
 
-def _changes(report: Report) -> Iterator[str]:
-    yield from wrap(f"{report.model}: {report.format} for {report.target}", rest="  ")
+def _outcome(report: Report) -> Iterator[str]:
+    written = f" to {report.result}" if report.result else ""
+    yield from wrap(f"{report.model}{written}: {report.format} for {report.target}", rest="  ")
+    yield from _verdict(report.verification)
+
+
+def _gains(report: Report, *, listed: bool) -> Iterator[str]:
+    integer = sum(layer.integer for layer in report.layers)
+    classes = Counter(str(rewrite.fidelity) for rewrite in report.rewrites)
+    counts = ", ".join(f"{classes[fidelity]} {fidelity}" for fidelity in Fidelity if classes[fidelity])
+    rows = {
+        "accuracy": _accuracy(report),
+        "budget": _budget(report),
+        "layers": f"{integer} of {len(report.layers)} run on integers" if report.layers else "",
+        "speed": _speed(report.before, report.after),
+        "size": _size(report.before, report.after),
+        "rewrites": counts + "; `--rewrites` names them" * (not listed) if counts else "nothing to rewrite",
+    }
+    for label, text in rows.items():
+        yield from wrap(text, f"{label:10}") if text else ()
+
+
+def _accuracy(report: Report) -> str:
+    if not report.scores:
+        return ""
+    if math.isnan((last := report.scores[-1]).value):
+        return f"the samples give `{last.metric}` nothing to count"
+    *others, now = (figure(score.value, score.unit) for score in report.scores)
+    beside = [f"the {score.model} has {was}" for score, was in zip(report.scores, others, strict=False)]
+    if last.metric in _RELATIVE:
+        text = ", where ".join([f"{last.metric} against the {report.scores[0].model}: {now}", *beside[1:]])
+    else:
+        text = f"{last.metric}: {now} ({difference(last)}), where {' and '.join(beside)}"
+    return f"{text}, on {count(last.count, 'sample')}"
+
+
+def _budget(report: Report) -> str:
+    if (budget := report.budget) is None or not report.scores:
+        return ""
+    metric, unit = report.scores[-1].metric, report.scores[-1].unit
+    change = f"is worse by {drop(budget.drop, unit)}" if budget.drop > 0 else "is no worse"
+    text = f"{'met' if budget.met else 'not met'}: {metric} {change}, and may be by {drop(budget.max_drop, unit)}"
+    return f"{text}; stepped back to: {tally(budget.ways)}" if budget.ways else text
+
+
+def _speed(before: Survey | None, after: Survey | None) -> str:
+    if not (before and after and before.seconds and after.seconds):
+        return ""
+    times = f"{duration(before.seconds)} to {duration(after.seconds)}"
+    return f"{before.seconds / after.seconds:.2f} times as fast: {times}, on one thread here"
+
+
+def _size(before: Survey | None, after: Survey | None) -> str:
+    if not (before and after and before.file_bytes and after.file_bytes):
+        return ""
+    old, new = before.file_bytes, after.file_bytes
+    return f"{new / old:.2f} times as large: {size(old)} to {size(new)}"
+
+
+def _rewrites(report: Report) -> Iterator[str]:
     for fidelity in Fidelity:
         if names := Counter(rewrite.name for rewrite in report.rewrites if rewrite.fidelity == fidelity):
             # The count stays on the line of its name.
-            lines = wrap(", ".join(f"{n}~{name}" for name, n in names.most_common()), f"  {fidelity:9}")
+            lines = wrap(", ".join(f"{n}~{name}" for name, n in names.most_common()), f"{fidelity:10}")
             yield from (line.replace("~", " ") for line in lines)
-    if not report.rewrites:
-        yield "  nothing to rewrite"
-    if report.layers:
-        integer = sum(layer.integer for layer in report.layers)
-        yield f"  {'layers':9}{integer} of {len(report.layers)} run on integers"
 
 
 def _repairs(repairs: list[Repair]) -> Iterator[str]:
@@ -71,19 +124,24 @@ def _repairs(repairs: list[Repair]) -> Iterator[str]:
         [each.tensor, each.now.split(",")[0].replace(" with", ","), decibels(each.alone_db)]
         for each in repairs[:_MOST_ROWS]
     ]
-    yield from table([["repaired grid", "now", "alone it left"], *rows], left=2)
+    yield from table([["repaired tensor", "now", "alone it left"], *rows], left=2)
     if len(repairs) > _MOST_ROWS:
         yield f"  and {len(repairs) - _MOST_ROWS} more, none of them worse; `--report FILE` lists them"
 
 
-def _withheld(report: Report) -> Iterator[str]:
+def _next_steps(report: Report) -> Iterator[str]:
+    steps = []
     for allow, number in Counter(rewrite.allow for rewrite in report.withheld).items():
-        if allow:
-            flags = "--samples FILE --allow calibrate" if allow == "calibrate" else f"--allow {allow}"
-            purpose = f", to {ALLOWANCES[allow]}" if allow in ALLOWANCES else ""
-            yield from wrap(f"`{flags}` would add {count(number, 'lossy rewrite')}{purpose}", rest="  ")
-        else:
-            yield f"`--exact` refused {count(number, 'rewrite')}"
+        flags = "--samples FILE --allow calibrate" if allow == "calibrate" else f"--allow {allow}"
+        purpose = f", to {ALLOWANCES[allow]}" if allow in ALLOWANCES else ""
+        refused = f"`--exact` refused {count(number, 'rewrite')}"
+        steps.append(f"`{flags}` would add {count(number, 'lossy rewrite')}{purpose}" if allow else refused)
+    if report.verification.passed and report.verification.inputs == "generated":
+        steps.append("`--samples FILE` verifies on real inputs, and measures the accuracy")
+    elif report.verification.passed and report.scores and report.scores[-1].metric in _RELATIVE and not steps:
+        steps.append("`requant eval` scores both models in your own metric, on more samples")
+    for position, step in enumerate(steps):
+        yield from wrap(step, f"{'' if position else 'next':10}")
 
 
 def _findings(report: Report) -> Iterator[str]:
@@ -158,35 +216,6 @@ def _prospect(report: Report) -> Iterator[str]:
         yield "No findings."
 
 
-def _outcome(report: Report) -> Iterator[str]:
-    yield from _verdict(report.verification)
-    if not report.scores:
-        return
-    if math.isnan((last := report.scores[-1]).value):
-        yield from wrap(f"the samples give `{last.metric}` nothing to count", rest="  ")
-        return
-    *others, now = (figure(score.value, score.unit) for score in report.scores)
-    beside = [f"the {score.model} has {was}" for score, was in zip(report.scores, others, strict=False)]
-    if last.metric in _RELATIVE:
-        text = ", where ".join([f"{last.metric} against the {report.scores[0].model}: {now}", *beside[1:]])
-    else:
-        text = f"{last.metric}: {now} ({difference(last)}), where {' and '.join(beside)}"
-    yield from wrap(f"{text}, on {count(last.count, 'sample')}", rest="  ")
-
-
-def _budget(report: Report) -> Iterator[str]:
-    if (budget := report.budget) is None or not report.scores:
-        return
-    metric, unit = report.scores[-1].metric, report.scores[-1].unit
-    change = f"is worse by {drop(budget.drop, unit)}" if budget.drop > 0 else "is no worse"
-    yield from wrap(
-        f"budget {'met' if budget.met else 'not met'}: {metric} {change}, and may be by {drop(budget.max_drop, unit)}",
-        rest="  ",
-    )
-    if budget.ways:
-        yield from wrap(tally(budget.ways), "  stepped back to: ")
-
-
 def _scores(scores: list[Score]) -> Iterator[str]:
     for position, metric in enumerate(dict.fromkeys(score.metric for score in scores)):
         own = [score for score in scores if score.metric == metric]
@@ -209,7 +238,7 @@ def _verdict(record: Verification) -> Iterator[str]:
     yield from wrap(f"verification {record.status}: {regions}in {record.runtime}, on {what}", rest="  ")
     outputs = sorted(record.outputs_db.items(), key=lambda item: item[1])
     for name, value in outputs[:_MOST_ROWS]:
-        yield from wrap(f"`{name}`: {decibels(value)} end to end", "  ", "    ")
+        yield from wrap(f"`{name}`: {decibels(value)}{' SQNR' * math.isfinite(value)} end to end", "  ", "    ")
     if len(outputs) > _MOST_ROWS:
         yield f"  and {len(outputs) - _MOST_ROWS} more outputs, none of them worse"
     if record.decoding:
@@ -232,7 +261,7 @@ def _comparison(report: Report) -> Iterator[str]:
         yield ""
         yield f"{count(len(wrong), 'wrong region')}, in running order:" if wrong else "the least precise regions:"
         rows = map(_region, wrong[:_MOST_ROWS] or inexact[:3])
-        yield from table([["node", "op", "steps", "limit", "signal/noise"], *rows], left=2)
+        yield from table([["node", "op", "steps", "limit", "SQNR"], *rows], left=2)
     if record.failure:
         yield ""
         yield from wrap(record.failure, "error: ")

@@ -28,11 +28,11 @@ def misfit_inputs(inputs: Iterable[ir.Value], feeds: Iterable[Feed], *, images: 
         seen, margin = Interval(float(values.min()), float(values.max())), _MARGIN * (top - bottom)
         outside = float(np.mean((values < np.float64(bottom - margin)) | (values > np.float64(top + margin))))
         if outside >= _MANY:
-            message = f"{outside:.0%} of the values of `{name}` in the samples lie far outside its grid"
+            message = f"{outside:.0%} of the values of `{name}` in the samples lie far outside its quantized range"
         elif images and 0 < seen.high - seen.low < _FAINT * (top - bottom):
-            message = f"the samples of `{name}` use a small part of its grid"
+            message = f"the samples of `{name}` use a small part of its quantized range"
         else:
             continue
-        note = f"they span {seen.low:.4g} to {seen.high:.4g}, and the grid {bottom:.4g} to {top:.4g}"
+        note = f"they span {seen.low:.4g} to {seen.high:.4g}, and that range {bottom:.4g} to {top:.4g}"
         remedy = "check `--preprocess`" if images else "check that they are scaled as in training"
         yield Finding("samples-off-grid", "warning", message, name, (note,), remedy)

@@ -70,7 +70,7 @@ def _like_onnx(record: dict[str, Any], place: str) -> Entry:
     zero_points = np.array(record.get("y_zero_point") or 0, np.float64)
     axis, block_size = _integer(record.get("axis") or 0), _integer(record.get("block_size") or 0)
     if (zero_points % 1 == 0.5).any():
-        return Unusable("its zero points lie between codes")
+        return Unusable("its zero points are not integers")
     if block_size < 0 or (scales.ndim > 1 and not block_size):
         raise ValueError("its scales and its block size do not agree")
     return Encoding(_grid(storage, scales, zero_points, axis, block_size), has_axis=record.get("axis") is not None)

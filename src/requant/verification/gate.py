@@ -27,7 +27,7 @@ RUINED_DB = 3.0
 _MARGIN_DB = 6.0
 """A loss of up to twice the model's own noise is no loss."""
 _FEW = 16
-_COVER = "if grids were measured, give samples of prompts and of single steps"
+_COVER = "if scales were measured, give samples of prompts and of single steps"
 Rows = Sequence[list[Array]]
 """The outputs, for each feed."""
 

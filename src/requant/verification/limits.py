@@ -99,7 +99,7 @@ def _other_grid(stated: Grid, grid: Grid, wants: Column) -> str:
         alike = not shifted or grid.storage.bits != stated.storage.bits or grid.narrowed
     else:
         alike = grid.step < stated.step and all(map(grid.full.holds, wants))
-    return "" if alike else f"it writes codes on {grid}, where the reference has {stated}"
+    return "" if alike else f"it writes {grid}, where the reference has {stated}"
 
 
 def _approximate_sources(result: ir.Model, anchors: Mapping[ir.Value, Anchor]) -> dict[ir.Value, frozenset[Grid]]:

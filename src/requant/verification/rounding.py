@@ -57,7 +57,7 @@ def more_than_rounding(before: ir.Model, after: ir.Model, lossy: Sequence[Rewrit
         olds, news = set(map(node_grid, was.pairs)), set(map(node_grid, now.pairs))
         for grid in (news - olds) | (stated - news):
             if f"{grid} " not in record:
-                yield f"`{old.name}` {'gained' if grid in news else 'lost'} a grid ({grid}) with no record of it"
+                yield f"`{old.name}` {'gained' if grid in news else 'lost'} a Q/DQ pair ({grid}) with no record of it"
 
     for node in nodes_of(before):
         if node.domain == LIFTED or node.op_type in ("Identity", MEASURES) or node.name in replaced:

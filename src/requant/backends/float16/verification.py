@@ -259,6 +259,10 @@ def _add_drift(record: Verification, result: ir.Model, wants: list[list[Array]],
         if decibels < _LOST_DB and is_float(value) and not turns and any(map(np.any, want)):
             fail(record, f"{note}: float16 is too coarse for it")
         elif decibels < _POOR_DB and record.status == "passed":
-            cause = "flipped 8-bit codes spread" if "QuantizeLinear" in ops else "the model magnifies rounding"
+            cause = (
+                "8-bit values that round the other way spread"
+                if "QuantizeLinear" in ops
+                else "the model magnifies rounding"
+            )
             note += f", though each node is right: {cause}"
         record.notes.append(note)

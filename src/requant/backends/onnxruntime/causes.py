@@ -58,11 +58,13 @@ def _output_cause(layer: Layer) -> Cause:
         between.append(node)
         value = node.outputs[0]
     if between and grid_after(value) is not None:
-        remedy = "fold it into the layer, or leave it to the grid's own clipping"
-        return Cause("op-before-grid", f"{between[0].op_type} `{between[0].name}` comes before its output grid", remedy)
+        remedy = "fold it into the layer, or leave it to the clipping of the Q/DQ pair"
+        return Cause(
+            "op-before-grid", f"{between[0].op_type} `{between[0].name}` comes before its output's Q/DQ pair", remedy
+        )
     others = [node for node in readers(value) if op_of(node) not in (PAIR, QUANTIZE)]
-    goes = f"goes to {others[0].op_type} `{others[0].name}` without a grid" if others else "has several grids"
-    goes = "is a graph output, and has no grid" if value.is_graph_output() else goes
+    goes = f"goes to {others[0].op_type} `{others[0].name}` unquantized" if others else "is quantized in several ways"
+    goes = "is a graph output, and is not quantized" if value.is_graph_output() else goes
     return Cause("no-output-grid", f"its output {goes}", "put a Q and a DQ after it")
 
 
@@ -84,7 +86,7 @@ def _obstacle(layer: Layer, kernel: Kernel) -> str:
         return f"its input is {grids[0].storage} and its output {grids[1].storage}, and a kernel needs one type"
     if layer.bias_value is not None:
         return "its bias is not on the scale of its input times that of its weights"
-    return f"it has its grids, but the runtime runs it as {kernel.op}"
+    return f"it has its Q/DQ pairs, but the runtime runs it as {kernel.op}"
 
 
 def op_cause(node: ir.Node, kernel: Kernel) -> Cause:
@@ -95,16 +97,16 @@ def op_cause(node: ir.Node, kernel: Kernel) -> Cause:
     data = [(index, value) for index, value in rule.data_inputs(node) if is_float(value)]
     for index, value in data:
         if grid_of(value) is None and kernel.dequantizer(index) is None:
-            return Cause("no-input-grid", f"its input `{name_of(value)}` has no grid")
+            return Cause("no-input-grid", f"its input `{name_of(value)}` is not quantized")
     if grid_after(node.outputs[0]) is None and kernel.quantizer is None:
-        return Cause("no-output-grid", "its output has no grid")
+        return Cause("no-output-grid", "its output is not quantized")
     grids = [grid for grid in (*(grid_of(value) for _, value in data), grid_after(node.outputs[0])) if grid]
     if any(grid.storage.bits != 8 or not grid.per_tensor for grid in grids):
-        return Cause("no-kernel", f"there is no integer {op} for its grids")
+        return Cause("no-kernel", f"there is no integer {op} for its quantization parameters")
     neighbours = [kernel.quantizer, *(kernel.dequantizer(index) for index, _ in data)]
     if any(neighbour is not None and neighbour.codes == onnx.TensorProto.INT8 for neighbour in neighbours):
         return Cause("int8-activations", f"a tensor beside it {_SHARED_INT8}")
-    return Cause("missed-fusion", "its grids differ in a way that the runtime's fusion does not take")
+    return Cause("missed-fusion", "its quantization parameters differ in a way that the runtime's fusion does not take")
 
 
 def fusion_faults(layer: Layer, kernel: Kernel) -> Iterator[Finding]:

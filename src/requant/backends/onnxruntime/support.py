@@ -61,7 +61,7 @@ class CpuKernels(KernelSupport):
 
     def recurrence_cause(self, node: ir.Node) -> Cause | None:
         if node.op_type == "LSTM" and not attribute(node, "layout"):
-            return Cause("no-input-grid", "its state has no grid", AT_RUN_TIME)
+            return Cause("no-input-grid", "its state is not quantized", AT_RUN_TIME)
         note = f"ONNX Runtime has no integer {node.op_type}, and unrolling pays only for large layers with few steps"
         return Cause("no-kernel", note, "`--format integer` with samples unrolls any fixed number of steps")
 

@@ -75,12 +75,12 @@ def _pool(node: ir.Node, grid: Grid | None) -> str:
     if counts_padding(node) and _is_shifted(grid):
         return "its padding would be the code 0"
     scaled = any(affine_of(reader) is not None for reader in readers(node.outputs[0]))
-    return "its averages would be rounded to codes" * scaled
+    return "its averages would be rounded to integers" * scaled
 
 
 def _mean(node: ir.Node, grid: Grid | None) -> str:
     free = rank(operand(node)) == 3 and static_shape(operand(node)) is None
-    return "its kernel for codes is wrong at some sizes" * free
+    return "its integer kernel is wrong at some sizes" * free
 
 
 def _pad(node: ir.Node, grid: Grid | None) -> str:
@@ -98,7 +98,7 @@ def _clamp(node: ir.Node, grid: Grid | None) -> str:
         limits, (low, high) = clamp_limits(node) or Interval(math.nan, math.nan), grid.bounds
         binding = [n for n in numbers if not ((n == limits.low <= low) or (n == limits.high >= high))]
         numbers = [number for number in binding if not math.isclose(grid.full.round(number), number, rel_tol=1e-6)]
-    return "its limits would be rounded to codes" * bool(numbers)
+    return "its limits would be rounded to integers" * bool(numbers)
 
 
 def _pair(node: ir.Node, grid: Grid | None) -> str:

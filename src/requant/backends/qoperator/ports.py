@@ -1,4 +1,4 @@
-"""Make a model take and give codes in place of floats."""
+"""Make a model take and give integers in place of floats."""
 
 import onnx_ir as ir
 
@@ -23,7 +23,7 @@ def open_ports(editor: Editor, output_names: list[str]) -> tuple[dict[str, Grid]
             continue
         source = coded(value)
         if source is None or not _fits_port(source.grid):
-            raise InputError(f"the output `{name}` cannot hold codes: it has no grid of 8 or 16 bits", _REMEDY)
+            raise InputError(f"the output `{name}` cannot hold integers: it is not quantized to 8 or 16 bits", _REMEDY)
         edit, codes = editor.exact("integer-port", value), source.codes
         if codes.producer() is None or codes.is_graph_output():
             codes = edit.at(value.producer()).Identity(codes, like=codes)
@@ -34,7 +34,7 @@ def open_ports(editor: Editor, output_names: list[str]) -> tuple[dict[str, Grid]
             inputs[name_of(value)] = _open_input(editor, value)
     for role, grids in (("input", inputs), ("output", outputs)):
         for name, grid in grids.items():
-            editor.find(Finding("integer-port", "note", f"the {role} `{name}` holds codes: {grid}"))
+            editor.find(Finding("integer-port", "note", f"the {role} `{name}` holds quantized values: {grid}"))
             editor.model.metadata_props[f"{name}.scale"] = repr(grid.step)
             editor.model.metadata_props[f"{name}.zero_point"] = str(int(grid.zero_point))
     return inputs, outputs
@@ -48,10 +48,10 @@ def _open_input(editor: Editor, value: ir.Value) -> Grid:
     nodes = readers(value)
     grids = {node_grid(node).full if op_of(node) == QUANTIZE else None for node in nodes}
     if len(grids) > 1 and None not in grids:
-        message = f"the input `{value.name}` cannot hold codes: it is read through {len(grids)} different grids"
+        message = f"the input `{value.name}` cannot hold integers: it is quantized in {len(grids)} different ways"
         raise InputError(message, "leave out `--integer-io`")
     if None in grids or (grid := grids.pop()) is None or not _fits_port(grid):
-        raise InputError(f"the input `{value.name}` cannot hold codes: it has no grid of 8 or 16 bits", _REMEDY)
+        raise InputError(f"the input `{value.name}` cannot hold integers: it is not quantized to 8 or 16 bits", _REMEDY)
     edit = editor.exact("integer-port", value)
     value.type = ir.TensorType(ir.DataType.from_numpy(grid.storage.dtype))
     for node in nodes:

@@ -41,7 +41,9 @@ def write_layers(job: Job) -> dict[ir.Node, bool]:
             _retype_weight(edit, layer, job.target.saturating_pairs and not job.layers.is_integer(layer.node))
             tail = _Writer(edit, layer, job.editor.options.standard_ops).write()
             in_float |= {producer_of(value): value is tail[-1] for value in tail}
-    job.layers.revise(done, Cause("no-kernel", "`--exact` refuses integer kernels, or ONNX has none for its grids"))
+    job.layers.revise(
+        done, Cause("no-kernel", "`--exact` refuses integer kernels, or ONNX has none for its quantization parameters")
+    )
     return in_float
 
 

@@ -54,7 +54,7 @@ class _CodedArtifact(OnnxArtifact):
                 for value, got, want in zip(self.model.graph.outputs, codes, twin(feed), strict=True):
                     grid = self.outputs.get(name_of(value))
                     if not np.array_equal(got if grid is None else grid.dequantize(got), want):
-                        fail(record, f"the codes of the output `{value.name}` are not those of its floats")
+                        fail(record, f"the quantized values of the output `{value.name}` are not those of its floats")
 
         return baseline.verify(check)
 
@@ -127,5 +127,9 @@ def _list_float_ops(editor: Editor, scaling: dict[ir.Node, bool]) -> None:
             message = f"layer `{node.name}` sums integers, and scales the sums to floats"
         else:
             message = f"{node.op_type} `{node.name}` stays in float"
-        note = f"`{loose[-1].name}` has no grid" if loose else "it has no integer form on these grids"
+        note = (
+            f"`{loose[-1].name}` is not quantized"
+            if loose
+            else "it has no integer form for these quantization parameters"
+        )
         editor.find(Finding("stays-float", "note", message, name_of(node), (note,)))

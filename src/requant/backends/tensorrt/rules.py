@@ -55,7 +55,7 @@ def _breaches(node: ir.Node) -> Iterator[tuple[str, str]]:
         if not isinstance(grid, str) and grid.block_size and not takes_blocks(grid):
             yield "blocks", str(grid)
         elif isinstance(grid, str) and any(value and tensor_of(value) is None for value in node.inputs[1:]):
-            yield "op", f"{node.op_type} with a grid that is computed at run time"
+            yield "op", f"{node.op_type} with a scale or zero point that is computed at run time"
     elif what := refusal(node):
         if not is_foreign(node):  # those have a finding of their own
             yield "op", what

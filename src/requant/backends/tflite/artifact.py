@@ -133,12 +133,12 @@ def _report_floats(job: Job, translated: Translated) -> None:
     floats = [op for op in translated.model.operators if op.kind not in PLUMBING and op.outputs[0].is_float]
     products = {op.node for op in floats if op.kind in LAYERS or op.kind == "BATCH_MATMUL"}
     cause = Cause(
-        "no-kernel", "its output has no grid, or no kernel takes its types", "`--samples FILE` measures grids"
+        "no-kernel", "its output is not quantized, or no kernel takes its types", "`--samples FILE` measures scales"
     )
     job.layers.revise(job.layers.decided.keys() - products, cause)
     left, note = (
         {op.node for op in floats} - job.layers.decided.keys(),
-        "a tensor beside it has no grid, or the format has no integer kernel for it",
+        "a tensor beside it is not quantized, or the format has no integer kernel for it",
     )
     for node in (node for node in job.model.graph if node.name in left):
         job.editor.find(
@@ -146,4 +146,6 @@ def _report_floats(job: Job, translated: Translated) -> None:
         )
     for role, ports in (("input", translated.inputs), ("output", translated.outputs)):
         for tensor in (port.view.tensor for port in ports if port.holds_codes):
-            job.editor.find(Finding("integer-port", "note", f"the {role} `{tensor.name}` holds codes: {tensor.grid}"))
+            job.editor.find(
+                Finding("integer-port", "note", f"the {role} `{tensor.name}` holds quantized values: {tensor.grid}")
+            )

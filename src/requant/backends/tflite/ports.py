@@ -98,8 +98,8 @@ def as_codes(t: Translation, inputs: list[Port]) -> list[Port]:
 
 def _no_grid(t: Translation, role: str, name: str) -> InputError:
     other = "set `integer_io = false` in a target file" if t.job.target.integer_io else "leave out `--integer-io`"
-    remedy = f"`--samples FILE` measures a missing grid; or {other}"
-    return InputError(f"the {role} `{name}` cannot hold codes: it does not lie on one grid", remedy)
+    remedy = f"`--samples FILE` measures a missing scale; or {other}"
+    return InputError(f"the {role} `{name}` cannot hold integers: it has no one scale and zero point", remedy)
 
 
 def _dtype(t: Translation, value: ir.Value) -> np.dtype[np.generic]:

@@ -13,7 +13,7 @@ from requant.errors import InputError
 from requant.graph.lifted import PAIR
 from requant.graph.nodes import is_float, name_of, needs, op_of
 
-_GRIDS = "`--samples FILE` measures missing grids"
+_GRIDS = "`--samples FILE` measures missing scales"
 _ELSEWHERE = "cut the model before that node or replace it; `--target tflite` has more operators, and floats"
 
 
@@ -62,7 +62,7 @@ class Refusals:
             return None
         if floats:
             remedy = _GRIDS if t.job.samples is None else _ELSEWHERE
-            return self._error(operator, "it would run in float, for want of a grid or of an integer kernel", remedy)
+            return self._error(operator, "it would run in float, for want of a scale or of an integer kernel", remedy)
         unknown = operator.kind not in (*(t.dialect.operators or ()), "TILE")
         return self._error(operator, f"it has no {operator.kind}") if unknown else None
 

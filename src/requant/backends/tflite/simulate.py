@@ -10,7 +10,7 @@ from requant.backends.tflite.serialize import serialize
 from requant.grid import INT8, Array
 from requant.runtimes import litert
 
-SIMULATED = "the file was read back, and its operators were run in float between their grids, in LiteRT"
+SIMULATED = "the file was read back, and its operators were run in float between Q/DQ pairs, in LiteRT"
 _UNCHANGED = ("CAST", "SHAPE", "DEQUANTIZE", "GATHER", "TOPK_V2")
 """These read the stored numbers, or only pick among them."""
 

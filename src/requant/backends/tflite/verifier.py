@@ -59,7 +59,7 @@ def _operator_problems(operator: Operator, dialect: Dialect, target: Target) -> 
         if coded.grid is None or wrong or (source.dtype.name, result.dtype.name) in dialect.missing_casts:
             yield f"it cannot turn {source.dtype} into {result.dtype}"
     if operator.kind == "CAST" and not dialect.casts_codes and not counts_codes(operator.sources[0]):
-        yield "its input has a grid, and consumers disagree on whether it reads codes or real values"
+        yield "its input is quantized, and consumers disagree on whether it reads integers or real values"
     if operator.kind in NORMS and len(types := set(map(_kind_of, operator.sources))) > 1:
         yield f"it mixes {' and '.join(sorted(types))}"
     data = [x for at, x in enumerate(operator.inputs) if x is not None and (kernel.data is None or at in kernel.data)]
@@ -84,7 +84,7 @@ def _operator_problems(operator: Operator, dialect: Dialect, target: Target) -> 
     if not all(grid.per_tensor for grid in grids):
         yield "an operand has a scale for each channel"
     if (kernel.keeps_grid or kernel.op in target.same_grid_ops) and len(set(grids)) > 1:
-        yield f"its tensors must share one grid, and have {'; '.join(map(str, dict.fromkeys(grids)))}"
+        yield f"its tensors must share one scale and zero point, and have {'; '.join(map(str, dict.fromkeys(grids)))}"
     if (fixed := fixed_grid(target, operator.kind, storage)) not in (None, result.grid):
         yield f"its kernel writes {fixed}, and its output has {result.grid}"
 
@@ -97,7 +97,7 @@ def _layer_problems(operator: Operator, source: Grid | None, dialect: Dialect, t
     weight, bias = operator.sources[1], operator.sources[-1]
     if source is None or weight.grid is None or bias.grid is None:
         if source is not None or not (weight.is_float and bias.is_float):
-            yield "some of its input, weight and bias have grids, and some have none"
+            yield "some of its input, weight and bias are quantized, and some are not"
         return
     types = [name for name in dialect.weight_types.get(source.storage.name, ()) if name in target.weight_types]
     if weight.dtype.name not in types:

@@ -17,7 +17,7 @@ def spell_out_clamps(job: Job) -> None:
         grid, value = node_grid(pair), operand(pair)
         if not grid.narrowed or not grid.per_tensor or not grid.stable:
             continue
-        edit = job.editor.exact("clamp-values", pair, f"codes {grid.qmin}..{grid.qmax}")
+        edit = job.editor.exact("clamp-values", pair, f"within {grid.qmin}..{grid.qmax}")
         edit.set_grid(pair, grid.full)
         for op, limits in _clamps(edit, pair, grid, has_clip="Clip" not in job.target.missing_ops):
             if job.target.integer_only and ((known := grid_of(value)) is None or known.full != grid.full):

@@ -17,13 +17,16 @@ from requant.record import Finding, Severity
 from requant.targets import Target
 
 _LIMITS = {
-    "activation": ("an activation grid that it cannot take", "`--allow regrid` replaces such grids"),
+    "activation": (
+        "a quantized activation that it cannot take",
+        "`--allow regrid` replaces such quantization parameters",
+    ),
     "weight": ("weights that it cannot take", "`--allow regrid` rounds them again"),
-    "same-grid": ("different grids around an op that needs one", "`--allow merge-grids` lets them share one"),
-    "fixed-grid": ("an output off the grid that its kernel writes", "leave out `--exact`"),
-    "constant": ("a constant operand with no grid", "`--allow weights` rounds it"),
+    "same-grid": ("different scales around an op that needs one", "`--allow merge-grids` lets them share one"),
+    "fixed-grid": ("an output at another scale than its kernel writes", "leave out `--exact`"),
+    "constant": ("an unquantized constant operand", "`--allow weights` rounds it"),
     "missing-op": ("an op that it has no integer kernel for", "replace the op in the model, or leave it to the CPU"),
-    "float": ("an op with a float input or output", "`--samples FILE --allow calibrate` measures the missing grids"),
+    "float": ("an op with a float input or output", "`--samples FILE --allow calibrate` measures the missing scales"),
 }
 
 

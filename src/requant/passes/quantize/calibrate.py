@@ -47,7 +47,7 @@ def offer_measured_grids(job: Job) -> None:
         for value in dict.fromkeys(leaders_of([hole for hole in holes if hole not in spare]).values()):
             job.editor.lossy("calibrate", value, allow="calibrate")
     elif job.samples is None and (missing := len(set(holes) - spare)):
-        message = f"there are no samples on which to measure the missing grids ({missing})"
+        message = f"there are no samples on which to measure the missing scales ({missing})"
         job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
     elif job.samples is not None and holes:
         from requant.verification.gate import FAITHFUL_DB, USABLE_DB
@@ -68,7 +68,11 @@ def offer_measured_grids(job: Job) -> None:
         job.offers.update({value: Offer(grid, "calibrated") for value, grid in grids.items()})
         _report_narrowing(job, grids)
         for value in (value for value in holes if value not in grids):
-            why = "a grid there cost too much accuracy" if value in leaders else "the samples give it no finite range"
+            why = (
+                "a Q/DQ pair there cost too much accuracy"
+                if value in leaders
+                else "the samples give it no finite range"
+            )
             job.unmeasured.update({name_of(each): why for each in [value, value.producer(), *readers(value)] if each})
 
 
@@ -149,7 +153,7 @@ def _report_narrowing(job: Job, grids: dict[ir.Value, Grid]) -> None:
     usual = statistics.median_low([node_grid(pair).storage.bits for pair in nodes_of(job.model, PAIR)] or [0])
     narrower = [value for value, grid in grids.items() if grid.storage.bits < usual]
     if narrower:
-        message = f"{count(len(narrower), 'measured grid')} will have fewer bits than the model's own"
+        message = f"{count(len(narrower), 'calibrated tensor')} will have fewer bits than the model's own"
         note = f"the integer kernels of {job.target.name} take no more; the first is on `{narrower[0].name}`"
         job.editor.find(Finding("grid-too-coarse", "warning", message, notes=(note,)))
 
@@ -157,12 +161,12 @@ def _report_narrowing(job: Job, grids: dict[ir.Value, Grid]) -> None:
 def _report(job: Job, verdict: Verdict, spare: set[ir.Value]) -> None:
     refused = [name_of(value) for value in verdict.refused if value not in spare]
     if refused:
-        message = f"measured grids cost too much accuracy, so {len(refused)} of them were left out"
+        message = f"measured scales cost too much accuracy, so {len(refused)} of them were left out"
     elif not verdict.refused and verdict.all_db < verdict.needed_db:
-        message = f"the measured grids cost much accuracy, and {job.target.name} needs them all"
+        message = f"the measured scales cost much accuracy, and {job.target.name} needs them all"
     else:
         return
-    notes = [f"with every grid, the outputs have {verdict.all_db:.1f} dB of signal to noise on the samples"]
+    notes = [f"with all of them, the outputs have an SQNR of {verdict.all_db:.1f} dB on the samples"]
     notes += [f"the most harmful are {', '.join(f'`{name}`' for name in refused[:5])}"] if refused else []
     other = "percentile" if job.editor.options.calibration == "mse" else "mse"
     remedy = f"`--calibration {other}` clips outliers in another way, and an entry in a scale table sets a range"

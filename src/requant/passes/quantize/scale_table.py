@@ -63,10 +63,10 @@ def offer_table_ranges(job: Job) -> None:
         grid = grid_for_range(span, storage, symmetric=job.target.symmetric(storage), real=value.dtype.numpy())
         if leader not in wanted:
             job.unused_scales[name_of(value)] = (
-                f"a grid there would put no layer on {job.target.name}'s integer kernels"
+                f"a Q/DQ pair there would put no layer on {job.target.name}'s integer kernels"
             )
         elif not grid.stable:
-            job.unused_scales[name_of(value)] = f"its type cannot hold a grid of {grid}"
+            job.unused_scales[name_of(value)] = f"its type cannot be quantized as {grid}"
         else:
             job.offers[value] = Offer(grid, "table")
     _report_unused(job)
@@ -110,7 +110,7 @@ def read_scale_table(job: Job) -> None:
         elif value is not None and is_constant(value):
             job.unused_scales[name] = "a constant takes only an encoding, and only if it is stored as floats"
         elif name in ever and (value is None or not is_hole(value)):
-            job.unused_scales[name] = "the model gives it a grid, or it needs none"
+            job.unused_scales[name] = "the model gives it a scale, or it needs none"
     if unknown := [name for name in job.scales if name not in ever]:
         floats = [name for name, value in values.items() if is_float(value)]
         notes = [_with_near_matches(name, floats) for name in unknown[:_MOST_NAMED]]

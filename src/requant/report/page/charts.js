@@ -78,7 +78,7 @@ function drawRanges() {
     ticks: [...powers.map((power) => [power, Math.abs(power) > 3 ? `1e${power}` : figure(10 ** power)]), [limit, "float16", "limit"]],
     first: levels.indexOf(largest(levels)),
     describe(range) {
-      const grid = range.grid ? `its grid (${range.grid}) holds ${figure(range.grid_low)} to ${figure(range.grid_high)}` : "it has no grid";
+      const grid = range.grid ? `${range.grid} holds ${figure(range.grid_low)} to ${figure(range.grid_high)}` : "it is not quantized";
       const clipped = range.clipped ? ` and clips ${figure(100 * range.clipped)}%` : "";
       return `${range.tensor}: ${figure(range.low)} to ${figure(range.high)}; ${grid}${clipped}`;
     },

@@ -36,7 +36,7 @@ def judge_new_grids(record: Verification, alignment: Alignment, feeds: list[Feed
     checks = [_judge(new, tensors.take(new.tensor), strict, stray=new in strays) for new in grids]
     worst = min(checks, key=lambda check: check.sqnr_db)
     changed = sum(new.old is not None for new in grids)
-    added = count(len(grids) - changed, "grid")
+    added = count(len(grids) - changed, "Q/DQ pair")
     record.notes.append(
         f"the result adds {added} and changes {changed}, and the reference took them over; "
         f"the one on `{worst.tensor}` loses most, at {worst.sqnr_db:.1f} dB"
@@ -76,5 +76,5 @@ def _judge(new: NewGrid, arrays: list[Array], strict: bool, *, stray: bool) -> R
         decibels, limit = sqnr_db(wants, gots), _CHANGED_STEPS * float(new.old.scale.max())
         close = all(np.abs(want - got).max(initial=0) <= limit for want, got in zip(wants, gots, strict=True))
         passed, was = (close or decibels >= _CHANGED_FLOOR_DB) and not stray, f"the original's is {new.old}"
-    detail = f"its grid ({new.grid}) leaves {decibels:.1f} dB of `{new.tensor}`; {was}"
+    detail = f"its quantization ({new.grid}) leaves {decibels:.1f} dB of `{new.tensor}`; {was}"
     return RegionCheck(new.tensor, name_of(new.node), new.node.op_type, passed, decibels, detail=detail)

@@ -126,7 +126,9 @@ def wrong_scales(layer: Layer, node: ir.Node, theirs: Weight, ours: Weight) -> R
     if not wrong.any() or 2 * np.count_nonzero(wrong) > np.count_nonzero(before):
         return None
     channel = int(np.argmax(wrong))
-    detail = f"the weight scale of channel {channel} is {ratios[channel]:.3g} times the original's, with the same codes"
+    detail = (
+        f"the weight scale of channel {channel} is {ratios[channel]:.3g} times the original's, with the same integers"
+    )
     return RegionCheck(
         name_of(layer.weight), name_of(node), node.op_type, False, sqnr_db([wanted], [given]), detail=detail
     )

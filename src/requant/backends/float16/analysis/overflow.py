@@ -43,7 +43,7 @@ def _grids(nodes: list[ir.Node], extents: Extents) -> Iterator[_Risk]:
     for node in nodes:
         if (grid := stated_grid(node.outputs[0])) is not None:
             maker = operand(node).producer() if op_of(node) == PAIR else None
-            yield _Risk(maker or node, extents[node.outputs[0]].top, f"its grid is {grid}")
+            yield _Risk(maker or node, extents[node.outputs[0]].top, f"it is quantized as {grid}")
 
 
 def _constants(nodes: list[ir.Node], extents: Extents) -> Iterator[_Risk]:

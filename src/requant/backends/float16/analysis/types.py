@@ -37,7 +37,7 @@ def _unsupported(node: ir.Node, opset: int) -> str:
     if node.domain == LIFTED:
         grid = node_grid(node)
         if grid.storage.bits > 8:
-            return f"float16 cannot tell its {grid.storage} codes apart"
+            return f"float16 cannot tell its {grid.storage} values apart"
         return "" if grid.stable or op_of(node) == DEQUANTIZE else "its scale is not a positive number"
     if node.domain or not onnx.defs.has(node.op_type, opset):
         return "it is not a standard op"
@@ -46,7 +46,7 @@ def _unsupported(node: ir.Node, opset: int) -> str:
     if not all(isinstance(value.type, ir.TensorType) for value in values):
         return "not all of its inputs and outputs are known to be tensors of one type"
     if op_of(node) in ("QuantizeLinear", "DequantizeLinear"):
-        return "its grid is not understood"
+        return "its quantization parameters are not understood"
     if has_trait(node, Trait.POWERS):
         return "it takes powers inside, where no factor can reach them"
     given = {_slot(node.op_type, opset, at, output=False) for at, v in enumerate(node.inputs) if is_float32(v)}
