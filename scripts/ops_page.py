@@ -12,13 +12,13 @@ _INTRODUCTION = """\
 # Ops
 
 What requant knows of each op. `python scripts/ops_page.py` writes this page from the table in `src/requant/ops`.
-An op that is not listed is left as it is, and no grid crosses it. [Grids](grids.md) explains propagation, and how
-grids cross If, Loop and Scan.
+An op that is not listed is left as it is, and no scale crosses it. [Quantization parameters](quantization-parameters.md) explains propagation, and how
+scales cross If, Loop and Scan.
 
 | Column | Meaning |
 |---|---|
 | When | The condition under which the row applies. An op's first row whose condition holds is used |
-| Grids | Which grids cross the op: `all` includes those per axis and in blocks, where the op keeps their axes apart |
+| Scales | Which scales cross the op: `all` includes those per axis and in blocks, where the op keeps their axes apart |
 | Range | Whether bounds of the output follow from bounds of the inputs |
 | Scaling | What multiplying the inputs by 2^k does to the output |
 """
@@ -63,7 +63,7 @@ def page() -> str:
             for rule in (rule for rule in rules if rule.kind == kind):
                 rows[_cells(rule, rule is rules[0])].append(op)
         lines = "".join(f"| {' | '.join([', '.join(ops), *cells])} |\n" for cells, ops in rows.items())
-        head = "| Ops | When | Grids | Range | Scaling |\n|---|---|---|---|---|"
+        head = "| Ops | When | Scales | Range | Scaling |\n|---|---|---|---|---|"
         sections.append(f"## {kind.capitalize()}\n\n{meaning}\n\n{head}\n{lines}")
     lines = "".join(f"| {_TRAITS[trait]} | {', '.join(sorted(ops_with(trait)))} |\n" for trait in Trait)
     return "\n".join([*sections, f"## Traits\n\n| Trait | Ops |\n|---|---|\n{lines}"])
