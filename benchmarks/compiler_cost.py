@@ -1,12 +1,16 @@
 """What compiling costs, whole process against whole process. It needs a Unix."""
 
+import contextlib
 import os
 import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import numpy as np
+import psutil
 from synthetic import deep_model, heavy_model
 
 
@@ -21,6 +25,18 @@ def _cost(*command):
     if status:
         raise RuntimeError(f"{command} failed")
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def _joint_peak(*command):
+    """Megabytes, of the process and the child in which it runs ONNX Runtime."""
+    child, peak = psutil.Popen([Path(sys.executable).with_name(command[0]), *command[1:]], stdout=subprocess.DEVNULL), 0
+    while child.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(each.memory_info().rss for each in (child, *child.children())))
+        time.sleep(0.05)
+    if child.returncode:
+        raise RuntimeError(f"{command} failed")
+    return peak / 2**20
 
 
 def measure(models, folder):
@@ -42,6 +58,12 @@ def measure(models, folder):
         for label, width, float_weights in (("1,531 int8", 1400, False), ("45 float", 4096, True)):
             heavy_model(made, 3, width, float_weights)
             yield f"Peak memory for 3 GB in {label} weights", f"{compiling(made, '--no-verify')[1]:.0f} MB"
+        heavy_model(made, 3, 2048, float_weights=False, paired=False)
+        np.save(samples := Path(scratch, "samples.npy"), np.random.default_rng(0).normal(size=(4, 1, 2048)))
+        peak = _joint_peak(
+            "requant", "optimize", made, "-o", result, "--no-verify", "--samples", samples, "--allow", "calibrate"
+        )
+        yield "Peak memory to calibrate 3 GB of int8 weights", f"{peak:.0f} MB"
 
 
 if __name__ == "__main__":

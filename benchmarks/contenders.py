@@ -10,8 +10,7 @@ import onnxruntime
 from onnxruntime.quantization import QuantType, quantize_static
 
 import requant
-from requant.backends import find_runtime
-from requant.frontend.load import load
+from requant.runtimes.openvino import compile_file
 
 _LAYERS = ["Conv", "Gemm", "MatMul"]
 _ON_INPUTS = {"OpTypesToExcludeOutputQuantization": _LAYERS, "AddQDQPairToWeight": True, "QuantizeBias": False}
@@ -44,7 +43,8 @@ def in_onnxruntime(path, threads, *, optimize=True, **switches):
 
 
 def in_openvino(path, threads):
-    return find_runtime("openvino").load(load(path), threads=threads)
+    request = compile_file(path, threads).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 
 def _with_requant(source, feeds, path):

@@ -5,11 +5,12 @@ import sys
 
 import onnx
 from contenders import DIALECTS, REWRITERS, RUNNERS, in_onnxruntime, quantize
+from limit import PRODUCT_SIZE, multiplications, square_product
 
 from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.session import time_interleaved
+from requant.runtimes.session import time_in_turns
 
-COLUMNS = [*RUNNERS, *REWRITERS]
+COLUMNS = [*RUNNERS, *REWRITERS, "Speed against OpenVINO", "Share of the limit"]
 
 
 def measure(network, folder, seconds):
@@ -32,7 +33,8 @@ def measure(network, folder, seconds):
         for label, threads in ((first, 1), (first, 2), (second, 1)):
             sessions = {name: _attempt(f"{name} on {path.name}", run, path, threads) for name, run in RUNNERS.items()}
             sessions |= {name: _attempt(file.name, in_onnxruntime, file, threads) for name, file in files.items()}
-            cells = _race(in_onnxruntime(source, threads), sessions, reference, network.trials[label], seconds)
+            feed, yardsticks = network.trials[label], (in_onnxruntime(source, threads), square_product(threads))
+            cells = _race(yardsticks, sessions, reference, feed, multiplications(source, feed), seconds)
             speeds.append([f"{network.name}, {dialect}", label, threads, *cells])
         score = network.scorer(reference)
         before, after = (score(in_onnxruntime(file, 1)) for file in (path, files["requant"]))
@@ -40,14 +42,19 @@ def measure(network, folder, seconds):
     return speeds, scores
 
 
-def _race(float_session, sessions, reference, feed, seconds):
+def _race(yardsticks, sessions, reference, feed, work, seconds):
     outputs = {name: _attempt(name, session, feed) for name, session in sessions.items() if session}
     running = [name for name, output in outputs.items() if output]
-    times = time_interleaved([float_session, *(sessions[name] for name in running)], feed, seconds)
-    unit, *medians = map(statistics.median, times)
+    times = time_in_turns([*yardsticks, *(sessions[name] for name in running)], [feed] * (2 + len(running)), seconds)
+    unit, product, *medians = map(statistics.median, times)
     want, cells = reference(feed), dict.fromkeys(COLUMNS, "fails")
     for name, median in zip(running, medians, strict=True):
         cells[name] = f"{median / unit:.2f} ({sqnr_db(want, outputs[name]):.0f})"
+    times = dict(zip(running, medians, strict=True))
+    if "requant" in times:
+        cells["Share of the limit"] = f"{product * work / PRODUCT_SIZE / times['requant']:.2f}"
+    if {"requant", "OpenVINO"} <= set(times):
+        cells["Speed against OpenVINO"] = f"{times['OpenVINO'] / times['requant']:.2f}"
     return cells.values()
 
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import detectors
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -28,11 +30,21 @@ def images_and_model():
     return images, demo_network(images[0])
 
 
+def save_detector(folder):
+    image = pytest.importorskip("PIL.Image")
+    onnx.save(detectors.detector(), folder / "detector.onnx")
+    (folder / "photos").mkdir()
+    for number, (array,) in enumerate(detectors.images()["image"]):
+        image.fromarray(np.uint8(array.clip(0, 1).transpose(1, 2, 0) * 255)).save(folder / f"photos/{number}.png")
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, images_and_model):
     images, model = images_and_model
     np.savez(tmp_path / "samples.npz", image=images)
     ir.save(model, tmp_path / "model.onnx")
+    if "detector.onnx" in page.read_text() and "photos" in page.read_text():
+        save_detector(tmp_path)
     paths = {"PATH": Path(sys.executable).parent, "PYTHONPATH": ROOT / "tests"}
     environment = os.environ | {name: f"{path}{os.pathsep}{os.environ.get(name, '')}" for name, path in paths.items()}
     for language, file_name, text in examples(page):

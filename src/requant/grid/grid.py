@@ -144,7 +144,7 @@ class Grid:
                 part, scales, zeros = (
                     a[rows] if a.ndim == codes.ndim and a.shape[:1] != (1,) else a for a in (real, scale, zero)
                 )
-                rounded = np.asarray(np.rint(part.astype(np.float32, copy=False) / scales) + zeros)
+                rounded = np.asarray(np.rint(part.astype(np.float32, copy=False) / scales) + zeros, wide)
                 np.clip(rounded, self.qmin, self.qmax, out=rounded)
                 np.copyto(rounded, self.qmin, where=np.isnan(rounded))
                 codes[rows] = rounded.astype(self.storage.dtype)

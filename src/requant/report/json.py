@@ -48,7 +48,7 @@ def from_json(text: str | bytes, name: str = "the text") -> Report:
             message = f"{name} has schema {version}, and this release reads up to {SCHEMA_VERSION}"
             raise InputError(message, "upgrade requant")
         report = msgspec.convert(record, Report, strict=False)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (msgspec.MsgspecError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         message = f"{name} is not a requant report, or is damaged ({type(error).__name__}: {error})"
         raise InputError(message, "give a file that `--report FILE.json` or `--json` wrote") from error
     return report

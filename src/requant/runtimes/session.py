@@ -58,7 +58,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 def time_interleaved(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
     """Each session's run times on its feed. They take turns, so that a busy moment slows all of them alike."""
-    return call("the runtime", _time_in_turns, list(sessions), feeds, seconds)
+    return call("the runtime", time_in_turns, list(sessions), feeds, seconds)
 
 
 def time_once(session: Session, feeds: Sequence[Feed]) -> float:
@@ -73,7 +73,8 @@ def _time_once(session: Session, feeds: Sequence[Feed]) -> float:
     return time.perf_counter() - start
 
 
-def _time_in_turns(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
+def time_in_turns(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
+    """The same in this process."""
     for session, feed in zip(sessions, feeds, strict=True):
         session(feed)
     times: list[list[float]] = [[] for _ in sessions]

@@ -64,7 +64,8 @@ def _slot(op: str, opset: int, index: int, *, output: bool) -> tuple[str, bool]:
     schema = onnx.defs.get_schema(op, opset)
     formals = schema.outputs if output else schema.inputs
     formal = formals[min(index, len(formals) - 1)]
-    return formal.type_str, "tensor(float16)" in formal.types
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    return formal.type_str, "tensor(float16)" in allowed.get(formal.type_str, [formal.type_str])
 
 
 def _counting(model: ir.Model, opset: int) -> list[ir.Node]:
