@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from requant.errors import InputError, RequantError, VerificationError
 
 if TYPE_CHECKING:
-    from requant.inspection import inspect
+    from requant.inspection.examine import inspect
     from requant.inspection.evaluate import evaluate
     from requant.inspection.race import race
     from requant.inspection.verify import verify
@@ -44,7 +44,7 @@ __all__ = [
 _HOMES = {
     "dequantize": "qdq_ops",
     "evaluate": "inspection.evaluate",
-    "inspect": "inspection",
+    "inspect": "inspection.examine",
     "load_report": "report.files",
     "optimize": "pipeline",
     "quantize": "qdq_ops",

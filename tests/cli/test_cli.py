@@ -141,8 +141,8 @@ CHAIN = """(float[2,8] x) => (float[8,2] y, float[2,8] z) {
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("a", "grid uint8, scale 0.1, zero point 128 (-12.8 to 12.7) path stated by the model"),
-        ("a_q", "grid uint8, scale 0.1, zero point 128"),
+        ("a", "quantized uint8, scale 0.1, zero point 128 (-12.8 to 12.7) path stated by the model"),
+        ("a_q", "quantized uint8, scale 0.1, zero point 128"),
         ("t", "path forward through Transpose `turn` stated by the model"),
         ("e", "scale 0.5, zero point 0 (0 to 127.5) path backward through Transpose `back` stated"),
         ("m", "`curve`: Tanh computes new values after `after`: Exp needs the unrounded values"),
@@ -288,3 +288,14 @@ def test_the_manual_has_every_flag(run, command):
     manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
     flags = re.findall(r"^\W+(--[a-z0-9-]+)", run(f"{command} --help")[1], re.MULTILINE)
     assert flags and [flag for flag in flags if f"`{flag}" not in manual] == []
+
+
+def test_the_summary_leads_with_the_verdict_and_names_rewrites_on_request(run):
+    status, plain, _ = run("optimize model.onnx -o out.onnx --report out.json")
+    starts = [line.split()[0] for line in plain.splitlines() if line[:1].isalpha()]
+    assert (
+        status == 0 and starts[1:6] == ["verification", "layers", "speed", "size", "rewrites"] and starts[-1] == "next"
+    )
+    assert "activation-type" not in plain
+    assert "activation-type" in run("optimize model.onnx -o out.onnx --rewrites")[1]
+    assert "activation-type" in run("show out.json --rewrites")[1]

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -118,3 +119,14 @@ def test_five_thousand_nodes_can_be_searched_and_found_in_the_graph(tmp_path):
         "findings": "50 of 10,050 rows",
         "fits": True,
     }
+
+
+def test_the_graph_says_which_model_it_shows(tmp_path):
+    report = large_report(5)
+    report.command, report.format, report.before.name = "optimize", "tflite", "in.onnx"
+    report.after = Survey("out.tflite")
+    dom = render(to_html(report), tmp_path)
+    assert "<h2>Graph of the input, in.onnx</h2>" in dom and ">The tflite result is not drawn." in dom
+    report.after = replace(report.before, name="out.onnx")
+    dom = render(to_html(report), tmp_path)
+    assert "<h2>Graph of the result, out.onnx</h2>" in dom and '<p class="caption"></p>' in dom

@@ -70,7 +70,7 @@ def test_shifted_codes_are_the_same_values():
 
 def test_a_float_model_against_its_quantized_version():
     record = requant.verify(network(quantized=False), network(), SAMPLES)
-    assert record and "adds 5 grids" in " ".join(record.notes) and "weights of 3 layers" in " ".join(record.notes)
+    assert record and "adds 5 Q/DQ pairs" in " ".join(record.notes) and "weights of 3 layers" in " ".join(record.notes)
     assert requant.verify(network(), network(quantized=False), SAMPLES)
     spoiled = scaled(network(), "g_second_s", 1.1, 5)
     assert wrong_nodes(requant.verify(network(quantized=False), spoiled, SAMPLES)) == ["second"]

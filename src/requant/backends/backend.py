@@ -13,7 +13,7 @@ import onnx_ir as ir
 from requant.analysis.support import KernelSupport
 from requant.backends.kernel_graph import KernelGraph
 from requant.backends.tied_weights import store_tied_weights_once
-from requant.graph.caches import cache_pairs
+from requant.graph.caches import cache_places
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower
@@ -51,8 +51,7 @@ class Backend:
     substitutes: ClassVar[Mapping[Run, Step]] = {}
 
     def job(self, editor: Editor, samples: Samples | None = None) -> Job:
-        graph = editor.model.graph
-        ports = [(past, list(graph.outputs).index(present)) for past, present in cache_pairs(graph)]
+        ports = list(cache_places(editor.model.graph).items())
         return Job(editor, self.kernel_support(self.target), samples, cache_ports=ports)
 
     def emit(self, job: Job, interface: Interface) -> Artifact:

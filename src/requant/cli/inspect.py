@@ -36,7 +36,7 @@ def inspect(
     check_report_path(report, model, others=[samples])
     shapes = parse_shapes(input_shape)
     with working():
-        from requant.inspection import inspect
+        from requant.inspection.examine import inspect
 
         ranges = report is not None and is_html(report)
         record = inspect(

@@ -13,6 +13,11 @@ _PASSING = frozenset(
 _WRITING = frozenset({"ScatterND", "ScatterElements", "TensorScatter"})
 
 
+def cache_places(graph: ir.Graph) -> dict[ir.Value, int]:
+    """For each past, the place of its present among the outputs."""
+    return {past: list(graph.outputs).index(present) for past, present in cache_pairs(graph)}
+
+
 def cache_pairs(graph: ir.Graph) -> list[tuple[ir.Value, ir.Value]]:
     """Each past input with its present output. Exporters name them alike, as `past_key_values.0.key` and
     `present.0.key`. Under other names, the output is the input with new rows appended or written into it."""

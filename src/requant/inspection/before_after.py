@@ -20,7 +20,6 @@ from requant.result import Result
 from requant.runtimes.samples import Samples, SampleSource
 from requant.runtimes.session import time_interleaved
 from requant.verification.runtime import Runtime
-from requant.verification.variations import usual_feed
 
 _RUN_ON_CPUS = ("qdq", "integer")
 _LARGEST_TIMED = 1 << 30
@@ -94,6 +93,8 @@ def _race(
     report: Report, models: list[ir.Model], runtime: Runtime, samples: SampleSource | None, seconds: float
 ) -> None:
     """Two profiles are taken at different moments, so the headline figures come from runs that take turns."""
+    from requant.verification.variations import usual_feed
+
     progress.step("timing")
     sessions = [runtime.load(model, threads=1) for model in models]
     feed = usual_feed(sessions[0], models[0], None if samples is None else Samples(samples, models[0], lazy=True))

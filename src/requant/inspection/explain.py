@@ -109,8 +109,10 @@ class _Tracer:
         kind = "" if value.dtype is None else f"{value.dtype.name.lower()} "
         shape = "" if value.shape is None else f"[{', '.join(map(str, value.shape))}]"
         yield from wrap(f"{role} `{value.name}`: {kind}{shape}, {made}", rest="    ")
-        for label, text in self._story(value):
-            yield from wrap(text, f"  {label:9}")
+        story = list(self._story(value))
+        width = max((len(label) for label, _ in story), default=0) + 2
+        for label, text in story:
+            yield from wrap(text, f"  {label:{width}}")
 
     def _story(self, value: ir.Value) -> Iterator[tuple[str, str]]:
         name, node = name_of(value), value.producer()

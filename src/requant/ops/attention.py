@@ -35,7 +35,7 @@ def _four_sizes(value: ir.Value) -> list[Size] | None:
     return symbolic_sizes(value) if rank(value) == 4 else None
 
 
-def _treats_all_alike(node: ir.Node | None) -> bool:
+def treats_all_alike(node: ir.Node | None) -> bool:
     """Whether it does the same to each element of its first input, so that it commutes with any movement."""
     if node is None or is_constant(node.outputs[0]):
         return False
@@ -77,7 +77,7 @@ def shared_heads(value: ir.Value) -> SharedHeads | None:
 
 
 def _before_steps(value: ir.Value, steps: list[ir.Node]) -> ir.Value:
-    while (node := value.producer()) is not None and _treats_all_alike(node):
+    while (node := value.producer()) is not None and treats_all_alike(node):
         steps.append(node)
         value = operand(node)
     return value
@@ -210,7 +210,7 @@ def _has_equal_halves(table: ir.Value) -> bool:
     if op == "Gather":
         keeps_rows = attribute(node, "axis", 0) == 0 and (rank(operand(node)) or 0) > 1
     else:
-        keeps_rows = op in ("Unsqueeze", "Squeeze", "Reshape", "Expand") or _treats_all_alike(node)
+        keeps_rows = op in ("Unsqueeze", "Squeeze", "Reshape", "Expand") or treats_all_alike(node)
         keeps_rows = keeps_rows and width is not None and fixed_size(operand(node), -1) == width
     return keeps_rows and _has_equal_halves(operand(node))
 

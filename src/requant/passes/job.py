@@ -73,6 +73,10 @@ class Job:
     def calibrates(self) -> bool:
         return "calibrate" in self.editor.options.allow and self.samples is not None
 
+    @property
+    def has_integer_ports(self) -> bool:
+        return self.editor.options.integer_io or self.target.integer_io
+
     def measuring(self, values: list[ir.Value]) -> list[tuple[ir.Model, list[ir.Value], Samples]]:
         """The models in which to watch these values, each with its share of them and its samples."""
         names = values_by_name(self.unfixed.model) if self.unfixed else {}

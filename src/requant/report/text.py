@@ -40,7 +40,7 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
     }.get(report.command) or [
         _outcome(report),
         _gains(report, listed=rewrites),
-        _rewrites(report) if rewrites else (),
+        _rewrites(report) if rewrites else iter(()),
         _repairs(report.repairs),
         _findings(report),
         _next_steps(report),

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.attention import is_mask_input
-from requant.graph.caches import cache_pairs
+from requant.graph.caches import cache_places
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import dims, name_of, rank
 from requant.grid import Array
@@ -38,7 +38,7 @@ class Decoder:
     @staticmethod
     def of(model: ir.Model) -> "Decoder | None":
         inputs, outputs = fed_inputs(model), list(model.graph.outputs)
-        caches = {past: outputs.index(present) for past, present in cache_pairs(model.graph)}
+        caches = cache_places(model.graph)
         if not caches or any(value.shape is None or value.dtype is None for value in inputs):
             return None
         own = [value for value in inputs if value not in caches and not _CROSS.search(_word(value))]

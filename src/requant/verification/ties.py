@@ -6,15 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.frontend.lift import RAW_OPS
-from requant.graph.nodes import attribute, operand, produced_by, producer_of
+from requant.graph.nodes import attribute, is_read, operand, produced_by, producer_of
 from requant.verification.replay import Column
 
 
 def is_ranking(value: ir.Value) -> bool:
     """Whether it holds the indices of a TopK, and they are used."""
-    return (
-        produced_by(value, "TopK") is not None and value.index() == 1 and bool(value.uses() or value.is_graph_output())
-    )
+    return produced_by(value, "TopK") is not None and value.index() == 1 and is_read(value)
 
 
 def with_ties_in_order(value: ir.Value, wants: Column, gots: Column, inputs: Mapping[ir.Value, Column]) -> Column:

@@ -36,6 +36,7 @@ from requant.ops.attention import (
     shared_heads,
     spelled_rotary,
     symbolic_sizes,
+    treats_all_alike,
 )
 from requant.ops.geometry import reduced_axes
 from requant.ops.patterns import spelled_norms
@@ -70,8 +71,7 @@ def _group_queries(job: Job) -> None:
 def _write_grouped(edit: Edit, node: ir.Node, index: int, found: SharedHeads, heads: int) -> None:
     # The runtime takes a factor into the product only if no Reshape lies between them.
     scaling = sole_reader(node.outputs[0], "Mul", "Div") if len(node.outputs[0].uses()) == 1 else None
-    if scaling is not None and (scalar_of(scaling.inputs[1]) is None or rank(operand(scaling, 1)) not in (0, 1)):
-        scaling = None
+    scaling = scaling if treats_all_alike(scaling) else None
     result = (scaling or node).outputs[0]
     at, rows, cache = edit.at(scaling or node, hint=name_of(node)), operand(node), found.source
     linear = is_float(rows) and all(op_of(step) in ("Mul", "Div") for step in found.steps)

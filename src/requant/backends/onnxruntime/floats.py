@@ -1,20 +1,17 @@
 """Make what stays in float fast, and keep ONNX Runtime from quantizing it."""
 
 import math
-from collections.abc import Container
 
-import numpy as np
 import onnx_ir as ir
 
+from requant.backends.onnxruntime.float_weights import FEW_WEIGHTS, dequantize_ahead
 from requant.backends.onnxruntime.matmul_nbits import pack_small_weights
 from requant.backends.onnxruntime.pooling import has_integer_pool
 from requant.backends.qoperator.codes import coded, fence, has_kernels, quantizer_of
-from requant.backends.qoperator.pointwise import reads_coded_constants
 from requant.frontend.lift import RAW_OPS
-from requant.graph.constants import Stored, is_constant, stored_of
-from requant.graph.edit import Edit
+from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
-from requant.graph.nodes import LIFTED, attribute, dims, name_of, nodes_of, op_of, operand, produced_by, rank, readers
+from requant.graph.nodes import LIFTED, attribute, dims, nodes_of, op_of, operand, produced_by, rank, readers
 from requant.ops import before_moves, rule_of
 from requant.ops.geometry import Window
 from requant.ops.layers import LAYER_OPS, Layer, layers_of
@@ -27,7 +24,6 @@ _NARROW_SOFTMAX = 8
 _CONVS = ("Conv", "ConvTranspose")
 _BLOCK = 16
 """The channels in a block of the runtime's own layout for float Convs."""
-_FEW_WEIGHTS = 1 << 14
 
 
 def prepare_float_ops(job: Job) -> None:
@@ -40,7 +36,7 @@ def prepare_float_ops(job: Job) -> None:
             fence(edit := editor.exact("keep-in-float", node), node)
             if node.op_type == "MaxPool" and (quantize := quantizer_of(node.outputs[0])) is not None:
                 fence(edit, quantize)  # or it moves in front of the pool
-    _dequantize_ahead(job, unblocked)
+    dequantize_ahead(job, unblocked)
     for node in nodes_of(job.model, "Resize"):  # it would move channels last here, where its cubic kernel has none
         if attribute(node, "mode") == "cubic" and _source(x := operand(node)) is not None and (count := rank(x)):
             edit = editor.exact("keep-in-float", node)
@@ -90,7 +86,7 @@ def _keeps_its_dq(job: Job, layer: Layer) -> bool:
     that, which pays only where it saves unfolding many taps. Weights that keep their DQ prevent that, and
     need no fence."""
     source, stored = coded(layer.input), layer.stored
-    if source is None or stored is None or job.layers.is_integer(layer.node) or stored.tensor.size >= _FEW_WEIGHTS:
+    if source is None or stored is None or job.layers.is_integer(layer.node) or stored.tensor.size >= FEW_WEIGHTS:
         return False
     has_kernel = layer.op == "Conv" and source.grid.storage.bits != 16
     float_bias = layer.bias_value is not None and stored_of(layer.bias_value) is None
@@ -102,37 +98,6 @@ def _keeps_its_dq(job: Job, layer: Layer) -> bool:
     inputs *= layer.groups
     pays = outputs >= _BLOCK // 2 and inputs * (math.prod(kernel) - 1) > -(-outputs // _BLOCK) * _BLOCK
     return not job.choices.wants("blocked-conv", layer.node, usually=pays and len(kernel) == 2)
-
-
-def _dequantize_ahead(job: Job, spared: Container[ir.Node]) -> None:
-    """The runtime never folds the DQ of a constant, and would run it at every inference."""
-    editor = job.editor
-
-    def reads_codes(node: ir.Node) -> bool:
-        coded_op = not editor.options.standard_ops and reads_coded_constants(node)
-        return job.layers.is_integer(node) or node in spared or coded_op
-
-    for node in nodes_of(editor.model, DEQUANTIZE):
-        value = node.outputs[0]
-        stored = stored_of(value)
-        uses = [(reader, index) for reader, index in value.uses() if not reads_codes(reader)] if stored else []
-        if stored is not None and uses:
-            edit = editor.exact("dequantize-ahead", node)
-            floats = _folded_at_load(edit, node, stored) or edit.constant(stored.as_floats(), f"{name_of(value)}_float")
-            for reader, index in uses:
-                edit.set_input(reader, index, floats)
-
-
-def _folded_at_load(edit: Edit, node: ir.Node, stored: Stored) -> ir.Value | None:
-    """The same arithmetic in ops that the runtime does fold, so that the file keeps its small codes."""
-    grid = stored.grid
-    if stored.tensor.size < _FEW_WEIGHTS or grid.storage.bits != 8 or grid.block_size or grid.scale.dtype != np.float32:
-        return None
-    at = edit.at(node, hint=name_of(node.outputs[0]), like=node.outputs[0])
-    counts = at.Cast(operand(node), to=ir.DataType.FLOAT)
-    if grid.zero_point.any():
-        counts = at.Sub(counts, grid.spread(grid.zero_point.astype(np.float32), stored.shape))
-    return at.Mul(counts, grid.spread(grid.scale, stored.shape))
 
 
 def _source(value: ir.Value | None) -> ir.Node | None:

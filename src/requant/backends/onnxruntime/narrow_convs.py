@@ -1,4 +1,4 @@
-"""Compute several neighbouring pixels of a narrow Conv at once, as the channels of a wider one.
+"""Compute several neighbouring pixels or groups of a narrow Conv at once, as the channels of a wider one.
 
 Integer kernels work on many channels at a time, and have a cost per pixel that narrow layers cannot hide. With
 channels last, moving pixels of a row into the channels is free. The wider weight is padded with zeros.

@@ -37,10 +37,6 @@ class Port:
         return grid.dequantize(array) if self.holds_codes and grid is not None else array
 
 
-def has_integer_ports(t: Translation) -> bool:
-    return t.job.editor.options.integer_io or t.job.target.integer_io
-
-
 def open_inputs(t: Translation) -> list[Port]:
     found = []
     for value in fed_inputs(t.job.model):
@@ -59,7 +55,7 @@ def open_outputs(t: Translation, names: list[str]) -> list[Port]:
         t.node, t.op, t.hint = name, "the output", name
         view, dtype = t.view(value), _dtype(t, value)
         order = output_order(t, value)
-        x, codes = t.place(view, order), has_integer_ports(t) and dtype.kind == "f"
+        x, codes = t.place(view, order), t.job.has_integer_ports and dtype.kind == "f"
         if codes and x.grid is None:
             raise _no_grid(t, "output", name)
         if not codes and x.dtype != dtype:

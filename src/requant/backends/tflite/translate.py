@@ -71,7 +71,7 @@ def translate(job: Job, interface: Interface, dialect: Dialect) -> Translated:
     refusals.raise_for(graph.outputs)
     outputs = ports.open_outputs(t, interface.output_names)
     t.model.prune()
-    inputs = ports.as_codes(t, inputs) if ports.has_integer_ports(t) else inputs
+    inputs = ports.as_codes(t, inputs) if t.job.has_integer_ports else inputs
     if dialect.integer_only:
         substitute_operators(t)
         refusals.raise_for_missing_kernels()

@@ -17,7 +17,7 @@ def share_cache_grids(job: Job) -> None:
     grids = {past: usable_grid(outputs[place]) or _grid_of_new_rows(past) for past, place in job.cache_ports}
     usable = {past: g for past, g in grids.items() if g is not None and g.per_tensor and job.target.takes_activation(g)}
     holes = wanted_among(job, list(usable))
-    codes = job.editor.options.integer_io or job.target.integer_io  # only then is a stated grid worth replacing
+    codes = job.has_integer_ports  # only then is a stated grid worth replacing
     for past, grid in usable.items():
         pairs = [node for node in readers(past) if op_of(node) == PAIR and node_grid(node).full != grid]
         if past in holes and (edit := job.editor.lossy("cache-grid", past, str(grid), allow="calibrate")):

@@ -23,8 +23,11 @@ def grid_positional_values(job: Job) -> None:
         if value.is_graph_output() or any(node.outputs[0] not in known for node in readers(value))
     ]
     masked = masked_values(job.model) if ends else {}
-    for value in wanted_among(job, [value for value in ends if value not in masked]):
-        grid = proved_grid(job, value, known[value], usual_storage(job))
+    if not (wanted := wanted_among(job, [value for value in ends if value not in masked])):
+        return
+    storage = usual_storage(job)
+    for value in wanted:
+        grid = proved_grid(job, value, known[value], storage)
         if grid and (edit := job.editor.lossy("proved-grid", value, str(grid), allow="calibrate")):
             edit.pair_for_all(value, grid, Origin("proved"))
 

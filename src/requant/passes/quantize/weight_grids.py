@@ -81,7 +81,7 @@ def _steps(rows: Array) -> Array | None:
     probes = sizes[:, :: max(1, sizes.shape[1] // _PROBES)]
     probes = np.column_stack([probes, np.where(sizes > 0, sizes, peaks[:, None]).min(1)])
     tolerance = 4 * float(np.spacing(np.ones((), rows.dtype)))
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
         likely = _whole((probes / peaks[:, None])[:, None, :] * _STEP_COUNTS[:, None], tolerance)
     steps, settled = np.zeros(len(rows), rows.dtype), peaks == 0
     for column in np.flatnonzero(likely.any(0)):

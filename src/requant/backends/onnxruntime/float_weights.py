@@ -1,0 +1,46 @@
+"""Give the ops that stay in float their constants as floats."""
+
+from collections.abc import Container
+
+import numpy as np
+import onnx_ir as ir
+
+from requant.backends.qoperator.pointwise import reads_coded_constants
+from requant.graph.constants import Stored, stored_of
+from requant.graph.edit import Edit
+from requant.graph.lifted import DEQUANTIZE
+from requant.graph.nodes import name_of, nodes_of, operand
+from requant.passes.job import Job
+
+FEW_WEIGHTS = 1 << 14
+
+
+def dequantize_ahead(job: Job, spared: Container[ir.Node]) -> None:
+    """The runtime never folds the DQ of a constant, and would run it at every inference."""
+    editor = job.editor
+
+    def reads_codes(node: ir.Node) -> bool:
+        coded_op = not editor.options.standard_ops and reads_coded_constants(node)
+        return job.layers.is_integer(node) or node in spared or coded_op
+
+    for node in nodes_of(editor.model, DEQUANTIZE):
+        value = node.outputs[0]
+        stored = stored_of(value)
+        uses = [(reader, index) for reader, index in value.uses() if not reads_codes(reader)] if stored else []
+        if stored is not None and uses:
+            edit = editor.exact("dequantize-ahead", node)
+            floats = _folded_at_load(edit, node, stored) or edit.constant(stored.as_floats(), f"{name_of(value)}_float")
+            for reader, index in uses:
+                edit.set_input(reader, index, floats)
+
+
+def _folded_at_load(edit: Edit, node: ir.Node, stored: Stored) -> ir.Value | None:
+    """The same arithmetic in ops that the runtime does fold, so that the file keeps its small codes."""
+    grid = stored.grid
+    if stored.tensor.size < FEW_WEIGHTS or grid.storage.bits != 8 or grid.block_size or grid.scale.dtype != np.float32:
+        return None
+    at = edit.at(node, hint=name_of(node.outputs[0]), like=node.outputs[0])
+    counts = at.Cast(operand(node), to=ir.DataType.FLOAT)
+    if grid.zero_point.any():
+        counts = at.Sub(counts, grid.spread(grid.zero_point.astype(np.float32), stored.shape))
+    return at.Mul(counts, grid.spread(grid.scale, stored.shape))
