@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from requant.errors import InputError, RequantError, VerificationError
 
 if TYPE_CHECKING:
-    from requant.inspection.examine import inspect
     from requant.inspection.evaluate import evaluate
+    from requant.inspection.examine import inspect
     from requant.inspection.race import race
     from requant.inspection.verify import verify
     from requant.pipeline import optimize
