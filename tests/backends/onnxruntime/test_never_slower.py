@@ -121,3 +121,11 @@ def test_without_vnni_a_few_saturating_channels_are_read_twice(bright, depth, st
     if storage == "int8":
         assert not stored[:, 1].any() and not stored[:, 33:].any() and (stored[:, 32] == weights[:, 1]).all()
     assert largest_error(model, result, [{"x": each} for each in x], optimized=True) <= 0.2001
+
+
+@pytest.mark.parametrize(("channels", "on_integers"), [(1, False), (32, True)])
+def test_a_volume_of_few_channels_is_convolved_in_float(channels, on_integers):
+    text = f"""(float[1,{channels},13,13,13] x) => (float[?,?,?,?,?] y) {{
+        a = Pair(x, gx)   w = Weight(c, gw)   p = Conv(a, w)   y = Pair(p, gy) }}"""
+    result, _ = compiled(graph(text, c=codes(8, channels, 3, 3, 3), **GRIDS))
+    assert runs_on_integers(result) == on_integers

@@ -21,7 +21,7 @@ from requant.backends.onnxruntime.layout import sink_clips
 from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
 from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, pack_small_weights, round_inputs_at_run_time
 from requant.backends.onnxruntime.matrix import write_matrix_kernels
-from requant.backends.onnxruntime.narrow_convs import merge_groups, widen_narrow_convs
+from requant.backends.onnxruntime.narrow_convs import float_thin_volumes, merge_groups, widen_narrow_convs
 from requant.backends.onnxruntime.pooling import (
     drop_idle_pool_attributes,
     means_to_global_pools,
@@ -91,7 +91,9 @@ class OnnxRuntime(Backend):
         Hook.ENCODED: Pass(halve_wide_weights, when=lambda job: job.target.negative_weight_scales),
         Hook.BIASED: (
             dequantize_misfit_biases,
-            Pass((widen_narrow_convs, merge_groups), when=lambda job: job.target.complete == "layers"),
+            Pass(
+                (float_thin_volumes, widen_narrow_convs, merge_groups), when=lambda job: job.target.complete == "layers"
+            ),
         ),
         Hook.DECIDED: (pad_empty_sums, claim_byte_products, prevent_wrapping),
     }

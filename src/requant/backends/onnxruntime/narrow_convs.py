@@ -14,7 +14,7 @@ from requant.backends.onnxruntime.layout import to_channels_first, to_channels_l
 from requant.graph.constants import Stored, stored_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
-from requant.graph.nodes import dims, name_of, producer_of, sizes_of, sole_reader
+from requant.graph.nodes import count_along, dims, name_of, producer_of, sizes_of, sole_reader
 from requant.grid import INT8, Array, Grid
 from requant.ops.geometry import Window
 from requant.ops.layers import Layer, layers_of
@@ -51,6 +51,20 @@ def widen_narrow_convs(job: Job) -> None:
             _widen(edit, layer, fold)
 
 
+def float_thin_volumes(job: Job) -> None:
+    """In three dimensions the integer kernel takes longer to find each tap than the float one to unfold it."""
+    for layer in layers_of(job.model, "Conv"):
+        if layer.stored is None or len(layer.stored.shape) != 5 or layer.groups > 1 or job.why_float(layer):
+            continue
+        outputs, inputs, *kernel = layer.stored.shape
+        taps, pixels = math.prod(kernel), count_along(layer.output, slice(2, None))
+        on_integers = _nanoseconds(inputs, outputs, 1, kernel, job.target.saturating_pairs)
+        folded = [_folded_nanoseconds(layer, fold, job.target.saturating_pairs) for fold in _folds(layer)]
+        loss = min([on_integers, *folded]) - _LEAST_GAIN * (taps * inputs * (0.6 + 0.014 * outputs) + inputs + outputs)
+        if taps > 1 and job.choices.wants("float-volume", layer.node, usually=loss * pixels > 10 * _LEAST_SAVING_NS):
+            job.layers.pin(layer, "no-kernel", "the integer kernel for a 3-D Conv of so few channels is slower")
+
+
 def merge_groups(job: Job) -> None:
     """The kernel pays for each group as if it had 16 channels, so smaller ones might as well share a product."""
     for layer in layers_of(job.model, "Conv"):
@@ -60,7 +74,7 @@ def merge_groups(job: Job) -> None:
         outputs, inputs, *kernel = stored.shape
         slow = job.target.saturating_pairs
         costs = {
-            count: _nanoseconds(inputs * count, outputs, groups // count, math.prod(kernel), slow)
+            count: _nanoseconds(inputs * count, outputs, groups // count, kernel, slow)
             for count in range(1, groups + 1)
             if groups % count == 0
         }
@@ -106,11 +120,10 @@ def _ranked(layer: Layer, folds: list[_Fold], slow_products: bool) -> dict[str, 
     assert layer.stored is not None
     outputs, inputs, *kernel = layer.stored.shape
     pixels = math.prod(size or 1 for size in sizes_of(layer.output)[2:])
-    plain = _nanoseconds(inputs, outputs, layer.groups, math.prod(kernel), slow_products) * pixels
+    plain = _nanoseconds(inputs, outputs, layer.groups, kernel, slow_products) * pixels
 
     def cost(fold: _Fold) -> float:
-        channels, taps = inputs * layer.groups * fold.inputs, math.prod(kernel[:-1]) * fold.taps
-        return _nanoseconds(channels, outputs * fold.outputs, 1, taps, slow_products) * pixels / fold.outputs
+        return _folded_nanoseconds(layer, fold, slow_products) * pixels
 
     best = [fold for fold in sorted(folds, key=cost)[:3] if cost(fold) < 1.3 * plain]
     ways: dict[str, _Fold | None] = {f"{fold.outputs} pixels at once": fold for fold in best}
@@ -118,16 +131,25 @@ def _ranked(layer: Layer, folds: list[_Fold], slow_products: bool) -> dict[str, 
     return {**ways, "off": None} if gains else {"off": None, **ways}
 
 
-def _nanoseconds(inputs: int, outputs: int, groups: int, taps: int, slow_products: bool) -> float:
+def _folded_nanoseconds(layer: Layer, fold: _Fold, slow_products: bool) -> float:
+    assert layer.stored is not None
+    outputs, inputs, *kernel = layer.stored.shape
+    channels = inputs * layer.groups * fold.inputs
+    return _nanoseconds(channels, outputs * fold.outputs, 1, [*kernel[:-1], fold.taps], slow_products) / fold.outputs
+
+
+def _nanoseconds(inputs: int, outputs: int, groups: int, kernel: list[int], slow_products: bool) -> float:
     """The time of one pixel in QLinearConv, fitted on an AVX-512 CPU. Only ratios matter."""
+    taps = math.prod(kernel)
+    finding = (7 if len(kernel) > 2 else 1.2) * taps if taps > 1 else 0
     if groups > 1 and inputs == 1 and outputs == groups:
         return 5 + taps * (0.45 + 0.022 * outputs) if outputs % 16 == 0 else 5 + taps * (1 + 0.07 * outputs)
     width = -(-outputs // groups // 16) * 16
     # A lone vector of outputs reuses no input that it loads.
     products = taps * inputs * max(width, 24) * (0.0052 if slow_products else 0.0026)
     if groups == 1 and inputs % 4 == 0 and outputs >= 16 and outputs % 4 == 0:  # the direct kernel
-        return 3 + 0.05 * width + (1.2 * taps if taps > 1 else 0) + products
-    return groups * (7 + 0.28 * width + (10 + 1.2 * taps if taps > 1 else 0) + 1.3 * products)
+        return 3 + 0.05 * width + finding + products
+    return groups * (7 + 0.28 * width + 10 * (taps > 1) + finding + 1.3 * products)
 
 
 def _widen(edit: Edit, layer: Layer, fold: _Fold) -> None:
