@@ -10,8 +10,8 @@ from requant.frontend.opening import open_model
 from requant.graph.nodes import static_shape
 from requant.ops.layers import layers_of
 
-_SIDE = 768
-PRODUCT_SIZE = _SIDE**3
+_IMAGE, _FILTERS = (1, 48, 48, 256), (256, 256, 3, 3)
+PRODUCT_SIZE = math.prod(_IMAGE[:3] + _FILTERS)
 
 
 def multiplications(path, feed):
@@ -22,10 +22,12 @@ def multiplications(path, feed):
     return total
 
 
-def square_product(threads):
-    """A session that ignores its feed, and multiplies two square matrices."""
-    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
-        square (uint8[{_SIDE},{_SIDE}] x) => (int32[{_SIDE},{_SIDE}] y) {{ y = MatMulInteger(x, w) }}""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(_SIDE, dtype=np.int8), "w"))
-    session, feed = in_onnxruntime(model.SerializeToString(), threads), {"x": np.eye(_SIDE, dtype=np.uint8)}
+def best_product(threads):
+    """A session that ignores its feed. It runs ONNX Runtime's fastest kernel, on a shape that suits it."""
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        best (uint8{list(_IMAGE)} x) => (uint8{list(_IMAGE)} y)
+        <float s = {{0.01}}, uint8 z = {{0}}, int8 wz = {{0}}> {{
+            y = com.microsoft.QLinearConv<channels_last=1, pads=[1,1,1,1]>(x, s, z, w, s, wz, s, z) }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(_FILTERS, np.int8), "w"))
+    session, feed = in_onnxruntime(model.SerializeToString(), threads), {"x": np.ones(_IMAGE, np.uint8)}
     return lambda _: session(feed)

@@ -5,7 +5,7 @@ import sys
 
 import onnx
 from contenders import DIALECTS, REWRITERS, RUNNERS, in_onnxruntime, quantize
-from limit import PRODUCT_SIZE, multiplications, square_product
+from limit import PRODUCT_SIZE, best_product, multiplications
 
 from requant.runtimes.metrics import sqnr_db
 from requant.runtimes.session import time_in_turns
@@ -33,7 +33,7 @@ def measure(network, folder, seconds):
         for label, threads in ((first, 1), (first, 2), (second, 1)):
             sessions = {name: _attempt(f"{name} on {path.name}", run, path, threads) for name, run in RUNNERS.items()}
             sessions |= {name: _attempt(file.name, in_onnxruntime, file, threads) for name, file in files.items()}
-            feed, yardsticks = network.trials[label], (in_onnxruntime(source, threads), square_product(threads))
+            feed, yardsticks = network.trials[label], (in_onnxruntime(source, threads), best_product(threads))
             cells = _race(yardsticks, sessions, reference, feed, multiplications(source, feed), seconds)
             speeds.append([f"{network.name}, {dialect}", label, threads, *cells])
         score = network.scorer(reference)
