@@ -203,7 +203,7 @@ def test_no_traceback_unless_asked_for(run, monkeypatch, error, status):
     def fail(*arguments, **options):
         raise error
 
-    monkeypatch.setattr("requant.inspection.inspect", fail)
+    monkeypatch.setattr("requant.inspection.examine.inspect", fail)
     result = run("inspect model.onnx")
     assert result[0] == status and result[2].startswith("error: ")
     if status == 2:

@@ -121,7 +121,7 @@ X = np.zeros((2, 3), np.float32)
         (lambda: quantize(X, 1.0, block_size=-1), "block_size is -1"),
         (lambda: quantize(X, np.ones(3), np.uint8([0, 0])), r"shape \[3\], but the zero point has shape \[2\]"),
         (lambda: quantize(X, 1.0, np.int8(-128), output_dtype=np.uint8), "is int8, but output_dtype is uint8"),
-        (lambda: quantize(X, 1.0, -128), "holds -128, but the codes are uint8"),
+        (lambda: quantize(X, 1.0, -128), "holds -128, but the quantized type is uint8"),
         (lambda: quantize(X, 1.0, output_dtype="int7"), "'int7'"),
         (lambda: quantize(X, 1.0, axis=0.5), "axis is 0.5"),
         (lambda: quantize(["a"], 1.0), "x is string"),

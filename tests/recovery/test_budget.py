@@ -113,7 +113,7 @@ def test_a_budget_that_cannot_be_met_exits_1_and_writes_only_the_report(tmp_path
     line = "optimize model.onnx -o out.onnx --format float16 --samples samples.npy --metric cosine --report r.html"
     assert main([*line.split(), "--max-drop", "0"]) == 1 and "budget cannot be met" in capsys.readouterr().err
     assert not (tmp_path / "out.onnx").exists() and "Not met" in (tmp_path / "r.html").read_text()
-    assert main([*line.split(), "--max-drop", "0.01"]) == 0 and "budget met" in capsys.readouterr().out
+    assert main([*line.split(), "--max-drop", "0.01"]) == 0 and "budget    met" in capsys.readouterr().out
 
 
 def test_a_budget_holds_in_tflite():

@@ -165,7 +165,7 @@ def test_integer_inputs_and_outputs(body):
 
 def test_integer_outputs_need_a_grid():
     model = graph("(float[9] x) => (float[9] y) { a = Pair(x, g)  y = LayerNormalization(a, w) }", g=G, w=floats(9))
-    with pytest.raises(requant.InputError, match=r"output `y` cannot hold codes(.|\n)*--samples"):
+    with pytest.raises(requant.InputError, match=r"output `y` cannot hold integers(.|\n)*--samples"):
         requant.optimize(model, format="integer", integer_io=True)
     result, _ = optimized(model, format="integer", integer_io=True, samples={"x": floats(8, 9)})
     assert result.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.UINT8

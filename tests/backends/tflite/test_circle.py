@@ -77,7 +77,7 @@ def test_a_table_is_indexed_by_codes_in_either_reading_of_cast(gx, gy, target):
 def test_a_cast_of_scaled_codes_breaks_a_rule():
     x, y = Tensor("x", INT16.dtype, (2,), Grid.of(INT16, 0.5)), Tensor("y", INDEX, (2,))
     (broken,) = violations(Model([x], [y], [Operator("CAST", [x], [y])]), CIRCLE, load_target("circle"))
-    assert "codes or real values" in broken
+    assert "integers or real values" in broken
 
 
 @pytest.mark.parametrize("square", ["Mul(a, a)", "Pow(a, two)"])

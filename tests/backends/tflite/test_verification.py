@@ -46,7 +46,7 @@ def retype(tensor, dtype):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda m: regrid(last(m, "CONCATENATION").outputs[0], scale=0.5), "must share one grid"),
+        (lambda m: regrid(last(m, "CONCATENATION").outputs[0], scale=0.5), "must share one scale"),
         (lambda m: regrid(last(m, "LOGISTIC").outputs[0], scale=1 / 255), "its kernel writes"),
         (lambda m: regrid(last(m, "CONV_2D").inputs[2], scale=1e-3), "scale of its bias"),
         (lambda m: regrid(last(m, "CONV_2D").inputs[1], zero_point=3), "zero points must be 0"),
