@@ -139,7 +139,7 @@ def _folded_nanoseconds(layer: Layer, fold: _Fold, slow_products: bool) -> float
 
 
 def _nanoseconds(inputs: int, outputs: int, groups: int, kernel: list[int], slow_products: bool) -> float:
-    """The time of one pixel in QLinearConv, fitted on an AVX-512 CPU. Only ratios matter."""
+    """The time of one pixel in QLinearConv, fitted on an AVX-512 CPU, as is the float time in `float_thin_volumes`."""
     taps = math.prod(kernel)
     finding = (7 if len(kernel) > 2 else 1.2) * taps if taps > 1 else 0
     if groups > 1 and inputs == 1 and outputs == groups:

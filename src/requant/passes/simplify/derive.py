@@ -1,4 +1,4 @@
-"""Give a layer's output a grid that covers the only range that the Q/DQ pairs after it can see."""
+"""Give a layer's output a grid that covers the only range that the grids after it can see."""
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import fit_like
