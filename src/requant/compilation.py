@@ -179,8 +179,8 @@ class Compilation:
         fix_input_shapes(model := copy_of(self._untouched), self._shapes)
         reference = replace(self.reference, model=self._reading.source) if self._reading else self.reference
         baseline = Baseline(reference, self.backend.runtime)
-        report_leftovers(self.backend.job(Editor(model, self.options, report := self._new_report(Report()))))
-        return self._verified(Attempt(_Untouched(model), report, baseline))
+        report_leftovers(job := self.backend.job(Editor(model, self.options, report := self._new_report(Report()))))
+        return self._verified(Attempt(self.backend.guard(job, _Untouched(model)), report, baseline))
 
     def _new_report(self, reading: Report) -> Report:
         report = Report(self._name, self.backend.target.name, self.output.name)

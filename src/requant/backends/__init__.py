@@ -103,6 +103,8 @@ def load_backend(target: str | os.PathLike[str]) -> Backend:
     """For a built-in target by its name, or a target file by its path."""
     settings = read_target(target)
     kind: type[Backend] = _imported(_BACKENDS[settings.backend])
+    if settings.runtime == "onnxruntime":
+        return kind(settings.target, _imported("onnxruntime:runtime_on")(settings.target))
     return kind(settings.target, find_runtime(settings.runtime))
 
 

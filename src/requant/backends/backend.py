@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from requant.analysis.support import KernelSupport
 from requant.backends.kernel_graph import KernelGraph
-from requant.backends.tied_weights import store_tied_weights_once
+from requant.backends.tied_weights import store_equal_weights_once, store_tied_weights_once
 from requant.graph.caches import cache_places
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
@@ -58,9 +58,14 @@ class Backend:
         """For the `qdq` format."""
         lower(edit := job.editor.respell())
         if self.folds_constants or job.target.unlimited:
+            store_equal_weights_once(edit)
             store_tied_weights_once(job.editor)
         interface.restore(edit)
         return OnnxArtifact(job.model)
+
+    def guard(self, job: Job, artifact: OnnxArtifact) -> Artifact:
+        """What even a model that no pass has touched needs, to be right on the target."""
+        return artifact
 
     def read_kernels(self, model: ir.Model) -> KernelGraph | None:
         """The kernels that its runtime picks for a model, if it can be asked."""
@@ -71,7 +76,7 @@ class Backend:
         return False
 
     def saturating_sibling(self) -> str | None:
-        """A target for other CPUs that run the same files, and whose kernels saturate."""
+        """A target that also serves the CPUs whose kernels saturate."""
         return None
 
 

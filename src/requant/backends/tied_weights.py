@@ -1,25 +1,43 @@
-"""Store once an embedding table that is also a layer's weights.
+"""Store shared weights once: those that several layers read, and an embedding table that is also a layer's weights."""
 
-The layer keeps its constants, and the table becomes their Transpose, which a runtime folds as it loads the model.
-"""
+import hashlib
+from collections import defaultdict
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.frontend.lift import RAW_OPS, read_grid
-from requant.graph.constants import LAZY_FROM, Stored, read, shape_of, tensor_of
+from requant.graph.constants import LAZY_FROM, Stored, array_of, read, shape_of, tensor_of
+from requant.graph.edit import Edit
 from requant.graph.editor import Editor
 from requant.graph.lower import tidy
 from requant.graph.nodes import nodes_of, operand, produced_by, rank
 from requant.grid import Grid
 from requant.ops.qoperators import is_layer
 
+_FEW_WEIGHTS = 1024
 _LARGEST_FOLD = 1 << 30
 """ONNX Runtime folds no constant of more bytes, and would transpose it at every run."""
 
 
+def store_equal_weights_once(edit: Edit) -> None:
+    """For a lowered model. Passes give each layer its own copy of the weights that they change."""
+    alike: dict[object, list[ir.Value]] = defaultdict(list)
+    for value in edit.model.graph.initializers.values():
+        if (tensor := tensor_of(value)) is not None and tensor.size >= _FEW_WEIGHTS and not value.is_graph_output():
+            alike[tensor.dtype, shape_of(tensor)].append(value)
+    for values in (values for values in alike.values() if len(values) > 1):
+        first: dict[bytes, ir.Value] = {}
+        for value in values:
+            digest = hashlib.sha256(np.ascontiguousarray(array_of(value)).view(np.uint8).data).digest()
+            if (twin := first.setdefault(digest, value)) is not value:
+                edit.replace(value, twin)
+    tidy(edit.model)
+
+
 def store_tied_weights_once(editor: Editor) -> None:
-    """For a lowered model."""
+    """For a lowered model. The layer keeps its constants, and the table becomes their Transpose, which a runtime folds
+    as it loads the model."""
     tables = dict.fromkeys(operand(node) for node in nodes_of(editor.model, "Gather"))
     layers = (node for node in nodes_of(editor.model) if is_layer(node.op_type))
     weights = [value for node in layers for value in node.inputs[1:] if value is not None and rank(value) == 2]

@@ -19,6 +19,7 @@ from requant.graph.names import name_nodes
 from requant.graph.nodes import name_of, nodes_of
 from requant.graph.opset import strip_weights
 from requant.graph.save import serialize
+from requant.ops.weight_choice import read_choices
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -47,6 +48,7 @@ def load(source: ModelSource) -> ir.Model:
     _check_connections(model)
     model.meta["mended"] = (*model.meta.get("mended", ()), *mend(model, misfits))
     define_vendor_ops(model)
+    read_choices(model)
     return model
 
 

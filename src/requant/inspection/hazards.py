@@ -46,15 +46,16 @@ def overflows(layer: Layer, kernel: Kernel | None, support: KernelSupport) -> It
 def saturation(layer: Layer, ranges: Ranges, backend: Backend) -> Iterator[Finding]:
     """For a layer that runs on integers. An x86 target with VNNI gets a note, as models move between machines."""
     grid, target = layer.input_grid, backend.target
-    safe = target.name if target.saturating_pairs else backend.saturating_sibling()
+    exposed = target.saturating_pairs or target.portable
+    safe = target.name if exposed else backend.saturating_sibling()
     if grid is None or layer.weight_axis is None or safe is None:
         return
     largest = largest_code(layer, ranges)
     sums = PairSums(layer, largest + 128 * (grid.storage == INT8)) if grid.storage.bits == 8 else None
     if sums is not None and sums.at_risk:
         note = "those CPUs add each two uint8 x int8 products in 16 bits, and these weights can pass that"
-        remedy = f"`requant optimize --target {safe} --samples FILE` guards the layers that need it"
-        severity: Severity = "warning" if target.saturating_pairs else "note"
+        remedy = f"`requant optimize --target {safe}` guards the layers that need it"
+        severity: Severity = "warning" if exposed else "note"
         yield layer_finding("saturation", severity, layer, "can saturate on x86 without VNNI", note, remedy)
 
 

@@ -13,6 +13,8 @@ from requant.graph.nodes import name_of, nodes_of
 from requant.inspection import hazards
 from requant.ops.layers import Layer, layers_of
 from requant.ops.qoperators import is_counted, is_layer
+from requant.ops.unsigned import Overflow
+from requant.ops.weight_choice import chosen_for
 from requant.passes.job import Job
 from requant.record import Finding, LayerStatus, NodeStatus, Report
 
@@ -37,7 +39,8 @@ def add_layers(report: Report, model: ir.Model, job: Job, backend: Backend, kern
             report.findings += kernels.faults(layer, kernel)
         if layer is not None and (cause is None or cause.code == "accumulator-overflow"):
             report.findings += hazards.overflows(layer, kernel, job.support)
-            report.findings += hazards.saturation(layer, ranges, backend)
+            if Overflow.SATURATION not in chosen_for(node):
+                report.findings += hazards.saturation(layer, ranges, backend)
 
 
 def _cause(

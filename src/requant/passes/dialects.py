@@ -13,7 +13,6 @@ from requant.frontend.lift import RAW_OPS
 from requant.frontend.vendors import VENDORS
 from requant.graph.editor import Editor
 from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand
-from requant.ops.unsigned import may_saturate, may_wrap_on_arm, unsign_weights
 from requant.options import Options
 from requant.passes.job import Job
 from requant.record import Finding, Report
@@ -56,10 +55,6 @@ def spell_out_measuring(editor: Editor) -> None:
 def fit_leftovers(job: Job) -> None:
     if job.support.takes_any_grid:
         spell_out_measuring(job.editor)
-    for node in filter(may_saturate, nodes_of(job.model)) if job.target.saturating_pairs else ():
-        unsign_weights(job.editor.exact("avoid-saturation", node, "not proved safe"), node)
-    for node in filter(may_wrap_on_arm, nodes_of(job.model)) if job.target.wrapping_pairs else ():
-        unsign_weights(job.editor.exact("avoid-wrapping", node), node)
     for finding in dynamic_convolutions(job.model, "`--samples FILE --allow calibrate` makes it static"):
         job.editor.find(finding)
 

@@ -19,7 +19,7 @@ class LayerLedger:
     pinned: dict[str, Cause] = field(default_factory=dict)
     """Those that a pass had to leave in float."""
     guarded: set[str] = field(default_factory=set)
-    """Those that a pass has kept from saturating."""
+    """Those that cannot saturate, by a proof or by a rewrite."""
     decided: dict[str, tuple[str, Cause | None]] = field(default_factory=dict)
     """Each layer's op, and what keeps it in float."""
 
@@ -31,6 +31,10 @@ class LayerLedger:
 
     def is_integer(self, node: ir.Node) -> bool:
         return self.decided.get(name_of(node)) == (op_of(node), None)
+
+    def is_float(self, name: str) -> bool:
+        """Whether the layer was decided to stay in float. One that no pass has seen may still run on integers."""
+        return name in self.decided and self.decided[name][1] is not None
 
     def revise(self, integer: Collection[str], otherwise: Cause) -> None:
         """A writer that chooses the kernels itself has the last word."""

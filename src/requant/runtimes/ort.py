@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
@@ -10,10 +10,12 @@ import onnx_ir as ir
 
 from requant.errors import as_run_error
 from requant.graph.edit import Edit
+from requant.graph.lower import tidy
 from requant.graph.nodes import CONTRIB, attribute, nodes_of
 from requant.graph.save import serialize, weight_bytes
 from requant.ops import Trait, ops_with
-from requant.ops.unsigned import kernels_overflow, may_saturate, unsign_weights
+from requant.ops.unsigned import Overflow, SignedWeights, signed_weights, unsign_weights
+from requant.ops.weight_choice import host_overflow, with_choices
 from requant.runtimes.child import Remote
 from requant.runtimes.ort_child import NAME, Settings, open_loaded
 from requant.runtimes.session import Session, on_disk
@@ -26,21 +28,36 @@ def load_reference(model: ir.Model, threads: int = 0) -> Session:
     # Packing constant weights reorders sums, so results would depend on which weights are constants.
     # But only packed does MatMulNBits round its input as it says it will.
     packs = any(attribute(node, "accuracy_level") == 4 for node in nodes_of(model, f"{CONTRIB}.MatMulNBits"))
-    if kernels_overflow() and any(map(may_saturate, nodes_of(model))):
-        edit = Edit(model := model.clone())
-        for node in filter(may_saturate, nodes_of(model)):
-            unsign_weights(edit, node)
+    model = _unsigned(model, Overflow.ANY, lambda weights: weights.holder is weights.layer)
     entries = {} if packs else {"session.disable_prepacking": "1"}
     return open_session(model, Settings(threads, "ORT_DISABLE_ALL", entries=entries, in_order=True))
 
 
-def load_optimized(model: ir.Model, threads: int = 0) -> Session:
-    return open_session(model, Settings(threads))
+def load_optimized(model: ir.Model, threads: int = 0, *, without: Overflow = Overflow.NONE) -> Session:
+    """It gives the results of a CPU `without` some kinds of overflow, even if this one has them."""
+    return open_session(_unsigned(model, without, lambda weights: True), Settings(threads))
 
 
 def load_signed(model: ir.Model, threads: int = 0) -> Session:
     """With the fusions that it makes on Arm, which keep int8 activations."""
+    model = _unsigned(model, Overflow.SATURATION, lambda weights: not weights.signed_input)
     return open_session(model, Settings(threads, entries={"session.qdqisint8allowed": "1"}))
+
+
+def _unsigned(model: ir.Model, overflow: Overflow, wanted: Callable[[SignedWeights], bool]) -> ir.Model:
+    """The model with uint8 weights in the `wanted` layers that could overflow so on this machine."""
+
+    def at_risk(weights: SignedWeights) -> bool:
+        possible = overflow & (Overflow.WRAPPING if weights.depthwise else host_overflow())
+        return bool(possible and wanted(weights) and possible & weights.overflow())
+
+    if not overflow or not any(map(at_risk, signed_weights(model))):
+        return model
+    edit = Edit(model.clone())
+    for weights in filter(at_risk, signed_weights(edit.model)):
+        unsign_weights(edit, weights.holder)
+    tidy(edit.model)
+    return edit.model
 
 
 def load_file(path: Path, threads: int = 0) -> Session:
@@ -58,6 +75,9 @@ def optimized_graph(model: ir.Model) -> onnx.GraphProto:
 
 
 def open_session(model: ir.Model, settings: Settings) -> Remote:
+    if settings.level != "ORT_DISABLE_ALL":
+        model = with_choices(model)
+
     @contextlib.contextmanager
     def arguments() -> Iterator[tuple[bytes | Path, Settings]]:
         with as_run_error(NAME, "load"), _seeded(model), contextlib.ExitStack() as stack:

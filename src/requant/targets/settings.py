@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from requant.errors import InputError, unknown_name
 from requant.targets.file import RUNTIMES, check_together, read_settings
-from requant.targets.host import host_target
 from requant.targets.target import Target
 
 _ON_ONNXRUNTIME = ("onnxruntime", "qoperator")
@@ -17,7 +16,7 @@ _ON_ONNXRUNTIME = ("onnxruntime", "qoperator")
 
 def built_in_targets() -> list[str]:
     files = (file.name for file in resources.files("requant.targets").iterdir())
-    return sorted(["ort-cpu", *(name.removesuffix(".toml") for name in files if name.endswith(".toml"))])
+    return sorted(name.removesuffix(".toml") for name in files if name.endswith(".toml"))
 
 
 class Settings(NamedTuple):
@@ -30,7 +29,6 @@ class Settings(NamedTuple):
 def read_target(name: str | os.PathLike[str]) -> Settings:
     """A built-in target by its name, or a target file by its path."""
     if isinstance(name, str) and not _names_a_file(name):
-        name = host_target() if name == "ort-cpu" else name
         return _settings(name, _built_in(name))
     path = Path(name)
     settings = _settings(path.name, _from_file(path, ()))
@@ -54,7 +52,7 @@ def _built_in(name: str) -> dict[str, Any]:
     if name not in built_in_targets():
         error = unknown_name("target", name, built_in_targets())
         raise InputError(error.message, f"{error.remedy}, or the path of a .toml file")
-    file = resources.files("requant.targets") / f"{host_target() if name == 'ort-cpu' else name}.toml"
+    file = resources.files("requant.targets") / f"{name}.toml"
     settings = tomllib.loads(file.read_text(encoding="utf-8"))
     return _merged(_built_in(settings.pop("extends")) if "extends" in settings else {}, settings)
 

@@ -83,6 +83,9 @@ class Target:
     """Whether uint8 x int8 kernels add neighbouring products in 16 bits."""
     wrapping_pairs: bool = False
     """Whether kernels with int8 weights add two products in 16 bits, where -128 * -128 twice wraps around."""
+    portable: bool = False
+    """Whether the result must be right on every CPU, and load in the oldest ONNX Runtime that its input loads in. Its
+    layers then choose between int8 and uint8 weights as it loads."""
     ties: Literal["even", "up"] = "even"
     """Where a layer's kernel rounds a sum that lies halfway between two codes. ONNX rounds it to the even one."""
     rescaling: Literal["exact", "hexagon"] = "exact"

@@ -1,6 +1,8 @@
 """ONNX Runtime on the CPU: its kernels, its faster forms, and what its optimizer would spoil."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import onnx_ir as ir
@@ -22,6 +24,7 @@ from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes
 from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, pack_small_weights, round_inputs_at_run_time
 from requant.backends.onnxruntime.matrix import write_matrix_kernels
 from requant.backends.onnxruntime.narrow_convs import float_thin_volumes, merge_groups, widen_narrow_convs
+from requant.backends.onnxruntime.overflow import ChoosingArtifact, guard_weights, overflow_of
 from requant.backends.onnxruntime.pooling import (
     drop_idle_pool_attributes,
     means_to_global_pools,
@@ -32,7 +35,7 @@ from requant.backends.onnxruntime.recurrent import round_lstms_at_run_time, unro
 from requant.backends.onnxruntime.resize import upsample_by_copying
 from requant.backends.onnxruntime.support import CpuKernels, dequantize_misfit_biases, encode_kernel_weights
 from requant.backends.onnxruntime.transposed_convs import expand_transposed_convs
-from requant.backends.onnxruntime.versions import report_version, serve_oldest
+from requant.backends.onnxruntime.versions import report_version, serve_oldest, with_oldest_version
 from requant.backends.onnxruntime.wide_inputs import claim_byte_products
 from requant.backends.onnxruntime.widen import widen_half_precision
 from requant.backends.onnxruntime.zero_points import center_weights, halve_wide_weights
@@ -44,7 +47,8 @@ from requant.backends.qoperator.pointwise import (
     match_constant_types,
     requantize_by_table,
 )
-from requant.backends.tied_weights import store_tied_weights_once
+from requant.backends.tied_weights import store_equal_weights_once, store_tied_weights_once
+from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower, split_pairs
 from requant.graph.nodes import producer_of, readers
@@ -58,6 +62,8 @@ from requant.passes.legalize.weights import regrid_weights
 from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.simplify.fold import matmuls_to_gemms
 from requant.runtimes import ort
+from requant.runtimes.samples import Samples
+from requant.targets import Target
 from requant.verification.runtime import Runtime
 
 
@@ -78,6 +84,13 @@ RUNTIME = Runtime(
     threaded=True,
     load_file=ort.load_file,
 )
+
+
+def runtime_on(target: Target) -> Runtime:
+    """ONNX Runtime with the results that it gives on the target's CPU, whichever this one is."""
+    if target.portable:
+        return RUNTIME
+    return replace(RUNTIME, load=partial(ort.load_optimized, without=~overflow_of(target)))
 
 
 class OnnxRuntime(Backend):
@@ -105,6 +118,10 @@ class OnnxRuntime(Backend):
         ),
         matmuls_to_gemms: (),
     }
+
+    def job(self, editor: Editor, samples: Samples | None = None) -> Job:
+        job = super().job(editor, samples)
+        return replace(job, support=self.kernel_support(with_oldest_version(self.target, editor.model)))
 
     def emit(self, job: Job, interface: Interface) -> Artifact:
         """Shape the graph for the kernels, so that the optimizer finds nothing to spoil."""
@@ -135,12 +152,19 @@ class OnnxRuntime(Backend):
         lower(edit := editor.respell(), contrib=True)
         sink_clips(edit)
         serve_oldest(edit, job)
+        store_equal_weights_once(edit)
         store_tied_weights_once(editor)
+        guard_weights(edit, job)
         interface.restore(edit)
         report_version(job)
         if job.target.wrapping_pairs:
-            return ArmArtifact(job.model, {name for name, (_, cause) in job.layers.decided.items() if cause is None})
-        return OnnxArtifact(job.model)
+            integer_layers = {name for name, (_, cause) in job.layers.decided.items() if cause is None}
+            return ChoosingArtifact(ArmArtifact(job.model, integer_layers))
+        return ChoosingArtifact(OnnxArtifact(job.model))
+
+    def guard(self, job: Job, artifact: OnnxArtifact) -> Artifact:
+        guard_weights(job.editor.respell(), job)
+        return ChoosingArtifact(artifact)
 
     def read_kernels(self, model: ir.Model) -> KernelGraph:
         return CpuGraph(model, self.target)
@@ -149,7 +173,7 @@ class OnnxRuntime(Backend):
         return first.storage == second.storage and not first.narrowed and not second.narrowed
 
     def saturating_sibling(self) -> str | None:
-        return "ort-x86" if self.target.name == "ort-x86-vnni" else None
+        return "ort-cpu" if self.target.name == "ort-x86-vnni" else None
 
 
 class QOperator(OnnxRuntime):

@@ -1,5 +1,6 @@
 """Why ONNX Runtime left a node in float as the model stands, and what it does wrong to the others."""
 
+import platform
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,10 +19,10 @@ from requant.grid import INT32
 from requant.ops import affine_of, clamp_limits, rule_of
 from requant.ops.layers import Layer
 from requant.ops.qoperators import QLINEAR_FORMS
+from requant.ops.weight_choice import host_overflow
 from requant.record import Finding
 from requant.runtimes.samples import Samples
 from requant.targets import Target
-from requant.targets.host import host_target
 
 _MOVE_CODES = frozenset(
     "DepthToSpace Expand Flatten Gather GatherElements MaxPool ReduceMax ReduceMin Reshape Slice Split Squeeze Tile "
@@ -143,14 +144,21 @@ def _bias_error(layer: Layer) -> float:
     return error if error > (1e-3 * np.abs(bias).max() if grid is None else grid.step / 2) else 0.0
 
 
+def _host_target() -> str:
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return "ort-arm64"
+    return "ort-x86" if host_overflow() else "ort-x86-vnni"
+
+
 class CpuGraph(OptimizedGraph):
     layer_cause, op_cause, faults = staticmethod(layer_cause), staticmethod(op_cause), staticmethod(fusion_faults)
 
     def __init__(self, model: ir.Model, target: Target) -> None:
         progress.step("reading ONNX Runtime's optimized graph")
         super().__init__(model)
-        host = host_target()
-        self.notes = [] if target.name == host else [f"kernels and times are those of this machine, which is {host}"]
+        host = _host_target()
+        elsewhere = not target.portable and target.name != host
+        self.notes = [f"kernels and times are those of this machine, which is {host}"] if elsewhere else []
 
     def profile(self, samples: Samples | None) -> None:
         with self.own_names():

@@ -48,6 +48,15 @@ def prepare_float_ops(job: Job) -> None:
             grids = [*before, node_grid(quantize)]
             if before and any(grid.storage.bits == 8 and not has_kernels(grid) for grid in grids):
                 fence(editor.exact("keep-in-float", node), quantize)
+    _keep_clamps(job)
+
+
+def _keep_clamps(job: Job) -> None:
+    """The runtime moves a float8 QuantizeLinear up to a Relu or Clip, and then drops that as if the type clipped."""
+    for node in nodes_of(job.model, "QuantizeLinear"):
+        dtype, source = node.outputs[0].dtype, operand(node).producer()
+        if dtype is not None and dtype.is_floating_point() and source is not None and rule_of(source).commutes:
+            fence(job.editor.exact("keep-in-float", node), node)
 
 
 def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:

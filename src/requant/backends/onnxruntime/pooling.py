@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.backends.qoperator.averages import write_even_pool
-from requant.backends.qoperator.codes import Coded, between_codes, source_of, ties_agree, write_kernel
+from requant.backends.qoperator.codes import Coded, between_codes, is_windowed, source_of, ties_agree, write_kernel
 from requant.graph.editor import Editor
 from requant.graph.lifted import node_grid
-from requant.graph.nodes import attribute, dims, is_float, name_of, nodes_of, operand, rank
+from requant.graph.nodes import attribute, dims, is_float, name_of, nodes_of, operand, rank, sizes_of
 from requant.grid import INT8, Grid
 from requant.ops import affine_of
 from requant.ops.depthwise import scaling_layer
@@ -22,10 +22,12 @@ _POOL_LANES = 8
 
 
 def means_to_global_pools(job: Job) -> None:
-    """A mean over all spatial axes has an integer kernel only under its other name."""
+    """A mean over all spatial axes has an integer kernel only under its other name, which takes no empty image."""
     for node in nodes_of(job.model, "ReduceMean"):
         source, result, count = operand(node), node.outputs[0], rank(operand(node)) or 0
         if count < 4 or reduced_axes(node) != list(range(2, count)):
+            continue
+        if not all(sizes_of(source)[2:]) and not is_windowed(source):
             continue
         if source.producer() is not None and (edit := job.editor.bounded("mean-to-pool", node)):
             pooled = edit.at(node).GlobalAveragePool(source)

@@ -1,21 +1,22 @@
 """Which release of ONNX Runtime a model needs. The tables come from the CPU kernels of 1.18 to 1.32."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from requant.graph.constants import tensor_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of
 from requant.graph.opset import opset_of
 from requant.installed import onnxruntime_minor
-from requant.ops.unsigned import unsign_weights
+from requant.ops.unsigned import ADDS_BYTES, unsign_weights
 from requant.passes.job import Job
 from requant.record import Finding
 from requant.targets import Target
 
 OLDEST = 18
+_OLDEST_SUPPORTED = 22
 _OPSETS = {22: 21, 23: 23, 24: 24, 25: 24, 26: 25, 27: 32}
 _IR_VERSIONS = {11: 23, 12: 24, 13: 24, 14: 32}
 _NARROW = ("int8", "uint8", "int16", "uint16")
@@ -76,6 +77,13 @@ def _needs(model: ir.Model) -> Iterator[Need]:
             yield Need(PACKED_BITS.get(bits, OLDEST), f"MatMulNBits of {bits} bits", name_of(node))
 
 
+def with_oldest_version(target: Target, model: ir.Model) -> Target:
+    """A portable result loads wherever its input does, among the releases that requant supports."""
+    if not target.portable or target.oldest_version:
+        return target
+    return replace(target, oldest_version=f"1.{max(_OLDEST_SUPPORTED, newest_need(model).minor)}")
+
+
 def serves(target: Target, minor: int) -> bool:
     """Whether what came with this release is in the target's oldest, and in the installed one, which verifies."""
     return onnxruntime_minor() >= minor and _target_has(target, minor)
@@ -87,6 +95,7 @@ def _target_has(target: Target, minor: int) -> bool:
 
 def serve_oldest(edit: Edit, job: Job) -> None:
     """For a lowered model. What the oldest release cannot do on narrow integers, it does on wide ones."""
+    edit.model.meta[ADDS_BYTES] = serves(job.target, first_with("Add", "uint8"))
     for node in nodes_of(edit.model, *_ON_FLOATS_TOO, "ConvInteger"):
         narrow = {
             index: value
@@ -94,7 +103,7 @@ def serve_oldest(edit: Edit, job: Job) -> None:
             if value and value.dtype and not serves(job.target, first_with(node.op_type, value.dtype.name.lower()))
         }
         if node.op_type == "ConvInteger":
-            if list(narrow)[:1] == [1] and tensor_of(narrow[1]) is not None:
+            if list(narrow)[:1] == [1]:
                 unsign_weights(edit, node)
         elif narrow:
             at, result = edit.at(node), node.outputs[0]
@@ -116,5 +125,5 @@ def report_version(job: Job) -> None:
         else:
             message += f", and {job.target.name} asks for {job.target.oldest_version}"
         job.editor.find(Finding("runtime-version", "error", message, need.node, notes, "export the model without it"))
-    elif need.node:
+    elif need.node and not (job.target.portable and need.minor <= _OLDEST_SUPPORTED):
         job.editor.find(Finding("runtime-version", "note", message, need.node, notes))

@@ -133,15 +133,18 @@ def fence(edit: Edit, node: ir.Node, index: int = 0) -> None:
 
 def may_end_empty(value: ir.Value) -> bool:
     """Whether its last axis of any size but 1 may have no elements, as an empty cache has. Given that and a scalar,
-    ONNX Runtime's QLinearAdd and QLinearMul crash. An image that a window has passed over is never empty."""
-    sizes, source = dims(value), value
-    if sizes is not None and next((size for size in reversed(sizes) if size != 1), 1):
-        return False
+    ONNX Runtime's QLinearAdd and QLinearMul crash."""
+    sizes = dims(value)
+    return not ((sizes is not None and next((size for size in reversed(sizes) if size != 1), 1)) or is_windowed(value))
+
+
+def is_windowed(value: ir.Value) -> bool:
+    """Whether it is an image that a Conv or a pool has passed over. Such an image is never empty."""
     for _ in range(_SEARCH_DEPTH):
-        node = source.producer()
+        node = value.producer()
         if node is None or not node.inputs or op_of(node) in ("Slice", "Split", "Gather", "Reshape", "Transpose"):
             break
         if "Conv" in node.op_type or "Pool" in node.op_type:
-            return False
-        source = operand(node)
-    return True
+            return True
+        value = operand(node)
+    return False

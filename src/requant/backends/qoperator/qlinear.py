@@ -37,8 +37,7 @@ def write_layers(job: Job) -> dict[ir.Node, bool]:
     for layer in layers_of(job.model, "Conv", "Gemm", "MatMul"):
         if _multiplies_codes(layer) and (edit := job.editor.bounded("integer-kernel", layer.node)):
             done.add(layer.name)
-            # Only layers that were fitted as integer ones were checked for saturation.
-            _retype_weight(edit, layer, job.target.saturating_pairs and not job.layers.is_integer(layer.node))
+            _retype_weight(edit, layer)
             tail = _Writer(edit, layer, job.editor.options.standard_ops).write()
             in_float |= {producer_of(value): value is tail[-1] for value in tail}
     job.layers.revise(
@@ -63,15 +62,13 @@ def _shares_zero(grid: Grid) -> bool:
     return np.unique(grid.zero_point).size == 1
 
 
-def _retype_weight(edit: Edit, layer: Layer, saturates: bool) -> None:
+def _retype_weight(edit: Edit, layer: Layer) -> None:
     """int8 inputs need int8 weights."""
     stored, grid = layer.stored, layer.input_grid
     if stored is None or grid is None:
         return
     old = stored.grid.storage
     storage: Storage = old if old.bits == 8 and grid.storage == UINT8 else INT8
-    if grid.storage == UINT8 and saturates and old.bits == 8:
-        storage = UINT8
     if storage != old:
         edit.set_constant(layer.node, 1, stored.retyped(storage))
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from requant.backends.backend import Artifact, OnnxArtifact
 from requant.backends.onnxruntime.floats import prepare_float_ops
+from requant.backends.onnxruntime.overflow import ChoosingArtifact, guard_weights
 from requant.backends.onnxruntime.versions import report_version, serve_oldest
 from requant.backends.qoperator.arithmetic import write_arithmetic
 from requant.backends.qoperator.codes import coded, quantizer_of
@@ -17,6 +18,7 @@ from requant.backends.qoperator.ports import open_ports
 from requant.backends.qoperator.qlinear import write_layers
 from requant.backends.qoperator.tables import write_softmaxes, write_tables
 from requant.backends.qoperator.transposed import convolve_transposed
+from requant.backends.tied_weights import store_equal_weights_once
 from requant.errors import InputError
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant
@@ -65,10 +67,10 @@ def emit(job: Job, interface: Interface) -> Artifact:
     requantize_by_table(editor)  # only what has no table is left, and gets a fence
     prepare_float_ops(job)
     if not editor.options.integer_io:
-        return OnnxArtifact(_finished(editor.respell(), job, interface))
+        return ChoosingArtifact(OnnxArtifact(_finished(editor.respell(), job, interface)))
     twin = _finished(Edit(job.model.clone()), job, interface)
     grids = open_ports(editor, interface.output_names)
-    return _CodedArtifact(_finished(editor.respell(), job, interface), twin, *grids)
+    return ChoosingArtifact(_CodedArtifact(_finished(editor.respell(), job, interface), twin, *grids))
 
 
 def _write_integer_ops(job: Job) -> dict[ir.Node, bool]:
@@ -96,6 +98,8 @@ def _finished(edit: Edit, job: Job, interface: Interface) -> ir.Model:
     standard = job.editor.options.standard_ops
     lower(edit, contrib=not standard)
     serve_oldest(edit, job)
+    store_equal_weights_once(edit)
+    guard_weights(edit, job)
     interface.restore(edit)
     for node in nodes_of(edit.model) if standard else ():
         if node.domain not in _STANDARD_DOMAINS:

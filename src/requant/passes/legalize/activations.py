@@ -86,5 +86,5 @@ def _with_fewest_clips(grids: list[Grid], reached: list[Interval], target: Targe
         return as_they_are
     lowest = encoded([storage.lowest - low] * len(grids))
     fewer_clips = sum(grid.narrowed for grid in lowest) < sum(grid.narrowed for grid in as_they_are)
-    spares_sums = target.saturating_pairs and high - low <= 128 < high + max(own)
+    spares_sums = (target.saturating_pairs or target.portable) and high - low <= 128 < high + max(own)
     return lowest if len(set(own)) > 1 or fewer_clips or spares_sums else as_they_are

@@ -9,13 +9,12 @@ from requant.graph.constants import Stored
 from requant.graph.nodes import attribute
 from requant.grid import INT8, INT32, Array, Grid, quantize_bias
 from requant.ops.layers import Layer, layers_of
+from requant.ops.unsigned import SAFE_CODE
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 
 _HEADROOM = 1.05
 """Rounding the weights again can add to the sum of their magnitudes."""
-_SAFE_CODE = 64
-"""Two products of weights up to this size fit 16 bits."""
 
 
 def quantize_biases(job: Job) -> None:
@@ -84,7 +83,7 @@ def _refine_coarse_channels(job: Job, layer: Layer) -> None:
     assert stored is not None and units is not None and bias is not None
     if not job.support.refines_weights:
         return
-    slack, largest = finest_step_after(layer.output), _SAFE_CODE if job.target.saturating_pairs else INT8.highest
+    slack, largest = finest_step_after(layer.output), SAFE_CODE if job.target.saturating_pairs else INT8.highest
     coarse = quantize_bias(bias, units)[1].reshape(-1, units.size).max(0) > slack / 4
     if not slack or not coarse.any() or stored.grid.storage != INT8 or stored.grid.zero_point.any():
         return

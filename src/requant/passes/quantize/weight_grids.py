@@ -3,6 +3,7 @@
 import numpy as np
 
 from requant.grid import INT8, STORAGES, Array, Grid, Interval, Storage, grid_for_range
+from requant.ops.unsigned import SAFE_CODE
 from requant.targets import Target
 from requant.targets.target import middle_code
 
@@ -10,8 +11,6 @@ _STEP_COUNTS = np.arange(1, 256)
 """How many steps from zero the largest weight of an 8-bit grid can be."""
 _PROBES = 16
 _ROWS_AT_ONCE = 512
-_SAFE_CODE = 64
-"""Products with weights up to this cannot saturate a 16-bit pair sum."""
 
 
 def weight_storage(target: Target) -> Storage:
@@ -70,7 +69,7 @@ def _grid_of_rows(rows: Array, axis: int | None) -> Grid | None:
         return None
     zero_points = np.zeros_like(low).clip(INT8.lowest - low, INT8.highest - high)
     # A finer step is as exact, and gives the bias a finer unit.
-    doublings = np.floor(np.log2(_SAFE_CODE / np.maximum(-low, high).clip(min=1))).clip(min=0)
+    doublings = np.floor(np.log2(SAFE_CODE / np.maximum(-low, high).clip(min=1))).clip(min=0)
     return Grid.of(INT8, (scales / 2**doublings).astype(rows.dtype), zero_points, axis)
 
 
