@@ -21,6 +21,8 @@ from requant.ops.qoperators import SIGNATURES, WEIGHT_AT
 
 SAFE_CODE = 64
 """Two products of a uint8 and a weight up to this size fit 16 bits."""
+BYTE_SUMS_OPSET = 14
+"""The first whose Add takes uint8."""
 ADDS_BYTES = "adds_bytes"
 """A key of a model's `meta`: false if its runtime may be too old to add uint8 tensors."""
 
@@ -34,8 +36,6 @@ _PLACES: dict[str, tuple[tuple[int, ...], ...]] = {
 """The input indices of each weight and its zero point."""
 _FUSED = ("Conv", "Gemm", "MatMul")
 """Runtimes make an integer kernel of these and the DequantizeLinear nodes before them."""
-_ADDS_BYTES_FROM = 14
-"""The first opset whose Add takes uint8."""
 
 
 class Overflow(enum.Flag):
@@ -61,8 +61,8 @@ class SignedWeights:
     @property
     def depthwise(self) -> bool:
         """Such kernels widen each product on x86, but wrap on every Arm core."""
-        groups = attribute(self.layer, "group", 1)
-        sizes = dims(self._weights()[0]) or []
+        groups, weights = attribute(self.layer, "group", 1), self._weights()[0]
+        sizes = (dims(weights) or []) if (tensor := _constant(weights)) is None else list(shape_of(tensor))
         return self.layer.op_type in ("Conv", "QLinearConv") and groups > 1 and sizes[:2] == [groups, 1]
 
     def overflow(self) -> Overflow:
@@ -141,7 +141,7 @@ def _unsigned(edit: Edit, value: ir.Value, reader: ir.Node, *, shares: bool = Tr
         attributes = {**source.attributes, "output_dtype": None}
         return at[f"{source.domain}.{source.op_type}"](*inputs, name=name, dtype=ir.DataType.UINT8, **attributes)
     # Bytes wrap around to the same result, and take a quarter of the memory while the runtime folds them.
-    adds_bytes = opset_of(edit.model) >= _ADDS_BYTES_FROM and edit.model.meta.get(ADDS_BYTES, True)
+    adds_bytes = opset_of(edit.model) >= BYTE_SUMS_OPSET and edit.model.meta.get(ADDS_BYTES, True)
     wide = ir.DataType.UINT8 if adds_bytes else ir.DataType.INT32
     shifted = at.Add(at.Cast(value, to=wide), -INT8.lowest, name=name, dtype=wide)
     return at.cast(shifted, ir.DataType.UINT8)

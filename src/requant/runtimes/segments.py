@@ -1,7 +1,7 @@
 """Cut a model into stretches that run one after the other, so that memory is bounded by a stretch."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -62,14 +62,14 @@ class Segment:
 
         nodes = []
         for node in self.nodes:
-            inputs = [None if value is None else fed[value] if value in fed else copy(value) for value in node.inputs]
-            for value in needs(node):
-                copy(value)
+            outer = {value: fed[value] if value in fed else copy(value) for value in needs(node)}
+            inputs = [None if value is None else outer[value] for value in node.inputs]
             outputs = [copy(value) for value in node.outputs]
-            attributes = node.attributes.values()
+            attributes = [_own_attribute(attr, outer) for attr in node.attributes.values()]
             nodes.append(
                 ir.Node(node.domain, node.op_type, inputs, attributes, overload=node.overload, outputs=outputs)
             )
+            nodes[-1].meta.update(node.meta)
         weights = [new for old, new in copies.items() if old.is_initializer()]
         outputs = [copies[value] for value in self.outputs]
         graph = ir.Graph(
@@ -81,6 +81,18 @@ class Segment:
             name="part",
         )
         return ir.Model(graph, ir_version=max(parent.ir_version, 4), functions=list(parent.functions.values()))
+
+
+def _own_attribute(attr: ir.Attr, outer: Mapping[ir.Value, ir.Value]) -> ir.Attr:
+    """A body is copied, and reads the segment's values in place of the `outer` ones."""
+    if attr.type != ir.AttributeType.GRAPH:
+        return attr
+    body = attr.as_graph().clone(allow_outer_scope_values=True)
+    for node in body.all_nodes():
+        for index, value in enumerate(node.inputs):
+            if value in outer:
+                node.replace_input_with(index, outer[value])
+    return ir.AttrGraph(attr.name, body)
 
 
 def plan(model: ir.Model, wanted: Iterable[ir.Value], cuts: Collection[ir.Value] = ()) -> list[Segment]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from requant.backends.backend import OnnxArtifact
+from requant.backends.onnxruntime.versions import permit_byte_sums
 from requant.graph.edit import Edit
 from requant.graph.lower import tidy
 from requant.graph.nodes import name_of
@@ -35,19 +36,19 @@ def guard_weights(edit: Edit, job: Job) -> None:
     certain = overflow_of(job.target)
     possible = Overflow.ANY if job.target.portable else certain
     for weights in signed_weights(edit.model):
-        risk = _risk(job, weights) & possible if possible else possible
+        mark_choice(weights.layer, Overflow.NONE)
+        if not (possible and (risk := _risk(job, weights) & possible)):
+            continue
+        permit_byte_sums(edit.model, job.target)
         # No probe shows the depthwise kernels that wrap, as the runtime uses them only for packed weights.
-        static = risk if weights.depthwise else risk & certain
-        mark_choice(weights.layer, Overflow.NONE if static else risk)
-        if static:
+        if weights.depthwise or risk & certain:
+            rewrite = "avoid-saturation" if Overflow.SATURATION in risk & certain else "avoid-wrapping"
             unsign_weights(edit, weights.holder)
-        if risk and edit.model is job.model:
-            if not static:
-                job.editor.exact("choose-weights-on-load", weights.layer)
-            else:
-                job.editor.exact(
-                    "avoid-saturation" if Overflow.SATURATION in static else "avoid-wrapping", weights.layer
-                )
+        else:
+            rewrite = "choose-weights-on-load"
+            mark_choice(weights.layer, risk)
+        if edit.model is job.model:  # and not a twin of it
+            job.editor.exact(rewrite, weights.layer)
     tidy(edit.model)
 
 

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from requant.backends.qoperator.codes import Coded, may_end_empty, qoperator
 from requant.graph.edit import Edit
-from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of
+from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of, operand
 from requant.graph.opset import opset_of
+from requant.grid import UINT8, Grid
 from requant.installed import onnxruntime_minor
-from requant.ops.unsigned import ADDS_BYTES, unsign_weights
+from requant.ops.unsigned import ADDS_BYTES, BYTE_SUMS_OPSET, unsign_weights
 from requant.passes.job import Job
 from requant.record import Finding
 from requant.targets import Target
@@ -95,7 +97,6 @@ def _target_has(target: Target, minor: int) -> bool:
 
 def serve_oldest(edit: Edit, job: Job) -> None:
     """For a lowered model. What the oldest release cannot do on narrow integers, it does on wide ones."""
-    edit.model.meta[ADDS_BYTES] = serves(job.target, first_with("Add", "uint8"))
     for node in nodes_of(edit.model, *_ON_FLOATS_TOO, "ConvInteger"):
         narrow = {
             index: value
@@ -104,15 +105,49 @@ def serve_oldest(edit: Edit, job: Job) -> None:
         }
         if node.op_type == "ConvInteger":
             if list(narrow)[:1] == [1]:
+                permit_byte_sums(edit.model, job.target)
                 unsign_weights(edit, node)
+        elif narrow and _takes_saturating_sums(job, node):
+            _compare_by_saturating(edit, job, node)
         elif narrow:
             at, result = edit.at(node), node.outputs[0]
             inputs = [at.Cast(v, to=ir.DataType.FLOAT, like=v) if i in narrow else v for i, v in enumerate(node.inputs)]
             wide = at[node.op_type](*inputs, like=result, dtype=_ON_FLOATS_TOO[node.op_type], **node.attributes)
-            new = at.cast(wide, result.dtype)
-            new.shape = result.shape
-            new.meta.update(result.meta)
-            edit.rebuild(node, new)
+            _put_in_place(edit, node, at.cast(wide, result.dtype))
+
+
+def _takes_saturating_sums(job: Job, node: ir.Node) -> bool:
+    if node.op_type not in ("Max", "Min") or len(node.inputs) != 2 or job.editor.options.standard_ops:
+        return False
+    return node.outputs[0].dtype == ir.DataType.UINT8 and not any(may_end_empty(operand(node, at)) for at in (0, 1))
+
+
+def _compare_by_saturating(edit: Edit, job: Job, node: ir.Node) -> None:
+    """With d = a - b cut off at zero, the maximum is b + d and the minimum a - d. Floats take twice as long."""
+    at, (first, second) = edit.at(node, like=node.outputs[0]), (operand(node, index) for index in (0, 1))
+    plus, minus = Grid.of(UINT8, 1.0), Grid.of(UINT8, -1.0)
+    excess = qoperator(at, "QLinearAdd", [Coded(first, plus), Coded(second, minus)], plus)
+    base, sign, op = (second, plus, "Add") if node.op_type == "Max" else (first, minus, "Sub")
+    if permit_byte_sums(edit.model, job.target):
+        _put_in_place(edit, node, at[op](base, excess))
+    else:
+        _put_in_place(edit, node, qoperator(at, "QLinearAdd", [Coded(base, plus), Coded(excess, sign)], plus))
+
+
+def _put_in_place(edit: Edit, node: ir.Node, new: ir.Value) -> None:
+    new.shape = node.outputs[0].shape
+    new.meta.update(node.outputs[0].meta)
+    edit.rebuild(node, new)
+
+
+def permit_byte_sums(model: ir.Model, target: Target) -> bool:
+    """Make Add and Sub of uint8 tensors available, if the target has them. Opset 14 brought them, and changed the
+    meaning of nothing but BatchNormalization's outputs for training."""
+    model.meta[ADDS_BYTES] = available = serves(target, first_with("Add", "uint8"))
+    just_short = available and opset_of(model) == BYTE_SUMS_OPSET - 1 and not model.functions
+    if just_short and all(len(node.outputs) == 1 for node in nodes_of(model, "BatchNormalization")):
+        model.opset_imports[""] = BYTE_SUMS_OPSET
+    return available and opset_of(model) >= BYTE_SUMS_OPSET
 
 
 def report_version(job: Job) -> None:
