@@ -22,7 +22,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import requant
-from requant.ops.unsigned import kernels_overflow
+from requant.ops.weight_choice import host_overflow
 
 LIMIT = 1.03
 STYLES = {  # the type of activations, and whether the outputs of layers have pairs
@@ -266,9 +266,7 @@ def main():
     names = ("/".join(map(str, parts)) for parts in itertools.product(KINDS, ACTIVATIONS, STYLES, arguments.seeds))
     ratios, unfair = [], []
     for case in filter(re.compile(arguments.pattern).search, names):
-        ratio, wrong, line = measure(
-            case, arguments.forms, 63 if kernels_overflow() and not arguments.saturating else 127
-        )
+        ratio, wrong, line = measure(case, arguments.forms, 63 if host_overflow() and not arguments.saturating else 127)
         (unfair if wrong else ratios).append(ratio)
         if arguments.all or arguments.forms or ratio > LIMIT:
             print(line, flush=True)

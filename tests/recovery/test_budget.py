@@ -8,7 +8,7 @@ from networks import network
 import requant
 from requant.cli import main
 
-ROOMY = {"allow": "all", "metric": "cosine", "target": "ort-x86-vnni"}
+ROOMY = {"allow": "all", "metric": "cosine"}
 
 
 def delicate(loud_axis, loudness=300):
@@ -32,6 +32,7 @@ def cosine_drop(model, result, feeds):
     return 1 - np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
 
 
+@pytest.mark.cpu_kernels
 @pytest.mark.parametrize(
     ("loud", "budget", "ways", "integer"),
     [

@@ -1,4 +1,4 @@
-"""These pass on any CPU. `.ci/arm` runs them on emulated Arm cores, where the values show a kernel that wraps."""
+"""These pass on any CPU. `.ci/emulated` runs them on emulated Arm cores, where the values show a kernel that wraps."""
 
 import numpy as np
 import onnx
@@ -6,6 +6,8 @@ import pytest
 from graphs import codes, feeds, floats, graph, grid, largest_error, optimized, rewrites
 
 import requant
+
+pytestmark = pytest.mark.cpu_kernels
 
 CLIPPED = {"low": -200, "high": 127, "dtype": np.int16}
 LAYERS = {

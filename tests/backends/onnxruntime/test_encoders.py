@@ -8,7 +8,6 @@ import pytest
 from graphs import codes, feeds, floats, graph, grid, kernels, largest_error, ops, optimized, rewrites, run
 
 from requant.backends.onnxruntime import attention_tiles
-from requant.ops.unsigned import kernels_overflow
 
 STEP = 0.0517
 ONE_FLIP = STEP * 60 * 0.004 + 1e-5  # one code, times the largest weight, summed in float32
@@ -103,7 +102,7 @@ def test_two_activations_are_multiplied_as_uint8_and_int8_where_that_cannot_satu
         gx=CONSTANTS["gx"],
         gk=grid(0.1, 128),  # so coarse that no sum saturates on the CPU of this test
     )
-    result, _ = optimized(model, target=target, verify=not kernels_overflow())
+    result, _ = optimized(model, target=target)
     assert any(tensor.data_type == onnx.TensorProto.INT8 for tensor in result.graph.initializer) == signed
     assert largest_error(model, result, optimized=True) < 1e-4
 

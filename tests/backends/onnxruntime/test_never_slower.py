@@ -107,22 +107,6 @@ def test_limits_for_each_channel_are_repeated_along_a_row():
     assert "repeat-limits" in done and [8, 1, 5] in [list(tensor.dims) for tensor in result.graph.initializer]
 
 
-@pytest.mark.parametrize(("bright", "depth", "storage"), [(2, 36, "int8"), (32, 32, "uint8")])
-def test_without_vnni_a_few_saturating_channels_are_read_twice(bright, depth, storage):
-    weights = codes(40, 32, 1, 1, low=100, high=127)
-    model = image("1,32,4,4", "a = Pair(x, g)   w = Weight(c, gw)   p = Conv(a, w)   y = Pair(p, gy)",
-                  c=weights, g=grid(0.01), gy=grid(0.2))  # fmt: skip
-    x = np.abs(floats(4, 1, 32, 4, 4, spread=0.2))
-    x[:, :, :bright] = 2.5
-    result, _ = optimized(model, target="ort-x86", samples={"x": x})
-    arrays = [onnx.numpy_helper.to_array(tensor) for tensor in result.graph.initializer]
-    (stored,) = (array for array in arrays if array.ndim == 4 and len(array) == 40)
-    assert (stored.shape[1], stored.dtype) == (depth, storage)
-    if storage == "int8":
-        assert not stored[:, 1].any() and not stored[:, 33:].any() and (stored[:, 32] == weights[:, 1]).all()
-    assert largest_error(model, result, [{"x": each} for each in x], optimized=True) <= 0.2001
-
-
 @pytest.mark.parametrize(("channels", "on_integers"), [(1, False), (32, True)])
 def test_a_volume_of_few_channels_is_convolved_in_float(channels, on_integers):
     text = f"""(float[1,{channels},13,13,13] x) => (float[?,?,?,?,?] y) {{

@@ -1,6 +1,6 @@
 import pytest
 from dialects import decibels
-from graphs import feeds, floats, graph, ops, optimized, runs_on_integers
+from graphs import feeds, floats, graph, kernels, ops, optimized, runs_on_integers
 
 import requant
 
@@ -20,7 +20,7 @@ def recurrent(op, gates, direction="forward", steps="T"):
 def test_an_lstm_with_integer_weights_rounds_at_run_time_when_allowed(direction, target):
     model = recurrent("LSTM", 4, direction)
     result, report = optimized(model, target=target, allow=["weights", "calibrate"])
-    assert ops(result) == {"DynamicQuantizeLSTM": 1} and decibels(model, result, optimized=True) > 30
+    assert kernels(result) == {"DynamicQuantizeLSTM": 1} and decibels(model, result, optimized=True) > 30
     assert [(layer.node, layer.integer) for layer in report.layers] == [("memory", True)]
     assert [layer.integer for layer in requant.inspect(result, target).layers] == [True]
 

@@ -108,7 +108,7 @@ def test_ops_between_codes_stay_on_integers(name):
         [2, 16, 5, 5], f"s = Sin(x)   other = Pair(s, g2)   p = {op}   y = Pair(p, gy)",
         signed=floats(16) * (np.arange(16) > 0), positive=np.abs(floats(16)) + 0.5, number=0.77, axes=[2, 3],
     )  # fmt: skip
-    result, _ = optimized(model)
+    result, _ = optimized(model, target="ort-x86")
     assert kernel in kernels(result) and kernels(result)["DequantizeLinear"] == 1
     assert largest_error(model, result, optimized=True) <= ONE_STEP
 

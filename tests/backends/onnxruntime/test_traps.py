@@ -1,8 +1,9 @@
 """Graphs that ONNX Runtime's optimizer would spoil if they were passed on as they are."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from graphs import graph, grid, kernels, largest_error, ops, optimized
+from graphs import feeds, finding_codes, graph, grid, kernels, largest_error, ops, optimized
 
 
 @pytest.mark.parametrize(
@@ -43,3 +44,31 @@ def test_a_clip_of_codes_keeps_sharing_their_quantizer():
     assert ops(twice) == ops(once)
     assert ops(twice)["QuantizeLinear"] == 1
     assert largest_error(model, twice, optimized=True) == 0
+
+
+@pytest.mark.parametrize(
+    "clamp",
+    ["r = Relu(c)", "r = Clip(c, low, high)", "t = Relu(c)   r = MaxPool<kernel_shape=[2,2]>(t)"],
+    ids=["relu", "clip", "relu and pool"],
+)
+def test_a_clamp_before_a_float8_pair_is_kept(clamp):
+    model = graph(
+        f"(float[1,4,6,6] x) => (float[1,4,?,?] y) {{ c = Sin(x)   {clamp}   y = Pair(r, g) }}",
+        g=grid(0.01, 0, ml_dtypes.float8_e4m3fn), low=0.0, high=0.5,
+    )  # fmt: skip
+    result, report = optimized(model)
+    assert largest_error(model, result, optimized=True) == 0 and "runtime-differs" not in finding_codes(report)
+
+
+@pytest.mark.parametrize(
+    ("first", "pooled"), [("b = Pair(x, g)", False), ("c = MaxPool<kernel_shape=[1,1]>(x)   b = Pair(c, g)", True)]
+)
+def test_a_mean_becomes_a_pool_only_where_its_image_cannot_be_empty(first, pooled):
+    model = graph(
+        f"(float[1,8,4,t] x) => (float[1,8,1,1] y) {{ {first}   m = ReduceMean(b, axes)   y = Pair(m, g) }}",
+        g=grid(0.03, 128), axes=[2, 3],
+    )  # fmt: skip
+    result, _ = optimized(model)
+    assert ("QLinearGlobalAveragePool" in kernels(result)) == pooled
+    empty = [] if pooled else [{"x": np.zeros((1, 8, 4, 0), np.float32)}]
+    assert largest_error(model, result, [*feeds(model), *empty], optimized=True) <= 0.0301

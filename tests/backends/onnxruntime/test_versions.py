@@ -1,9 +1,11 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from graphs import codes, finding_codes, graph, grid, largest_error, ops, optimized
 
 import requant
+from requant.backends.onnxruntime.versions import newest_need
 
 MODELS = {
     "Max": ("a = Pair(x, g)   b = Pair(row, g)   c = Max(a, b)", "1,4,2,2", "1.24"),
@@ -44,6 +46,33 @@ def test_a_target_file_sets_the_oldest_release(op, serving):
         for value in onnx.shape_inference.infer_shapes(result).graph.value_info
     }
     assert all(types[node.output[0]] == onnx.TensorProto.FLOAT for node in result.graph.node if node.op_type in MODELS)
+
+
+@pytest.mark.parametrize("op", MODELS)
+def test_the_default_result_needs_no_newer_release_than_1_22(op):
+    result, report = optimized(model := model_with(op))
+    assert newest_need(ir.from_proto(onnx.shape_inference.infer_shapes(result))).minor <= 22
+    assert not report.findings and largest_error(model, result, optimized=True) == 0
+
+
+def test_the_default_result_may_need_what_its_input_needs():
+    model = model_with("Max")
+    model.opset_import[0].version = 24
+    assert ops(optimized(model)[0])["Max"] == 1
+
+
+@pytest.mark.parametrize("version", ["1.18", "1.22"])
+@pytest.mark.parametrize("op", ["Max", "Min"])
+def test_saturating_sums_stand_in_for_max_and_min_on_every_pair_of_values(op, version, serving):
+    model = graph(
+        f"""(float[256,1] x, float[1,256] z) => (float[256,256] y) {{
+            a = Pair(x, g)   b = Pair(z, g)   c = {op}(a, b)   y = Pair(c, g) }}""",
+        13, g=grid(1, 0),
+    )  # fmt: skip
+    result, _ = optimized(model, target=serving(f'"{version}"'))
+    values = np.arange(256, dtype=np.float32)
+    assert largest_error(model, result, [{"x": values[:, None], "z": values[None]}], optimized=True) == 0
+    assert ops(result)["QLinearAdd"] == (1 if version == "1.22" else 2) and not {op, "Cast"} & set(ops(result))
 
 
 def test_8_bit_weights_are_not_packed_for_a_release_that_cannot_take_them(serving):

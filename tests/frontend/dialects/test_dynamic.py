@@ -51,6 +51,7 @@ def test_a_target_with_fixed_scales_gets_none_that_is_measured(samples):
     assert decibels(model, result) > 25
 
 
+@pytest.mark.cpu_kernels
 def test_weights_that_may_saturate_without_vnni_become_unsigned():
     result, report = optimized(model := network(reach=127), target="ort-x86")
     assert rewrites(report)["avoid-saturation"] == 1 and "MatMulInteger" in ops(result)

@@ -18,6 +18,7 @@ from graphs import (
 
 import requant
 from requant.frontend import dialects
+from requant.ops.unsigned import Overflow
 from requant.runtimes import ort
 
 X, Y = "xq, g_s, g_z", "h_s, h_z"
@@ -186,8 +187,8 @@ def test_a_bias_that_makes_the_kernel_wrap_is_read_as_it_is_meant():
 @pytest.mark.parametrize("case", ["Conv", "MatMul", "Gemm"])
 def test_the_reference_has_the_same_products_on_a_cpu_that_saturates(case, monkeypatch):
     model, unsigned = operator(case), []
-    monkeypatch.setattr(ort, "kernels_overflow", lambda: True)
-    monkeypatch.setattr("requant.ops.unsigned._SAFE", 0)
+    monkeypatch.setattr(ort, "host_overflow", lambda: Overflow.SATURATION)
+    monkeypatch.setattr("requant.ops.unsigned.SAFE_CODE", 0)
     unsign = ort.unsign_weights
     monkeypatch.setattr(ort, "unsign_weights", lambda edit, node: unsigned.append(unsign(edit, node)))
     assert largest_error(model, standard(model)[0]) <= 0.0501 and unsigned

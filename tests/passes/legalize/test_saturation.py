@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import codes, finding_codes, graph, grid, largest_error, optimized, rewrites, runs_on_integers
+from graphs import codes, graph, grid, largest_error, optimized, rewrites, runs_on_integers
 
 from requant.analysis.saturation import PairSums
 from requant.frontend.lift import lift
@@ -13,6 +13,8 @@ from requant.graph.shapes import infer_shapes
 from requant.ops.layers import layers_of
 from requant.options import Options
 from requant.record import Report
+
+pytestmark = pytest.mark.cpu_kernels
 
 LARGE = codes(16, 4, low=100, high=127)
 
@@ -41,45 +43,33 @@ def weight_type(model):
 def test_int8_weights_are_kept_only_where_proved_safe(model, expected):
     result, report = optimized(model, target="ort-x86")
     assert weight_type(result) == expected
-    assert ("saturation-guard" in finding_codes(report)) == (expected == onnx.TensorProto.UINT8)
+    assert rewrites(report)["avoid-saturation"] == (expected == onnx.TensorProto.UINT8)
     assert runs_on_integers(result)
     assert largest_error(model, result, optimized=True, spread=3) <= 0.5
 
 
-def test_samples_do_not_vouch_for_a_small_layer():
-    result, _ = optimized(product(LARGE), target="ort-x86", samples={"x": np.full((2, 8, 16), -1, np.float32)})
-    assert weight_type(result) == onnx.TensorProto.UINT8
+@pytest.mark.parametrize("level", [-1.0, 3.0])
+def test_samples_do_not_vouch_for_a_layer(level):
+    samples = {"x": np.full((2, 8, 16), level, np.float32)}
+    result, report = optimized(product(LARGE), target="ort-x86", samples=samples)
+    assert weight_type(result) == onnx.TensorProto.UINT8 and report.layers[0].integer
     assert largest_error(product(LARGE), result, optimized=True, spread=3) <= 0.5
 
 
-@pytest.mark.parametrize(("level", "saturates"), [(-1.0, False), (3.0, True)])
-def test_samples_decide_where_nothing_is_proved(level, saturates, monkeypatch):
-    monkeypatch.setattr("requant.passes.legalize.saturation._FEW_WEIGHTS", 0)
-    samples = {"x": np.full((2, 8, 16), level, np.float32)}
-    result, report = optimized(product(LARGE), target="ort-x86", samples=samples)
-    assert rewrites(report)["avoid-saturation"] == saturates
-    assert largest_error(product(LARGE), result, [{"x": samples["x"][0]}], optimized=True) <= 0.5
-
-
 def test_vnni_needs_no_guard():
-    result, _ = optimized(product(LARGE), target="ort-x86-vnni", verify=False)
-    assert weight_type(result) == onnx.TensorProto.INT8
+    result, report = optimized(product(LARGE), target="ort-x86-vnni")
+    assert weight_type(result) == onnx.TensorProto.INT8 and report.layers[0].integer
 
 
-def test_the_model_of_a_conv_agrees_with_plain_loops():
-    weights, x = codes(4, 3, 2, 3, low=-128, high=127), codes(1, 6, 5, 7, low=100, high=255, dtype=np.uint8)
+@pytest.mark.parametrize("seed", range(8))
+def test_the_proof_for_a_conv_agrees_with_plain_loops(seed):
+    weights = codes(4, 3, 2, 3, low=-75, high=75, seed=seed)
     model = load(graph(
-        """(float[1,6,5,7] x) => (float[1,4,?,?] y) { a = Pair(x, g)   w = Weight(c, gw)
-            y = Conv<group=2, strides=[2,1], dilations=[1,2], pads=[1,0,0,2]>(a, w) }""",
+        "(float[1,6,5,7] x) => (float[1,4,?,?] y) { a = Pair(x, g)   w = Weight(c, gw)   y = Conv<group=2>(a, w) }",
         g=grid(1, 200), c=weights, gw=grid(1, 0, np.int8),
     ))  # fmt: skip
     infer_shapes(model)
     lift(Editor(model, Options(), Report()))
-    padded = np.pad(x[0], [(0, 0), (1, 0), (0, 2)], constant_values=200).astype(int)
-    expected = np.zeros(4, int)
-    for channel, row, column in np.ndindex(4, 3, 5):
-        window = padded[channel // 2 * 3 :][:3, 2 * row : 2 * row + 2, column : column + 5 : 2]
-        sums = (window * weights[channel]).transpose(1, 2, 0).reshape(-1, 2).sum(1)
-        expected[channel] = max(expected[channel], abs((sums - sums.clip(-32768, 32767)).sum()))
-    assert expected.any()
-    assert PairSums(next(layers_of(model)), 255).worst_loss(x, 200).tolist() == expected.tolist()
+    pairs = weights.transpose(0, 2, 3, 1).reshape(-1, 2).astype(int)
+    sums = [first * a + second * b for first, second in pairs for a in (0, 255) for b in (0, 255)]
+    assert PairSums(next(layers_of(model)), 255).at_risk == any(not -32768 <= each <= 32767 for each in sums)

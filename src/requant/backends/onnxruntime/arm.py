@@ -25,7 +25,6 @@ from requant.options import Options
 from requant.passes.job import Job
 from requant.record import RegionCheck, Report, Verification
 from requant.runtimes import ort
-from requant.runtimes.ort_child import NAME
 
 if TYPE_CHECKING:
     from requant.verification.baseline import Baseline
@@ -92,7 +91,7 @@ class ArmArtifact(OnnxArtifact):
         from requant.verification.baseline import add_checks
         from requant.verification.gate import fail
 
-        if baseline.runtime.name != NAME or baseline.reference.error is not None:
+        if baseline.runtime.name != "onnxruntime" or baseline.reference.error is not None:
             return super().verify(baseline)
         record = super().verify(replace(baseline, runtime=replace(baseline.runtime, load=ort.load_signed)))
         try:
