@@ -90,7 +90,7 @@ def _own_attribute(attr: ir.Attr, outer: Mapping[ir.Value, ir.Value]) -> ir.Attr
     body = attr.as_graph().clone(allow_outer_scope_values=True)
     for node in body.all_nodes():
         for index, value in enumerate(node.inputs):
-            if value in outer:
+            if value is not None and value in outer:
                 node.replace_input_with(index, outer[value])
     return ir.AttrGraph(attr.name, body)
 
