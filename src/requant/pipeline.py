@@ -151,7 +151,7 @@ def optimize(
         if isinstance(path, str | os.PathLike) and Path(path).suffix
     ]
     read = [*data_files, *compilation.original.meta["data_files"], *sample_files(samples), *named]
-    return Result(attempt.artifact, report, as_proto=isinstance(model, onnx.ModelProto), read=read)
+    return Result(attempt.artifact, report, as_proto=isinstance(model, onnx.ModelProto), source=model, read=read)
 
 
 def _if_meant(finding: Finding, spared: frozenset[str]) -> Finding:

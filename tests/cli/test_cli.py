@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import re
@@ -78,6 +79,7 @@ def test_a_failed_verification_writes_the_report_and_no_model(run, monkeypatch, 
     "paths",
     [
         *("-o o --report r.txt", "-o o --report no/r.json", "-o no/o", "-o .", "-o r.json --report r.json"),
+        *("-o o.onnx --format tflite", "-o o.TFLITE --format qdq", "-o o.tflite --format circle", "-o o.ort"),
         *("-o s.npz --samples s.npz", "-o t.json --scales ./t.json", "-o t.toml --target t.toml"),
     ],
 )
@@ -85,6 +87,54 @@ def test_bad_destinations_are_caught_before_the_work(run, monkeypatch, paths):
     monkeypatch.setattr("requant.pipeline.optimize", lambda *a, **k: pytest.fail("the work began"))
     status, out, err = run(f"optimize model.onnx {paths}")
     assert (status, out) == (2, "") and "help:" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "format"),
+    [
+        *[("-o o.onnx", "qdq"), ("-o o", "qdq"), ("-o o.TFLite", "tflite"), ("-o o.circle", "circle")],
+        *[("-o o.json", "relax"), ("-o o.onnx --format float16", "float16"), ("-o o.bin --format tflite", "tflite")],
+    ],
+)
+def test_the_suffix_chooses_the_format(run, monkeypatch, flags, format):
+    def refuse(model, target, format, *others, **options):
+        raise requant.InputError(f"asked for {format}.")
+
+    monkeypatch.setattr("requant.pipeline.optimize", refuse)
+    assert f"asked for {format}." in run(f"optimize model.onnx {flags}")[2]
+
+
+def test_an_output_named_tflite_holds_tflite(run):
+    pytest.importorskip("ai_edge_litert")
+    assert run("optimize model.onnx -o out.tflite")[0] == 0
+    assert Path("out.tflite").read_bytes()[4:8] == b"TFL3"
+
+
+@pytest.mark.parametrize(("flags", "timed"), [("", False), ("--samples s.npz", True)])
+def test_a_loop_is_timed_only_on_samples(run, flags, timed):
+    text = """(float[1,4] x) => (float[1,4] y) {
+        y = Loop(trips, "", x) <body = step (int64 i, bool c, float[1,4] a) => (bool d, float[1,4] b) {
+            d = Identity(c)   b = Sin(a) }> }"""
+    onnx.save(graph(text, trips=np.int64(3)), "loop.onnx")
+    np.savez("s.npz", x=np.ones((2, 4), np.float32))
+    assert run(f"optimize loop.onnx -o out.onnx --report r.json {flags}")[0] == 0
+    assert bool(requant.load_report("r.json").after.seconds) == timed
+
+
+def test_a_full_disk_is_not_bad_input(run, monkeypatch):
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    status, _, err = run("optimize model.onnx -o out.onnx --no-verify")
+    assert status == 1 and "No space left" in words(err)
+    assert {file.name for file in Path().iterdir()} == {"model.onnx", "wrong.onnx"}
+
+
+def test_the_report_of_a_race_cannot_replace_a_result(run):
+    Path("raced").mkdir()
+    status, _, err = run("race model.onnx -o raced --report raced/model.tvm.json")
+    assert status == 2 and "would overwrite" in words(err)
 
 
 @pytest.mark.parametrize("line", ["verify odd.onnx odd.onnx", "bench odd.onnx"])
@@ -198,7 +248,7 @@ def test_bad_input_names_its_cause(run, line, cause):
     assert (status, out) == (2, "") and err.startswith("error: ") and cause in words(err)
 
 
-@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt(), 130), (MemoryError(), 2), (KeyError("x"), 2)])
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt(), 130), (MemoryError(), 1), (KeyError("x"), 1)])
 def test_no_traceback_unless_asked_for(run, monkeypatch, error, status):
     def fail(*arguments, **options):
         raise error
@@ -206,7 +256,7 @@ def test_no_traceback_unless_asked_for(run, monkeypatch, error, status):
     monkeypatch.setattr("requant.inspection.examine.inspect", fail)
     result = run("inspect model.onnx")
     assert result[0] == status and result[2].startswith("error: ")
-    if status == 2:
+    if status == 1:
         with pytest.raises(type(error)):
             run("inspect model.onnx --traceback")
 

@@ -20,7 +20,8 @@ from requant.inspection import contenders
 from requant.inspection import race as racing
 from requant.record import Verification
 from requant.runtimes import ort
-from requant.runtimes.child import OutOfTime, call, time_limit
+from requant.runtimes.child import call
+from requant.runtimes.watchdog import OutOfTime, time_limit
 
 ORT, *OTHERS = cpu_runtimes.cpu_runtimes()
 

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from graphs import graph
 from requant.errors import RunError
 from requant.runtimes.child import _Keeper, call
 from requant.runtimes.ort import load_reference
+from requant.runtimes.watchdog import Hang, OutOfTime, bytes_in, time_limit
 from requant.verification.variations import Variations
 
 
@@ -23,6 +25,32 @@ def test_a_crash_is_an_error_and_sessions_outlive_it():
     with pytest.raises(RunError, match="the runtime crashed: Abort"):
         call("the runtime", os.abort)
     assert session({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+
+
+def test_a_hang_is_stopped_and_sessions_outlive_it(monkeypatch):
+    session = negation()
+    with monkeypatch.context() as patch, pytest.raises(Hang, match="the runtime gave no answer"):
+        patch.setattr("requant.runtimes.watchdog._LEAST_SECONDS", 0.1)
+        call("the runtime", time.sleep, 3600)
+    assert session({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+
+
+def test_a_call_that_is_meant_to_last_is_no_hang(monkeypatch):
+    negation()
+    monkeypatch.setattr("requant.runtimes.watchdog._LEAST_SECONDS", 0.01)
+    assert call("the runtime", time.sleep, 0.1, lasting=3600) is None
+
+
+def test_patience_grows_with_the_model_its_data_and_its_inputs(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(bytes(10))
+    (tmp_path / "weights").write_bytes(bytes(200))
+    assert bytes_in((tmp_path / "model.onnx", [{"x": np.zeros(1000, np.float32)}])) == 4210
+    assert bytes_in([negation()]) > 0
+
+
+def test_an_inner_time_limit_does_not_extend_the_outer():
+    with time_limit(0), time_limit(3600), pytest.raises(OutOfTime):
+        call("the runtime", int)
 
 
 def test_threads_get_their_own_answers():
@@ -49,6 +77,25 @@ def test_where_no_interpreter_can_be_started_runtimes_run_in_this_process(monkey
     assert negation()({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
     with pytest.raises(RunError, match="cannot run"):
         negation()({"x": np.float32([1, 2, 3])})
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a shell")
+@pytest.mark.parametrize(
+    ("name", "frozen", "started", "in_process"),
+    [("python", False, True, True), ("python", True, False, True), ("editor", False, False, False)],
+    ids=["broken", "frozen", "embedded"],
+)
+def test_an_executable_that_is_no_interpreter(tmp_path, monkeypatch, name, frozen, started, in_process):
+    negation()  # so that the janitor is started with the real one
+    (program := tmp_path / name).write_text(f"#!/bin/sh\ntouch '{tmp_path}/started'\nexit 2\n")
+    program.chmod(0o755)
+    monkeypatch.setattr("requant.runtimes.child._keeper", keeper := _Keeper())
+    monkeypatch.setattr("sys.executable", str(program))
+    monkeypatch.setattr("sys.frozen", frozen, raising=False)
+    assert negation()({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+    assert (call("", os.getpid) == os.getpid()) == in_process
+    assert (tmp_path / "started").exists() == started
+    keeper.stop()
 
 
 @pytest.mark.parametrize(

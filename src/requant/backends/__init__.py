@@ -65,6 +65,8 @@ class Format:
 
     falls_back: bool = True
     """Whether it can hold a region as the input model has it."""
+    suffixes: tuple[str, ...] = (".onnx",)
+    """Those of its files. With no `--format`, the first format that has the output's suffix is written."""
 
     def emitter(self, backend: Backend) -> Emitter:
         writer = backend.writer if backend.writer and backend.format == self.name else self.writer
@@ -79,9 +81,9 @@ FORMATS = {
         Format("integer", "onnx-integer", "qoperator.writer"),
         Format("primitives", "generic", "primitives", fits_target=False, falls_back=False),
         Format("float16", "generic", "float16.writer", fits_target=False),
-        Format("relax", "tvm", "relax"),
-        Format("tflite", "tflite", "tflite.writer", checks_limits=True),
-        Format("circle", "circle", "tflite.circle", checks_limits=True),
+        Format("relax", "tvm", "relax", suffixes=(".json",)),
+        Format("tflite", "tflite", "tflite.writer", checks_limits=True, suffixes=(".tflite",)),
+        Format("circle", "circle", "tflite.circle", checks_limits=True, suffixes=(".circle",)),
     )
 }
 

@@ -10,10 +10,10 @@ from requant.backends.backend import Artifact
 from requant.backends.expand_qdq import expand_qdq
 from requant.backends.primitives import report_overflow
 from requant.errors import InputError, RunError
+from requant.graph.atomic import write_atomically
 from requant.graph.interface import Interface, fed_inputs
 from requant.graph.lower import lower
 from requant.graph.nodes import name_of, nodes_of, static_shape
-from requant.graph.save import write_atomically
 from requant.passes.job import Job
 from requant.qdq_ops.signature import Call
 from requant.record import Verification

@@ -1,15 +1,19 @@
 """The command line. Nothing here imports onnx until a command runs."""
 
 import atexit
+import contextlib
+import errno
 import gc
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from cyclopts import App, CycloptsError
 
-from requant import RequantError, VerificationError, __version__
+from requant import InputError, RequantError, __version__, janitor
 from requant.cli.bench import bench
 from requant.cli.demo import demo
 from requant.cli.eval import eval
@@ -20,9 +24,11 @@ from requant.cli.race import race
 from requant.cli.show import show
 from requant.cli.terminal import complain, console_on, say_exactly
 from requant.cli.verify import verify
+from requant.errors import RunError
 
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
 """What a shell reports for a process that these signals end."""
+_MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOMEM)
 
 app = App(
     name="requant",
@@ -59,8 +65,23 @@ for position, command in enumerate(_COMMANDS):
     app.command(command, sort_key=position)
 
 
+@contextlib.contextmanager
+def _tidy_when_terminated() -> Iterator[None]:
+    """The janitor would clean up just after the command ends. This does it before, for a caller that checks at once."""
+
+    def terminate(*_: object) -> None:
+        janitor.clean_up()
+        os._exit(_TERMINATED)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        yield
+
+
+@_tidy_when_terminated()
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0 when done, 1 when verification failed or a budget cannot be met, and 2 on bad input or usage."""
+    """Returns 0 when done, 1 when no right result could be reached, and 2 on bad input or usage."""
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     atexit.register(gc.freeze)  # or Python ends by taking every graph and module apart
     try:
@@ -95,4 +116,11 @@ def _report(error: Exception) -> int:
     else:
         remedy = "this is a bug in requant; `--traceback` shows where it arose"
         complain(f"internal error: {type(error).__name__}: {str(error)[:400]}", remedy)
-    return 1 if isinstance(error, VerificationError) else 2
+    return 2 if _is_bad_input(error) else 1
+
+
+def _is_bad_input(error: Exception) -> bool:
+    """A `RunError` that gets this far is about a model that the user gave, since a result's own fails verification."""
+    if any(isinstance(each, OSError) and each.errno in _MACHINE_FAULTS for each in (error, error.__cause__)):
+        return False
+    return isinstance(error, InputError | RunError | OSError)

@@ -33,22 +33,14 @@ def settings_file(name: str | None) -> Path | None:
     return Path(name) if name and name.lower().endswith(".toml") else None
 
 
-def check_writable(path: Path, *in_use: Path | None) -> None:
-    """So that a slip in a path does not come to light after minutes of work."""
-    from requant.graph.save import check_destination
-
-    check_destination(path, in_use)
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}", "make the folder first")
-    if not os.access(path.parent, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write {path}: permission denied", "choose another folder")
-
-
 def check_report_path(path: Path | None, *models: Path | None, others: Iterable[Path | None] = ()) -> None:
+    """So that a slip in a path does not come to light after minutes of work."""
     if path is None:
         return
+    from requant.graph.atomic import check_destination
+
     is_html(path)
-    check_writable(path, *models, *others, *data_files_at_risk(path, *models))
+    check_destination(path, [*models, *others, *data_files_at_risk(path, *models)])
 
 
 def data_files_at_risk(path: Path, *models: Path | None) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
 from requant.errors import InputError
 from requant.options import check_timing
@@ -36,7 +36,7 @@ def bench(
     if not models:
         raise InputError("there is no model to time", "give the paths of one or more .onnx or .tflite files")
     check_timing(threads, seconds)
-    check_report_path(report, *models)
+    check_report_path(report, *models, others=[samples, settings_file(preprocess)])
     shapes = parse_shapes(input_shape)
     with working():
         from requant.inspection.bench import bench

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
 from requant.report.files import is_html
 from requant.runtimes import child
@@ -33,7 +33,7 @@ def inspect(
         no_profile: Do not run the model.
     """
     child.start()
-    check_report_path(report, model, others=[samples])
+    check_report_path(report, model, others=[samples, settings_file(target), settings_file(preprocess)])
     shapes = parse_shapes(input_shape)
     with working():
         from requant.inspection.examine import inspect

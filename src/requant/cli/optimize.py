@@ -10,7 +10,6 @@ from requant.cli.arguments import (
     Flag,
     Repeated,
     check_report_path,
-    check_writable,
     data_files_at_risk,
     parse_shapes,
     present,
@@ -30,7 +29,7 @@ def optimize(
     *,
     output: Annotated[Path, Parameter(name=["--output", "-o"])],
     target: str | None = None,
-    format: str = "qdq",
+    format: str | None = None,
     exact: Flag = False,
     allow: Repeated = None,
     samples: Path | None = None,
@@ -62,9 +61,10 @@ def optimize(
         model: A quantized ONNX model.
         output: Where to write the result.
         target: Where the result will run. A name or a .toml file; by default ort-cpu, or the format's own target.
-        format: qdq, integer, primitives, float16, relax, tflite or circle.
+        format: qdq, integer, primitives, float16, relax, tflite or circle. By default, the output's suffix chooses.
         exact: Make only rewrites that keep every bit.
-        allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. Can be repeated.
+        allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` accepts a loss of accuracy
+            that would fail the command, and is no part of `all`. Can be repeated.
         samples: An .npz with one array per input, a folder of them, or one of images.
         preprocess: For images: imagenet, unit, raw or a .toml file.
         scales: A table of tensor ranges that were measured elsewhere.
@@ -81,7 +81,7 @@ def optimize(
         max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
         repair: Replace or remove the Q/DQ pairs that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
-        strict: Also fail on an error finding, a fall-back or a result that is not verified.
+        strict: Also fail if a fall-back was needed.
         standard_ops: For integer, write only ops of the standard domain.
         integer_io: For integer, tflite and circle, take and give integers in place of floats.
         channels_last_io: For tflite and circle, take and give images with channels last.
@@ -91,12 +91,14 @@ def optimize(
     if not no_verify:
         child.start()  # it imports its runtime while this process imports the compiler
     import_for_good("requant.pipeline")
+    from requant.backends.destination import check_output, choose_format
     from requant.inspection.before_after import surveying
     from requant.runtimes.sources import open_optional, sample_files
 
+    chosen = choose_format(format, output)
     source = open_optional(samples, preprocess)
     read = [*sample_files(source), scales, labels, settings_file(target), settings_file(preprocess)]
-    check_writable(output, *read, *data_files_at_risk(output, model))
+    check_output(output, chosen, model, [*read, *data_files_at_risk(output, model)])
     check_report_path(report, model, others=[output, *read])
     shapes = parse_shapes(input_shape)
     try:
@@ -104,7 +106,7 @@ def optimize(
             result = requant.optimize(
                 model,
                 target,
-                format,
+                chosen.name,
                 exact,
                 allow or (),
                 source,

@@ -32,7 +32,8 @@ def race(
     Args:
         model: A quantized ONNX model.
         samples: An .npz with one array per input, a folder of them, or one of images.
-        allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. Can be repeated.
+        allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` lets a contender with a
+            loss of accuracy win, and is no part of `all`. Can be repeated.
         threads: How many threads each contender may use.
         output: A folder for the verified results.
         runtime: Race only onnxruntime, openvino, litert, onert or tvm. Can be repeated.
@@ -43,7 +44,10 @@ def race(
         report: Also write the report, to a .json or .html file.
     """
     child.start()
-    check_report_path(report, model, others=[samples, settings_file(preprocess)])
+    from requant.backends.cpu_runtimes import cpu_runtimes
+
+    results = [output / each.file_name(model) for each in cpu_runtimes(runtime or ())] if output else []
+    check_report_path(report, model, others=[samples, settings_file(preprocess), *results])
     shapes = parse_shapes(input_shape)
     try:
         with working():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
 from requant.errors import InputError
 from requant.record import Report
@@ -36,7 +36,7 @@ def verify(
     if result is None and runtime is None:
         raise InputError("there is nothing to compare the model with", "give a second model, or `--runtime NAME`")
     child.start()
-    check_report_path(report, original, result, others=[samples])
+    check_report_path(report, original, result, others=[samples, settings_file(preprocess)])
     result, shapes = result or original, parse_shapes(input_shape)
     with working():
         from requant.inspection.verify import verify

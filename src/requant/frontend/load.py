@@ -15,6 +15,7 @@ from requant.frontend.mend import mend
 from requant.frontend.parse import parse, refuse_other_formats
 from requant.frontend.validate import AGAIN, check_versions, graphs_of, refuse_if_inconsistent, validate
 from requant.frontend.vendors import define_vendor_ops
+from requant.graph.data_files import usual_names
 from requant.graph.names import name_nodes
 from requant.graph.nodes import name_of, nodes_of
 from requant.graph.opset import strip_weights
@@ -35,7 +36,7 @@ def load(source: ModelSource) -> ir.Model:
         except RuntimeError as error:
             remedy = "call `model.graph.sort()`, and check that something makes every input of a node"
             raise InputError("the model reads a value before it is made", remedy) from error
-        model.meta.update({key: source.meta[key] for key in ("mended", "vendors") if key in source.meta})
+        model.meta.update({key: source.meta[key] for key in ("mended", "vendors", "data_parts") if key in source.meta})
         _borrow_tensors(model)
     elif isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
@@ -143,6 +144,8 @@ def _locate_external_data(model: ir.Model, path: Path | None) -> frozenset[Path]
         for name, attr in list(node.attributes.items()):
             if isinstance(attr.value, ir.ExternalTensor):
                 node.attributes[name] = ir.AttrTensor(name, ir.Tensor(np.array(located(attr.value).numpy())))
+    if path is not None and set(files) == set(usual_names(path.name, len(files))):
+        model.meta["data_parts"] = len(files)
     return frozenset(file for file, _ in files.values())
 
 

@@ -1,21 +1,16 @@
-"""Write files so that a failure at any moment leaves either the old output or the new one."""
+"""Serialize an ONNX model, with its weights inline or in data files."""
 
 import contextlib
-import glob
-import hashlib
 import os
-import secrets
-import shutil
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx_ir as ir
 
 from requant.errors import InputError
+from requant.graph.atomic import draft_of, write_atomically, writing
 from requant.graph.constants import read
+from requant.graph.data_files import install
 from requant.graph.nodes import name_of
 
 INLINE_LIMIT = 1_800_000_000
@@ -23,51 +18,8 @@ INLINE_LIMIT = 1_800_000_000
 _EXTERNAL_FROM = 1024
 _PAGE = 4096
 _CHUNK = 1 << 24
-_DIGEST_LENGTH = 10
-_SAVING = threading.Lock()
 
-
-def check_destination(path: Path, in_use: Iterable[Path | None] = ()) -> None:
-    """Replacing a folder, a device or a file that is in use would destroy it."""
-    if any(other is not None and _same_file(other, path) for other in in_use):
-        raise InputError(f"this would overwrite {path}, which the command also uses", "give it another name")
-    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113, as these never raise
-        raise InputError(f"cannot write {path}: it is not a regular file", "give the name of a file")
-
-
-def _same_file(first: Path, second: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError):
-        return first.samefile(second)
-    return os.path.realpath(first) == os.path.realpath(second)
-
-
-@contextlib.contextmanager
-def _scratch_beside(path: Path) -> Iterator[tuple[BinaryIO, Path]]:
-    check_destination(path)
-    scratch = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with scratch.open("xb") as stream:
-            yield stream, scratch
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}", "check the folder and its free space") from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
-
-
-def _commit(stream: BinaryIO, scratch: Path, path: Path) -> None:
-    stream.flush()
-    os.fsync(stream.fileno())
-    stream.close()
-    if path.exists():
-        shutil.copymode(path, scratch)
-    scratch.replace(path)
-
-
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    with _scratch_beside(Path(path).absolute()) as (stream, scratch):
-        stream.write(data)
-        _commit(stream, scratch, Path(path))
+Weights = dict[ir.Value, ir.TensorProtocol]
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -100,43 +52,33 @@ def inlined(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
-    """Weights go to a file beside the model if they came from one, or if they do not fit inline."""
-    file = Path(path).absolute()
-    with _one_writer_in(file.parent):
-        _save(model, file)
+    """Weights go to data files beside the model if they came from some, or if they do not fit inline. A failure at
+    any moment leaves the old model or the new one."""
+    file, sources = Path(path).absolute(), model.meta.get("data_files", frozenset())
+    if not sources and weight_bytes(model) <= INLINE_LIMIT:
+        write_atomically(file, serialize(model))
+        return
+    count, model = model.meta.get("data_parts", 1), model.clone()
+    parts = _split(_inline_small(model, _EXTERNAL_FROM), count)
+    with writing(file), contextlib.ExitStack() as stack:
+        drafts = [stack.enter_context(draft_of(file)) for _ in parts]
+        offsets = [_write_weights(part, draft) for part, draft in zip(parts, drafts, strict=True)]
+
+        def reading(files: Sequence[Path]) -> bytes:
+            for data, placed in zip(files, offsets, strict=True):
+                _point_at(data.name, placed)
+            return _serialize_as_is(model)
+
+        install(file, drafts, reading, sources)
 
 
-@contextlib.contextmanager
-def _one_writer_in(folder: Path) -> Iterator[None]:
-    """Each save removes the data files of earlier ones, and would remove those of a save that runs beside it."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform == "win32":
-            stack.enter_context(_SAVING)
-        else:
-            import fcntl
-
-            with contextlib.suppress(OSError):  # the write will name the cause, if there is one
-                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-
-
-def _save(model: ir.Model, file: Path) -> None:
-    sources = model.meta.get("data_files", frozenset())
-    pattern = f"{glob.escape(file.name)}.{'[0-9a-f]' * _DIGEST_LENGTH}.data"
-    earlier, data = set(file.parent.glob(pattern)), None
-    if sources or weight_bytes(model) > INLINE_LIMIT:
-        model = model.clone()
-        data = _move_weights_out(model, file)
-    try:
-        write_atomically(file, serialize(model) if data is None else _serialize_as_is(model))
-    except InputError:
-        if data is not None and data not in earlier:
-            data.unlink()
-        raise
-    for stale in earlier:
-        if stale != data and stale.resolve() not in sources:
-            stale.unlink(missing_ok=True)
+def _split(weights: Weights, count: int) -> list[Weights]:
+    """Parts of about equal size. Transformers.js fetches as many as the model's configuration says."""
+    sizes, homes = [0] * min(count, len(weights)), {}
+    for value in sorted(weights, key=lambda value: -weights[value].nbytes):
+        homes[value] = sizes.index(min(sizes))
+        sizes[homes[value]] += weights[value].nbytes
+    return [{value: weights[value] for value in weights if homes[value] == part} for part in range(len(sizes))]
 
 
 def _initializers(model: ir.Model) -> list[tuple[ir.Value, ir.TensorProtocol]]:
@@ -156,45 +98,37 @@ def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
         yield read(part).tobytes()
 
 
-def _move_weights_out(model: ir.Model, file: Path) -> Path | None:
-    """Two files cannot be replaced at once, so the data file is named after its contents and the old one stays
-    until the model that reads it is gone."""
-    digest = hashlib.sha256()
-    with _scratch_beside(file) as (stream, scratch):
-        if not (placed := _write_weights(model, stream, _EXTERNAL_FROM, digest.update)):
-            return None
-        data = file.with_name(f"{file.name}.{digest.hexdigest()[:_DIGEST_LENGTH]}.data")
-        _commit(stream, scratch, data)
-    _point_at(data.name, placed)
-    return data
-
-
 def write_scratch(model: ir.Model, path: Path) -> None:
     """For a runtime to load at once. Through protocol buffers, each weight would be copied several times."""
-    tensors = _initializers(model)
+    tensors, data = _initializers(model), path.with_suffix(".data")
     try:
-        with (data := path.with_suffix(".data")).open("wb") as stream:
-            _point_at(data.name, _write_weights(model, stream, 4 * _PAGE, lambda chunk: None))
+        _point_at(data.name, _write_weights(_inline_small(model, 4 * _PAGE), data))
         path.write_bytes(_serialize_as_is(model))
     finally:
         for value, tensor in tensors:
             value.const_value = tensor
 
 
-def _write_weights(model: ir.Model, stream: BinaryIO, least: int, see: Callable[[bytes], None]) -> dict[ir.Value, int]:
-    """Gives the offset of each that has at least `least` bytes. The others are inlined."""
-    placed = {}
+def _inline_small(model: ir.Model, least: int) -> Weights:
+    """Gives the weights that have at least `least` bytes."""
+    large = {}
     for value, tensor in _initializers(model):
         if tensor.nbytes < least or tensor.dtype == ir.DataType.STRING:
             value.const_value = inlined(tensor)
-            continue
-        stream.write(bytes(-stream.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)))
-        placed[value] = stream.tell()
-        see(tensor.nbytes.to_bytes(8, "little"))
-        for chunk in _chunks(tensor):
-            see(chunk)
-            stream.write(chunk)
-    return placed
+        else:
+            large[value] = tensor
+    return large
+
+
+def _write_weights(weights: Weights, path: Path) -> dict[ir.Value, int]:
+    """Gives the offset of each."""
+    offsets = {}
+    with path.open("xb") as stream:
+        for value, tensor in weights.items():
+            stream.write(bytes(-stream.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)))
+            offsets[value] = stream.tell()
+            stream.writelines(_chunks(tensor))
+    return offsets
 
 
 def _point_at(file: str, offsets: Mapping[ir.Value, int]) -> None:

@@ -14,6 +14,8 @@ from requant.errors import RequantError
 from requant.frontend.load import load
 from requant.frontend.opening import Shapes, file_bytes, open_model
 from requant.frontend.parse import may_have_external_data
+from requant.graph.data_files import usual_names
+from requant.graph.nodes import nodes_of
 from requant.ops.qoperators import is_layer
 from requant.record import Report, Survey
 from requant.result import Result
@@ -40,7 +42,7 @@ def surveying(
 ) -> Iterator[None]:
     """Wraps the saving of the result, which may replace the source. Only a `page` needs nodes, kernels and ranges."""
     report, chosen = result.report, load_backend(target or result.report.target)
-    is_onnx, size = isinstance(result.model, ir.Model), _size_on_disk(source)
+    is_onnx, size = isinstance(result.model, ir.Model), _size_on_disk(source)[0]
     report.before, report.after = Survey(source.name, file_bytes=size), Survey("", dialect=report.format)
     try:
         if page:
@@ -51,7 +53,9 @@ def surveying(
             if is_onnx:
                 report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
         quick = report.verification.passed and report.format in _RUN_ON_CPUS and 0 < size < _LARGEST_TIMED
-        if is_onnx and run and chosen.runtime.timed and (page or quick):
+        # On a generated input, a Loop takes a number of trips that means nothing, and it may never end.
+        timeable = is_onnx and (samples is not None or not any(nodes_of(result.model, "Loop")))
+        if timeable and run and chosen.runtime.timed and (page or quick):
             _race(report, [open_model(source, shapes), result.model], chosen.runtime, samples, 1 if page else 0.3)
     except RequantError as error:
         report.notes.append(f"the models are not compared: {error.message}")
@@ -59,16 +63,23 @@ def surveying(
     assert report.after is not None
     if report.layers:
         _show_layers(report, report.after)
-    report.after.name, report.after.file_bytes = (
-        output.name,
-        _size_on_disk(output) if is_onnx else output.stat().st_size,
-    )
+    report.after.name = output.name
+    report.after.file_bytes, data = _size_on_disk(output) if is_onnx else (output.stat().st_size, [])
+    if set(data) != set(usual := usual_names(output.name, len(data))):
+        report.notes.append(
+            f"the weights are in {', '.join(data)}, so that {usual[0]} is not overwritten. "
+            "Hugging Face's loaders look only for that name; for them, write to another folder"
+        )
 
 
-def _size_on_disk(path: Path) -> int:
+def _size_on_disk(path: Path) -> tuple[int, list[str]]:
+    """With its data files, and their names."""
     if not path.is_file():  # a pipe can be read only once
-        return 0
-    return file_bytes(path, load(path)) if may_have_external_data(path) else path.stat().st_size
+        return 0, []
+    if not may_have_external_data(path):
+        return path.stat().st_size, []
+    model = load(path)
+    return file_bytes(path, model), sorted(file.name for file in model.meta["data_files"])
 
 
 def _show_layers(report: Report, survey: Survey) -> None:

@@ -16,9 +16,10 @@ from requant.pipeline import optimize
 from requant.record import Contender, Fidelity, Standing, Verification
 from requant.report.units import duration
 from requant.result import Result
-from requant.runtimes.child import Crash, OutOfTime, time_limit
+from requant.runtimes.child import Crash
 from requant.runtimes.session import Feed, Session, time_once
 from requant.runtimes.sources import Source
+from requant.runtimes.watchdog import Hang, OutOfTime, time_limit
 from requant.verification.comparison.compare import compare
 from requant.verification.gate import describe_loss, describe_use
 from requant.verification.reference import Reference
@@ -102,7 +103,7 @@ class Field:
             ran = error.report.verification.outputs_db or error.report.verification.first_wrong
             entry.withdraw("wrong" if ran else "failed", error.report.verification.failure or error.message)
         except RequantError as error:
-            entry.broke_down = isinstance(error, Crash)
+            entry.broke_down = isinstance(error, Crash | Hang)
             entry.withdraw("failed", ". ".join(filter(None, [error.message, error.remedy])))
         except Exception as error:
             entry.withdraw("failed", f"internal error: {type(error).__name__}: {str(error)[:400]}")

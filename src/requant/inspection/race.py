@@ -3,7 +3,6 @@
 import math
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,7 +14,8 @@ from requant.backends.runnable import Runnable
 from requant.errors import InputError, RunError, VerificationError
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load
 from requant.frontend.opening import Shapes, open_model
-from requant.graph.save import check_destination, save
+from requant.graph.atomic import check_destination
+from requant.graph.save import save
 from requant.inspection.bench import feeds_to_time
 from requant.inspection.contenders import FAR_BEHIND, Entry, Field
 from requant.options import check_timing, one_or_many, parse_allowances
@@ -23,9 +23,11 @@ from requant.record import Race, Report
 from requant.runtimes.child import serving
 from requant.runtimes.preprocess import PreprocessSource
 from requant.runtimes.samples import Samples, SampleSource
+from requant.runtimes.scratch import scratch_folder
 from requant.runtimes.session import time_interleaved
 from requant.runtimes.sources import Source, open_optional, sample_files
 from requant.runtimes.stepper import reference_session
+from requant.runtimes.watchdog import Hang
 from requant.verification.reference import Reference
 from requant.verification.runtime import REFERENCE
 
@@ -54,7 +56,7 @@ def race(
     Args:
         model: A path, an `onnx.ModelProto` or an `onnx_ir.Model`.
         samples: Real inputs, in any form that `optimize` takes. Without them, inputs are generated.
-        allow: Names of the lossy rewrites to permit, or `all`.
+        allow: Names of the lossy rewrites to permit, or `all`. `loss` lets a contender with a loss of accuracy win.
         threads: How many threads each contender may use.
         output: A folder for the verified results. It is made if need be.
         runtimes: Race only these of `onnxruntime`, `openvino`, `litert`, `onert` and `tvm`.
@@ -71,15 +73,15 @@ def race(
     given, shapes, name = open_optional(samples, preprocess), input_shapes or {}, display_name(model)
     reference, report = _reference(model, given, shapes)
     feeds = feeds_to_time(Runnable(reference.model, REFERENCE.name, reference_session(reference.model)), given, shapes)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         if isinstance(model, str | os.PathLike):
             source = Path(model)
         else:
-            save(load(model), source := Path(scratch, "model.onnx"))
+            save(load(model), source := scratch / "model.onnx")
         if output is not None:
             files = [runtime.file_name(source) for runtime in chosen]
             _prepare_folder(Path(output), files, [source, *reference.model.meta["data_files"], *sample_files(given)])
-        field = Field(source, reference, feeds, given, shapes, allowed, threads, Path(scratch))
+        field = Field(source, reference, feeds, given, shapes, allowed, threads, scratch)
         _enter_all(field, chosen, name)
         _time(field, seconds)
         for entry in field.entries:
@@ -139,7 +141,7 @@ def _time(field: Field, seconds: float) -> None:
             unit = _take_turns([first, *(entry for entry in others if entry not in far)], seconds)
             if far:
                 _take_turns([first, *far], 0, unit)
-        except RunError:
+        except (RunError, Hang):
             if not [entry for entry in running if _fails_alone(entry)]:
                 raise
             continue
@@ -166,7 +168,7 @@ def _fails_alone(entry: Entry) -> bool:
     try:
         for feed in entry.feeds:
             time_interleaved([entry.session], [feed], 0)
-    except RunError as error:
+    except (RunError, Hang) as error:
         entry.withdraw("failed", error.message)
     return entry.session is None
 

@@ -19,7 +19,7 @@ def is_html(path: Path) -> bool:
 
 def save_report(report: Report, path: str | os.PathLike[str]) -> None:
     """Write a report as .json or .html. If that fails, what was at `path` is still there."""
-    from requant.graph.save import write_atomically
+    from requant.graph.atomic import write_atomically
     from requant.report.html import to_html
 
     text = to_html(report) if is_html(Path(path)) else to_json(report) + "\n"

@@ -1,4 +1,4 @@
-"""Runtimes run in a child process, so that a crash is an error like any other.
+"""Runtimes run in a child process, so that a crash or a hang is an error like any other.
 
 One child serves a process for as long as it lives. Functions are sent by name, and arguments are pickled.
 """
@@ -14,16 +14,18 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
-from requant.errors import RequantError, RunError
+from requant import janitor
+from requant.errors import RunError
+from requant.interpreter import start_python
+from requant.runtimes.watchdog import LOADING, Hang, OutOfTime, bytes_in, patience, watching
 
 T = TypeVar("T")
 _PIPE_BYTES = 1 << 20
+_READY = b"requant is ready\n"
 _held: dict[int, Any] = {}
 """In the child: what the parent has a `Remote` for."""
 
@@ -32,56 +34,41 @@ class Crash(RunError):
     """A runtime ended its process."""
 
 
-class OutOfTime(RequantError):
-    """A `time_limit` has passed. It is no `RunError`, which would be taken for the model's fault."""
-
-
-_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
-
-
-@contextlib.contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """After so many seconds, a call that is under way is stopped, and no other begins."""
-    token = _deadline.set(None if seconds is None else time.monotonic() + seconds)
-    try:
-        yield
-    finally:
-        _deadline.reset(token)
-
-
 class _Child:
     def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the process
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as child; child.serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(os.path.realpath(path) for path in sys.path)},
-            pipesize=_PIPE_BYTES,
-        )
+        self._log = _open_log()
+        try:
+            self._process = start_python(
+                "-c",
+                f"import {__name__} as child; child.serve()",
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                pipesize=_PIPE_BYTES,
+            )
+        except OSError:
+            self._log.close()
+            raise
+        janitor.watch(self._process.pid)
+        self._ready = False
         self.dropped: list[int] = []
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        if self._process.poll() is not None:
+            janitor.forget(self._process.pid)
+        return self._process.returncode is None
 
-    def ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        if (deadline := _deadline.get()) is None:
+    def comes_up(self) -> bool:
+        """Wait for its greeting. An interpreter that cannot import requant ends without one."""
+        if not self._ready and (replies := self._process.stdout) is not None and not replies.closed:
+            with contextlib.suppress(Hang), watching("Python", self.kill, patience(0)):
+                self._ready = any(line.endswith(_READY) for line in replies)  # start-up hooks may print first
+        return self._ready
+
+    def ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...], seconds: float) -> T:
+        with watching(runtime, self.kill, seconds):
             return self._ask(runtime, function, arguments)
-        if (left := deadline - time.monotonic()) > 0:
-            (alarm := threading.Timer(left, self._process.kill)).start()
-            try:
-                return self._ask(runtime, function, arguments)
-            except Crash:
-                if time.monotonic() < deadline:
-                    raise
-            finally:
-                alarm.cancel()
-                alarm.join()
-                if time.monotonic() >= deadline:  # the alarm may have gone off just after the answer
-                    self.stop()
-        raise OutOfTime(f"{runtime} ran out of time")
 
     def _ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         requests, replies = self._process.stdin, self._process.stdout
@@ -111,23 +98,39 @@ class _Child:
         how = signal.strsignal(-status) if status < 0 else f"it ended with status {status}"
         return ". ".join([str(how), *last_words])[:400]
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         self._process.kill()
         self._process.wait()
+        janitor.forget(self._process.pid)
+
+    def stop(self) -> None:
+        self.kill()
         for stream in filter(None, (self._process.stdin, self._process.stdout, self._log)):
             with contextlib.suppress(OSError):
                 stream.close()
 
 
+def _open_log() -> IO[bytes]:
+    """For what runtimes print. A full temporary folder costs only their last words."""
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:
+        return open(os.devnull, "w+b")  # noqa: PTH123
+
+
 class _InProcess:
-    """Stands in where no interpreter can be started, as under an emulator. A crash then ends the process."""
+    """Stands in where no interpreter can be started, as in a frozen application or under an emulator. A crash then
+    ends the process, and a hang is not stopped."""
 
     alive = True
 
     def __init__(self) -> None:
         self.dropped: list[int] = []
 
-    def ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def comes_up(self) -> bool:
+        return True
+
+    def ask(self, runtime: str, function: Callable[..., T], arguments: tuple[Any, ...], seconds: float) -> T:
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
         result: T
         result, error = _answer(dropped, function, pickle.loads(pickle.dumps(arguments)))
@@ -150,7 +153,7 @@ class _Keeper:
         self.lock = threading.RLock()
         self.current: _Child | _InProcess | None = None
 
-    def child(self) -> _Child | _InProcess:
+    def start(self) -> _Child | _InProcess:
         with self.lock:
             if self.current is None or not self.current.alive:
                 self.stop()
@@ -159,6 +162,13 @@ class _Keeper:
                 except OSError:
                     self.current = _InProcess()
             return self.current
+
+    def child(self) -> _Child | _InProcess:
+        with self.lock:
+            if not (child := self.start()).comes_up():
+                child.stop()
+                child = self.current = _InProcess()
+            return child
 
     def stop(self) -> None:
         if self.current is not None:
@@ -175,13 +185,14 @@ def survives_crashes() -> bool:
     return isinstance(_keeper.child(), _Child)
 
 
-def call(runtime: str, function: Callable[..., T], *arguments: Any) -> T:
-    """Run a function in the child. A `Remote` among the arguments arrives as the thing itself."""
+def call(runtime: str, function: Callable[..., T], *arguments: Any, lasting: float = 0) -> T:
+    """Run a function in the child. A `Remote` among the arguments arrives as the thing itself. A function that is
+    meant to go on for some seconds gives them as `lasting`."""
     with _keeper.lock:
         for each in (each for argument in arguments for each in (argument if type(argument) is list else [argument])):
             if isinstance(each, Remote):
                 each.revive()
-        return _keeper.child().ask(runtime, function, arguments)
+        return _keeper.child().ask(runtime, function, arguments, lasting + patience(bytes_in(arguments)))
 
 
 class Remote:
@@ -198,6 +209,8 @@ class Remote:
     ) -> None:
         self.runtime, self._make, self._arguments = runtime, make, arguments
         self._key = next(_keys)
+        self.nbytes = 0
+        """Of the model, which sets how long a call may take."""
         self._home: _Child | _InProcess | None = None
         self.revive()
 
@@ -205,7 +218,8 @@ class Remote:
         with _keeper.lock:
             if (child := _keeper.child()) is not self._home:
                 with self._arguments() as arguments:
-                    child.ask(self.runtime, _hold, (self._key, self._make, arguments))
+                    self.nbytes = bytes_in(arguments)
+                    child.ask(self.runtime, _hold, (self._key, self._make, arguments), LOADING * patience(self.nbytes))
                 self._home = child
                 weakref.finalize(self, child.dropped.append, self._key)
 
@@ -218,16 +232,17 @@ class Remote:
 
 def start() -> None:
     """So that the child is ready when it is needed."""
-    _keeper.child()
+    _keeper.start()
 
 
 @contextlib.contextmanager
 def serving() -> Iterator[None]:
-    """At the end, have the child free the sessions that are no longer held."""
+    """At the end, have the child free the sessions that are no longer held, and remove the files that they held."""
     yield
     if (child := _keeper.current) is not None and child.dropped and child.alive:
-        with contextlib.suppress(RunError, OutOfTime):
+        with contextlib.suppress(RunError, OutOfTime, Hang):
             call("", int)
+    janitor.retry_removals()
 
 
 def _hold(key: int, make: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -239,13 +254,15 @@ def _fetch(key: int) -> Any:
 
 
 def serve() -> None:
-    """The child's loop. It ends when the parent does."""
+    """The child's loop. When the parent ends, so does this, or else the janitor kills it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # runtimes print banners
     import requant.runtimes.ort_child  # noqa: F401, while the parent is still compiling
 
     with contextlib.suppress(EOFError, BrokenPipeError):
+        replies.write(_READY)
+        replies.flush()
         while True:
             pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), replies, pickle.HIGHEST_PROTOCOL)
             replies.flush()

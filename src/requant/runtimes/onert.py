@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import numpy as np
 from requant.errors import as_run_error
 from requant.grid import Array
 from requant.runtimes.child import Remote, call
+from requant.runtimes.scratch import scratch_folder, writing_scratch
 from requant.runtimes.session import Feed, Session, require
 
 
@@ -21,8 +21,9 @@ def is_installed() -> bool:
 
 def run(content: bytes, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
     """The outputs of a .circle file for each list of inputs."""
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.circle")).write_bytes(content)
+    with scratch_folder() as folder:
+        with writing_scratch():
+            (path := folder / "model.circle").write_bytes(content)
         return call("onert", _run, path, feeds)
 
 

@@ -36,7 +36,7 @@ def _core() -> Any:
     return core
 
 
-def compile_file(path: Path, threads: int = 0) -> Any:
+def compile_file(source: Path | bytes, threads: int = 0) -> Any:
     """Floats stay float32. By default it rounds them to bfloat16, or to 8 bits before integer weights, on CPUs that
     gain from it; that error would hide a fault."""
     core = _core()
@@ -46,7 +46,7 @@ def compile_file(path: Path, threads: int = 0) -> Any:
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
     }
     with as_run_error("OpenVINO", "load"):
-        return core.compile_model(core.read_model(path), "CPU", settings)
+        return core.compile_model(core.read_model(source), "CPU", settings)
 
 
 def load(model: ir.Model, threads: int = 0) -> Session:
@@ -57,8 +57,8 @@ def load_file(path: Path, inputs: list[str], threads: int) -> Session:
     return Remote("OpenVINO", _open, lambda: contextlib.nullcontext((path, set(inputs), threads)))
 
 
-def _open(path: Path, names: set[str], threads: int) -> Session:
-    compiled = compile_file(path, threads)
+def _open(source: Path | bytes, names: set[str], threads: int) -> Session:
+    compiled = compile_file(source, threads)
     request = compiled.create_infer_request()
     # It drops the inputs that nothing reads, and gives a port every name that it has merged into it.
     ports = [(port, min(port.get_names() & names)) for port in compiled.inputs]

@@ -1,7 +1,6 @@
 """ONNX Runtime on the CPU."""
 
 import contextlib
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -18,7 +17,8 @@ from requant.ops.unsigned import Overflow, SignedWeights, signed_weights, unsign
 from requant.ops.weight_choice import host_overflow, with_choices
 from requant.runtimes.child import Remote
 from requant.runtimes.ort_child import NAME, Settings, open_loaded
-from requant.runtimes.session import Session, on_disk
+from requant.runtimes.scratch import scratch_folder
+from requant.runtimes.session import Session, for_loading
 
 _IN_MEMORY_LIMIT = 1 << 20
 
@@ -67,8 +67,8 @@ def load_file(path: Path, threads: int = 0) -> Session:
 
 def optimized_graph(model: ir.Model) -> onnx.GraphProto:
     """What ONNX Runtime makes of the model, before it changes layouts. Large weights are left out."""
-    with tempfile.TemporaryDirectory() as folder:
-        fields = {"optimized_model_filepath": (path := str(Path(folder, "optimized.onnx")))}
+    with scratch_folder() as folder:
+        fields = {"optimized_model_filepath": (path := str(folder / "optimized.onnx"))}
         entries = {"session.optimized_model_external_initializers_file_name": "weights"}
         open_session(model, Settings(0, "ORT_ENABLE_EXTENDED", fields, entries))
         return onnx.load(path, load_external_data=False).graph
@@ -84,7 +84,7 @@ def open_session(model: ir.Model, settings: Settings) -> Remote:
             if weight_bytes(model) < _IN_MEMORY_LIMIT:
                 yield serialize(model), settings
             else:
-                yield stack.enter_context(on_disk(model)), settings
+                yield stack.enter_context(for_loading(model)), settings
 
     return Remote(NAME, open_loaded, arguments)
 

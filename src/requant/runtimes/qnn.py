@@ -2,7 +2,6 @@
 
 import functools
 import json
-import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import onnxruntime
 
 from requant.errors import RunError, as_run_error
 from requant.runtimes.ort_child import Loaded
+from requant.runtimes.scratch import scratch_folder
 from requant.runtimes.session import Session, load_in_child, require
 
 _FLOAT_CLASS = 2
@@ -26,9 +26,9 @@ def load(model: ir.Model, threads: int = 0) -> Session:
 
 def float_ops(model: ir.Model) -> Counter[str]:
     """The ops that the NPU computes in float, which it does without a word. A `RunError` if it refuses any node."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        load_in_child("QNN", _open, model, False, 0, {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": folder})
-        dumps = [json.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.json"))]
+    with scratch_folder() as folder:
+        load_in_child("QNN", _open, model, False, 0, {"dump_json_qnn_graph": "1", "json_qnn_graph_dir": str(folder)})
+        dumps = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
     return Counter(
         node["type"]
         for graph in (dump["graph"] for dump in dumps if "graph" in dump)
@@ -56,7 +56,7 @@ def _provider() -> tuple[list[Any], str]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == name], qnn.get_qnn_htp_path()
 
 
-def _open(path: Path, fallback: bool, threads: int, settings: dict[str, str]) -> Session:
+def _open(source: Path | bytes, fallback: bool, threads: int, settings: dict[str, str]) -> Session:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0" if fallback else "1")
@@ -64,4 +64,4 @@ def _open(path: Path, fallback: bool, threads: int, settings: dict[str, str]) ->
     with as_run_error("QNN", "load"):
         chosen = {"backend_path": backend, "offload_graph_io_quantization": "0", **settings}
         options.add_provider_for_devices(devices, chosen)
-        return Loaded(onnxruntime.InferenceSession(path, options, enable_fallback=False))
+        return Loaded(onnxruntime.InferenceSession(source, options, enable_fallback=False))

@@ -24,7 +24,9 @@ from requant.runtimes.session import Feed, Session, require
 def load(model: ir.Model, threads: int = 0) -> Session:
     """TVM takes its thread count from TVM_NUM_THREADS alone."""
     inputs = [name_of(value) for value in fed_inputs(model)]
-    return Remote("TVM", _open, lambda: contextlib.nullcontext((_as_proto(model), inputs)))
+    return Remote(
+        "TVM", _open_serialized, lambda: contextlib.nullcontext((_as_proto(model).SerializeToString(), inputs))
+    )
 
 
 def load_saved(text: str, inputs: Sequence[str]) -> Session:
@@ -43,6 +45,10 @@ def _open_file(path: Path, inputs: Sequence[str]) -> Session:
     with _as_run_error("read"):
         source = path.read_text(encoding="utf-8") if saved else onnx.load(path, format="protobuf")
     return _open(source, inputs)
+
+
+def _open_serialized(content: bytes, inputs: Sequence[str]) -> Session:
+    return _open(onnx.ModelProto.FromString(content), inputs)
 
 
 def _open(source: onnx.ModelProto | str, inputs: Sequence[str]) -> Session:

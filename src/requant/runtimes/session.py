@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,9 +10,10 @@ from types import ModuleType
 import onnx_ir as ir
 
 from requant.errors import InputError
-from requant.graph.save import write_scratch
+from requant.graph.save import INLINE_LIMIT, serialize, weight_bytes, write_scratch
 from requant.grid import Array
 from requant.runtimes.child import Remote, call
+from requant.runtimes.scratch import NoScratchSpace, scratch_folder, writing_scratch
 
 Feed = Mapping[str, Array]
 Session = Callable[[Feed], list[Array]]
@@ -23,19 +23,34 @@ _FEWEST_ROUNDS = 5
 
 
 @contextlib.contextmanager
-def on_disk(model: ir.Model) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        write_scratch(model, path := Path(folder, "model.onnx"))
+def for_loading(model: ir.Model) -> Iterator[Path | bytes]:
+    """The path of a scratch file. If none can be written, the model's bytes, which take more memory."""
+    with contextlib.ExitStack() as stack:
+        source: Path | bytes
+        try:
+            source = stack.enter_context(_on_disk(model))
+        except NoScratchSpace:
+            if weight_bytes(model) > INLINE_LIMIT:
+                raise
+            source = serialize(model)
+        yield source
+
+
+@contextlib.contextmanager
+def _on_disk(model: ir.Model) -> Iterator[Path]:
+    with scratch_folder() as folder:
+        with writing_scratch():
+            write_scratch(model, path := folder / "model.onnx")
         yield path
 
 
 def load_in_child(runtime: str, make: Callable[..., Session], model: ir.Model, *more: object) -> Session:
-    """`make` takes the path of the model's file, and `more`."""
+    """`make` takes the model's path or its bytes, and `more`."""
 
     @contextlib.contextmanager
     def arguments() -> Iterator[tuple[object, ...]]:
-        with on_disk(model) as path:
-            yield path, *more
+        with for_loading(model) as source:
+            yield source, *more
 
     return Remote(runtime, make, arguments)
 
@@ -58,7 +73,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 def time_interleaved(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
     """Each session's run times on its feed. They take turns, so that a busy moment slows all of them alike."""
-    return call("the runtime", time_in_turns, list(sessions), feeds, seconds)
+    return call("the runtime", time_in_turns, list(sessions), feeds, seconds, lasting=seconds)
 
 
 def time_once(session: Session, feeds: Sequence[Feed]) -> float:

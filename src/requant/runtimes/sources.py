@@ -15,6 +15,7 @@ from requant.errors import InputError
 from requant.grid import Array
 from requant.runtimes.images import ImageFolder, list_images
 from requant.runtimes.preprocess import PreprocessSource, read_preprocess
+from requant.runtimes.scratch import writing_scratch
 
 UNNAMED = "arr_0"
 """What NumPy calls an array that was saved with no name."""
@@ -34,12 +35,16 @@ class Spool(Iterable[dict[str, Array]]):
     """Feeds, kept in a temporary file: an iterator gives them once, and may reuse its arrays."""
 
     def __init__(self, feeds: Iterable[Any]) -> None:
-        self._file, self._starts = tempfile.TemporaryFile(), list[int]()  # noqa: SIM115, as it lives with the spool
+        with writing_scratch():
+            self._file, self._starts = tempfile.TemporaryFile(), list[int]()  # noqa: SIM115, as the spool keeps it
         weakref.finalize(self, self._file.close)
         for feed in feeds:
             self._starts.append(self._file.tell())
             named = feed if isinstance(feed, Mapping) else {UNNAMED: feed}
-            pickle.dump({name: as_array(name, data) for name, data in named.items()}, self._file)
+            arrays = {name: as_array(name, data) for name, data in named.items()}
+            with writing_scratch():
+                pickle.dump(arrays, self._file)
+                self._file.flush()
         if not self._starts:
             raise InputError("the iterable holds no samples", "if it was read before, make a new one")
 

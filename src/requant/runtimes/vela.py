@@ -5,13 +5,15 @@ import importlib.metadata
 import importlib.util
 import re
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from requant.errors import InputError, RunError
+from requant import janitor
+from requant.errors import InputError, RequantError, RunError
+from requant.interpreter import start_python
 from requant.record import NpuEstimate
+from requant.runtimes.scratch import scratch_folder, writing_scratch
+from requant.runtimes.watchdog import LOADING, patience, watching
 
 _KIB = 1024
 _EXTERNAL = ("dram", "on_chip_flash", "off_chip_flash")
@@ -29,15 +31,15 @@ def is_installed() -> bool:
 
 def place(content: bytes, accelerator: str) -> Placement:
     """With the system and the memory mode that Vela assumes for the accelerator."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.tflite").write_bytes(content)
+    with scratch_folder() as folder:
+        with writing_scratch():
+            (folder / "model.tflite").write_bytes(content)
         options = [f"--accelerator-config={accelerator}"] * bool(accelerator)
-        command = [sys.executable, "-P", "-m", "ethosu.vela", "model.tflite", "--output-dir=.", *options]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        done = _run(["model.tflite", "--output-dir=.", *options], folder, LOADING * patience(len(content)))
         if "--accelerator-config: invalid choice" in done.stderr:
             choices = re.findall(r"ethos-u[\d-]+", done.stderr.rpartition("choose from")[2])
             raise InputError(f"Vela knows no `accelerator` named `{accelerator}`", f"it has {', '.join(choices)}")
-        counts, tables = dict(re.findall(r"(\w+) operators = (\d+)", done.stdout)), list(Path(folder).glob("*.csv"))
+        counts, tables = dict(re.findall(r"(\w+) operators = (\d+)", done.stdout)), list(folder.glob("*.csv"))
         if done.returncode or not tables or not counts:
             complaint = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2][:400]
             raise RunError(f"Vela cannot compile the model: {complaint or f'it ended with status {done.returncode}'}")
@@ -53,3 +55,19 @@ def place(content: bytes, accelerator: str) -> Placement:
     )
     found = re.findall(r"ofm: '(.*)'\nReason: ((?:.+\n)+)", done.stdout)
     return Placement(estimate, {name: " ".join(reason.split()) for name, reason in found})
+
+
+def _run(arguments: list[str], folder: Path, seconds: float) -> subprocess.CompletedProcess[str]:
+    try:
+        vela = start_python("-m", "ethosu.vela", *arguments, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    except OSError as error:
+        raise RequantError(f"cannot start Vela: {error.strerror}", "run requant from a Python interpreter") from error
+    janitor.watch(vela.pid)
+    try:
+        with watching("Vela", vela.kill, seconds):
+            out, err = ("\n".join([*text.decode(errors="replace").splitlines(), ""]) for text in vela.communicate())
+    finally:
+        vela.kill()
+        vela.wait()
+        janitor.forget(vela.pid)
+    return subprocess.CompletedProcess(arguments, vela.returncode, out, err)

@@ -3,7 +3,6 @@
 import json
 import re
 import statistics
-import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from requant.runtimes import ort
 from requant.runtimes.child import call
 from requant.runtimes.ort_child import NAME, Loaded, Settings
 from requant.runtimes.samples import Samples
+from requant.runtimes.scratch import scratch_folder
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 15
 _MOST_EVENTS = 60_000
@@ -40,8 +40,8 @@ def profile(kernels: OptimizedGraph, samples: Samples | None) -> None:
 def _record(kernels: OptimizedGraph, samples: Samples | None) -> list[dict[str, Any]]:
     from requant.verification.variations import usual_feed
 
-    with tempfile.TemporaryDirectory() as folder:
-        fields = {"enable_profiling": True, "profile_file_prefix": str(Path(folder, "profile"))}
+    with scratch_folder() as folder:
+        fields = {"enable_profiling": True, "profile_file_prefix": str(folder / "profile")}
         run = ort.open_session(kernels.marked, Settings(threads=1, fields=fields))
         try:
             feed = usual_feed(run, kernels.marked, samples)

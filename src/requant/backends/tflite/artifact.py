@@ -17,11 +17,11 @@ from requant.backends.tflite.serialize import read, serialize
 from requant.backends.tflite.translate import Translated, has_no_translation, translate
 from requant.backends.tflite.verifier import violations
 from requant.errors import RunError
+from requant.graph.atomic import write_atomically
 from requant.graph.interface import Interface
 from requant.graph.lifted import release
 from requant.graph.lower import lowered_copy
 from requant.graph.nodes import name_of, op_of
-from requant.graph.save import write_atomically
 from requant.grid import Array
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
