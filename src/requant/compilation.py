@@ -56,6 +56,8 @@ class Restraint:
     """Nodes that stay as the input has them."""
     plan: tuple[Rounding, ...] | None = None
     """See `Job.plan`."""
+    widened: frozenset[str] = frozenset()
+    """See `Job.widened`."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Compilation:
         with collector_paused():
             unfixed = self._unfixed if restraint.plan is None else None  # a budget keeps some samples to judge on
             job = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan, unfixed=unfixed)
-            checkpoints = []
+            job, checkpoints = replace(job, widened=restraint.widened), []
             job.editor.spared = restraint.spared | keep_nodes(job, restraint.kept)
             if self.output.fits_target:
                 manager = pass_manager(job, self.backend, self.output)

@@ -29,7 +29,7 @@ class RunError(RequantError):
 
 
 class VerificationError(RequantError):
-    """The result does not compute what the input did. `report` is the run's `requant.Report`."""
+    """The result is wrong, unverified, lossy or of no use to its consumer. `report` is the run's `requant.Report`."""
 
     def __init__(self, message: str, remedy: str, report: Any) -> None:
         super().__init__(message, remedy)

@@ -12,6 +12,8 @@ ALLOWANCES = {
     "merge-grids": "let tensors with different stated scales share one",
     "regrid": "replace stated quantization parameters that the target cannot take",
 }
+ACCEPT_LOSS = "loss"
+"""The `--allow` name that accepts a loss of accuracy. It permits no rewrite, and is no part of `all`."""
 CALIBRATIONS = ("minmax", "percentile", "mse")
 FLOAT16_MAX = 65504.0
 _ONLY_FOR = {
@@ -49,8 +51,12 @@ class Options:
             raise InputError(f"`--max-positions` is {self.max_positions!r}", "give a whole number of at least 1")
         if self.exact and self.scales:
             raise InputError("`--exact` refuses the new Q/DQ pairs that `--scales` gives", "give only one of them")
-        if self.exact and self.allow:
+        if self.exact and self.allow - {ACCEPT_LOSS}:
             raise InputError("`--exact` refuses the lossy rewrites that `--allow` permits", "give only one of them")
+
+    @property
+    def accepts_loss(self) -> bool:
+        return ACCEPT_LOSS in self.allow
 
     def check_format(self, format: str) -> None:
         """An option that the format would ignore is a mistake."""
@@ -65,10 +71,10 @@ def one_or_many(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def parse_allowances(names: Iterable[str]) -> frozenset[str]:
-    chosen = set(one_or_many(names))
-    for name in sorted(chosen - {*ALLOWANCES, "all"}):
-        raise unknown_name("`--allow` name", name, [*ALLOWANCES, "all"])
-    return frozenset(ALLOWANCES if "all" in chosen else chosen)
+    chosen, known = set(one_or_many(names)), [*ALLOWANCES, ACCEPT_LOSS, "all"]
+    for name in sorted(chosen.difference(known)):
+        raise unknown_name("`--allow` name", name, known)
+    return frozenset(chosen.union(ALLOWANCES) - {"all"} if "all" in chosen else chosen)
 
 
 def check_timing(threads: int, seconds: float) -> None:

@@ -13,19 +13,18 @@ from requant.accuracy import LabelSource, MetricSource
 from requant.backends import find_format, load_backend
 from requant.collector import collector_paused
 from requant.compilation import Compilation
-from requant.errors import VerificationError
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
 from requant.options import Options, one_or_many, parse_allowances
 from requant.passes.cut import cut
-from requant.record import Finding, Report
+from requant.record import Finding
 from requant.recovery.aims import Aims
-from requant.report.units import drop
+from requant.recovery.ruin import ruin_of_input
+from requant.recovery.verdict import give_verdict
 from requant.result import Result
 from requant.runtimes.child import serving
 from requant.runtimes.preprocess import PreprocessSource
 from requant.runtimes.sources import SampleSource, open_optional, sample_files
 
-_WIDEN = "give a wider `--max-drop`, or a target with more bits or a float unit"
 _NO_GRID = ("no-input-grid", "no-output-grid", "float-weights")
 
 
@@ -65,7 +64,7 @@ def optimize(
         target: Where the result will run. The default is `ort-cpu`, or the format's own target.
         format: What to write.
         exact: Make only rewrites that keep every bit.
-        allow: Names of the lossy rewrites to permit, or `all`.
+        allow: Names of the lossy rewrites to permit, or `all`. `loss` accepts a loss that `max_drop` does not bound.
         samples: Real inputs: an .npz file, a folder of them or of images, a mapping from input names to arrays,
             an iterable of feeds, or a CalibrationDataReader.
         scales: A table of tensor ranges that were measured elsewhere.
@@ -81,7 +80,7 @@ def optimize(
         max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
         repair: Replace or remove the Q/DQ pairs that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
-        strict: Also fail on an error finding, a fall-back or a result that is not verified.
+        strict: Also fail if a fall-back was needed.
         standard_ops: For `integer`, write only ops of the standard domain.
         integer_io: For `integer`, `tflite` and `circle`, take and give integers in place of floats.
         channels_last_io: For `tflite` and `circle`, take and give images with channels last.
@@ -89,7 +88,8 @@ def optimize(
         float16_headroom: For `float16`, how many times under the limit a rescaled tensor stays.
 
     Raises:
-        VerificationError: The result computes something else, has lost an output, or misses `max_drop` or `strict`.
+        VerificationError: The result is wrong, cannot be verified, would not load in its consumer, has a loss that
+            was not accepted, or misses `max_drop` or `strict`.
         RequantError: The model or an option cannot be used.
     """
     output = find_format(format)
@@ -126,6 +126,7 @@ def optimize(
             repaired.model or source, backend, output, options, samples, shapes, verify=verify, tune=tune
         )
         remarks = list(compilation.samples.findings(labels)) if compilation.samples else []
+        remarks += ruin_of_input(compilation, run=verify, repaired=repair)
         attempt = aims.pursue(compilation, repaired)
     report = attempt.report
     report.model, report.repairs = display_name(model), repaired.report.repairs
@@ -134,17 +135,9 @@ def optimize(
     report.findings = [
         _if_meant(each, attempt.restraint.spared if report.budget else repaired.spared) for each in findings
     ]
-    if report.verification.status == "failed":
-        remedy = "`--no-verify` writes the result anyway"
-        raise VerificationError(f"verification failed: {report.verification.failure}", remedy, report)
     if verify and report.verification.status == "skipped":
         refuse_invalid(source)
-    if max_drop is not None and not (report.budget and report.budget.met):
-        raise VerificationError(f"the budget cannot be met: {_overrun(report)}", _WIDEN, report)
-    if strict and (shortfall := _shortfall(report)):
-        raise VerificationError(
-            f"`--strict` refuses the result: {shortfall}", "without it, the result is written", report
-        )
+    give_verdict(report, backend, options, verify=verify, budgeted=max_drop is not None, strict=strict)
     named = [
         Path(path)
         for path in (scales, target, preprocess, labels)
@@ -158,19 +151,3 @@ def _if_meant(finding: Finding, spared: frozenset[str]) -> Finding:
     """A layer that is in float on purpose needs no warning, and no advice."""
     meant = finding.code == "kept-float" or (finding.node in spared and finding.code in _NO_GRID)
     return replace(finding, severity="note", help="") if meant else finding
-
-
-def _overrun(report: Report) -> str:
-    if report.budget is None:
-        return "the result is not verified, and so not scored"
-    last = report.scores[-1]
-    return (
-        f"with every step back that the target permits, {last.metric} is worse by {drop(report.budget.drop, last.unit)}"
-    )
-
-
-def _shortfall(report: Report) -> str:
-    for finding in report.findings:
-        if finding.severity == "error" or finding.code == "fell-back":
-            return finding.message
-    return "" if report.verification.passed else "it is not verified"

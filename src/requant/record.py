@@ -145,7 +145,7 @@ class Verification:
     variation_count: int = 0
     """How many more inputs were run, with other sizes, flags and masks."""
     refused: list[str] = field(default_factory=list)
-    """Empty inputs on which the input model runs and the result does not, each with the runtime's complaint."""
+    """Only in the reports of earlier releases: empty inputs on which the result did not run. That is now a failure."""
     unexercised: list[str] = field(default_factory=list)
     """What the model leaves free, and no input varied."""
     npu: NpuEstimate | None = None
@@ -154,6 +154,11 @@ class Verification:
     @property
     def passed(self) -> bool:
         return self.status == "passed"
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether an output, a part of one or a use of a decoder lost more than rounding explains."""
+        return bool(self.losses) or any(check.loss for check in self.decoding)
 
     @property
     def first_wrong(self) -> RegionCheck | None:

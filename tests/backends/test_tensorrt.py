@@ -1,10 +1,12 @@
-"""The rules of TensorRT's parser are met where a rewrite can, and reported where none can."""
+"""The rules of TensorRT's parser are met where a rewrite can, and the result is refused where none can."""
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from graphs import codes, graph, grid, largest_error, ops, optimized
+
+import requant
 
 U4, S4 = ml_dtypes.uint4, ml_dtypes.int4
 SCALES = np.random.default_rng(0).uniform(0.05, 0.1, (2, 16))
@@ -38,10 +40,11 @@ def test_blocks_that_fit_symmetric_int4_are_recoded(weights):
     ("weights", "written", "error"),
     [((U4, 0, 15, 6), (S4, 64), 0.9 / 7 / 2), ((np.int8, -60, 60, 0), (np.int8, 0), 6 / 127 / 2)],
 )
-def test_other_blocks_need_leave(weights, written, error):
+def test_other_blocks_are_rounded_again(weights, written, error):
     model = blocked(*weights)
-    assert "in blocks of 64" in limits(optimized(model, target="tensorrt")[1])
-    result, report = optimized(model, target="tensorrt", allow=["regrid"])
+    result, report = optimized(model, target="tensorrt", exact=True)
+    assert ops(result) == {"MatMul": 1} and not limits(report) and largest_error(model, result) == 0
+    result, report = optimized(model, target="tensorrt")
     assert weight_of(result) == written and not limits(report)
     rows = [{"x": np.eye(3, 128, start, np.float32)} for start in range(0, 128, 3)]
     assert 0 < largest_error(model, result, rows) <= error  # half a step of the new weights
@@ -86,12 +89,31 @@ def test_a_dilated_pool_is_spelled_out():
     ],
 )
 def test_what_no_rewrite_mends_is_an_error(text, note):
-    _, report = optimized(graph(text, g=grid(0.001, 9, np.uint16)), target="tensorrt")
+    model = graph(text, g=grid(0.001, 9, np.uint16))
+    with pytest.raises(requant.VerificationError, match=f"(?s){note}.*--no-verify"):
+        requant.optimize(model, "tensorrt")
+    _, report = optimized(model, target="tensorrt", verify=False)
     assert note in limits(report) and "error" in {finding.severity for finding in report.findings}
 
 
 def test_a_scale_found_at_run_time_is_one_error():
     model = graph("(float[4] x) => (uint8[4] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }")
-    _, report = optimized(model, target="tensorrt")
+    _, report = optimized(model, target="tensorrt", verify=False)
     (error,) = [finding for finding in report.findings if finding.severity == "error"]
     assert error.code == "unsupported-op" and "DynamicQuantizeLinear" in error.message
+
+
+def test_blocks_are_split_until_they_fill_their_axis():
+    text = "(float[3,192] x) => (float[3,16] y) { w = Weight<axis=0, block_size=128>(c, g) y = MatMul(x, w) }"
+    model = graph(text, c=codes(192, 16, low=-8, high=7, dtype=S4), g=grid(SCALES, 0, S4))
+    result, report = optimized(model, target="tensorrt")
+    assert weight_of(result) == (S4, 64) and not limits(report) and largest_error(model, result) == 0
+
+
+def test_block_scales_may_be_quantized_themselves():
+    text = """(float[4,32] x) => (float[4,16] y) { scales = DequantizeLinear(steps, scale)
+        w = DequantizeLinear<axis = -1, block_size = 16>(c, scales)  y = Gemm<transB = 1>(x, w) }"""
+    steps, weights = np.ones((16, 2), ml_dtypes.float8_e4m3fn), np.ones((16, 32), ml_dtypes.float4_e2m1fn)
+    model = graph(text, opset=23, scale=0.01, steps=steps, c=weights)
+    model.ir_version = 11
+    assert not limits(requant.optimize(model, "tensorrt", verify=False).report)

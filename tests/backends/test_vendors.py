@@ -59,11 +59,11 @@ def test_tensorrt_takes_a_middle_zero_point_exactly_and_says_that_it_was_not_run
     assert finding_codes(report) == {"not-run-on-target"}
 
 
-def test_tensorrt_needs_leave_for_other_zero_points():
+def test_tensorrt_gets_no_other_zero_points():
     model = block(grid(0.04, 100), skip="a", between="p2 = Pair(z2, g)", add="p2")
+    result, report = optimized(model, target="tensorrt", exact=True)
+    assert suits_tensorrt(result) and "Round" in ops(result) and largest_error(model, result) == 0
     result, report = optimized(model, target="tensorrt")
-    assert "target-limit" in finding_codes(report) and largest_error(model, result) == 0
-    result, report = optimized(model, target="tensorrt", allow=["regrid"])
     assert suits_tensorrt(result) and "target-limit" not in finding_codes(report)
     assert makers(result, "Add") == [["Conv", "DequantizeLinear"]]
     assert decibels(model, result, feeds(model), "onnxruntime-reference") > 25

@@ -145,8 +145,9 @@ def test_quark_extends_q_and_dq_to_more_types(scale, zero_point, want):
 
 def test_a_quantizer_with_no_definition_is_an_error_that_names_it():
     model = one_op(f"{QUARK}.BFPQuantizeDequantize(x)")
-    report = requant.optimize(model).report
-    assert not report.verification.passed
+    with pytest.raises(requant.VerificationError, match="BFPQuantizeDequantize"):
+        requant.optimize(model)
+    report = requant.optimize(model, verify=False).report
     assert any(each.severity == "error" and "BFPQuantizeDequantize" in each.message for each in report.findings)
     assert "Quark" in requant.inspect(model).before.dialect
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import feeds, finding_codes, largest_error, optimized
+from graphs import feeds, largest_error, optimized
 from random_graphs import random_graph
 
 CHIPS = {
@@ -31,7 +31,4 @@ def test_limits_are_met_with_leave_and_no_bit_changes_without(tmp_path, chip, se
     samples = {name: np.stack([feed[name] for feed in inputs]) for name in inputs[0]}
     _, report = optimized(model, target=str(path), allow=["all"], samples=samples)
     assert report.verification.status == "passed"
-    # A limit stays unmet where meeting it would leave an output as noise.
-    assert "backed-off" in finding_codes(report) or not [
-        finding.notes for finding in report.findings if finding.severity == "error"
-    ]
+    assert not report.verification.has_loss and not [each for each in report.findings if each.severity == "error"]

@@ -136,3 +136,40 @@ def test_stated_grids_are_not_merged_where_that_drowns_a_part():
         y = Concat<axis = 1>(boxes, scores) }"""
     report = requant.optimize(graph(text, wide=grid(2.5), fine=grid(1 / 256)), format="tflite", strict=True).report
     assert "backed-off" in finding_codes(report) and report.verification.outputs_db["y"] > 120
+
+
+def test_the_scores_of_every_head_are_saved():
+    """As in YOLOv5, each head joins its own boxes and scores, and then the heads are joined."""
+    heads = "  ".join(
+        f"""c{at} = Conv(x, w{at})  s{at} = Sigmoid(c{at})  xy{at}, scores{at} = Split<axis = 1>(s{at}, sizes)
+        boxes{at} = Mul(xy{at}, pixels)  head{at} = Concat<axis = 1>(boxes{at}, scores{at})"""
+        for at in range(3)
+    )
+    text = f"(float[1,8,64] x) => (float[1,7,192] y) {{ {heads}  y = Concat<axis = 2>(head0, head1, head2) }}"
+    weights = {f"w{at}": floats(7, 8, 1, spread=0.5, seed=at) for at in range(3)}
+    model, x = graph(text, sizes=[4, 3], pixels=640.0, **weights), floats(16, 8, 64)
+    result, report = optimized(model, target="generic", allow=["all"], samples={"x": x})
+    want, got = (run(each, [{"x": x[:1]}])[0][0] for each in (model, result))
+    assert np.abs(got - want)[:, 4:].max() < 0.05 and all(layer.integer for layer in report.layers)
+
+
+def faint_scores(rounding):
+    """A head that detects nothing: nearly all of its scores are under 1/256."""
+    text = f"""(float[1,4,4096] x) => (float[1,8,4096] y) {{ boxes = Mul(x, pixels)  low = Sub(x, eight)
+        s = Sigmoid(low)  {rounding}  y = Concat<axis = 1>(boxes, scores) }}"""
+    grids = {"fine": grid(1e-4), "fixed": grid(1 / 256), "near": grid(1 / 120), "coarse": grid(2.5)}
+    return graph(text, pixels=100.0, eight=8.0, **grids)
+
+
+def test_a_nearly_constant_part_is_not_judged_by_its_last_bit():
+    samples = {"x": floats(2, 4, 4096)}
+    exact, finely = faint_scores("scores = Identity(s)"), faint_scores("scores = Pair(s, fine)")
+    for original, step in ((exact, "near"), (finely, "fixed")):
+        record = requant.verify(original, faint_scores(f"scores = Pair(s, {step})"), samples)
+        assert record.outputs_db["y"] > 50 and not record.losses
+
+
+def test_one_lost_detection_among_faint_scores_is_ruin():
+    (x := floats(2, 4, 4096))[:, 0, 0] = 10
+    record = requant.verify(faint_scores("scores = Identity(s)"), faint_scores("scores = Pair(s, coarse)"), {"x": x})
+    assert "`scores`, a part of the output `y`, is noise" in record.failure

@@ -13,6 +13,7 @@ from requant.backends.expand_qdq import cast_boundaries
 from requant.errors import unknown_name
 from requant.passes.dialects import report_leftovers
 from requant.passes.job import Job
+from requant.passes.legalize.float_pairs import spell_out_unfitted_pairs
 from requant.passes.legalize.unmet import report_unmet_limits
 from requant.passes.manager import Hook, PassManager, Run, Step
 from requant.record import Finding
@@ -120,5 +121,6 @@ def overflow_findings(model: ir.Model) -> Iterator[Finding]:
 def pass_manager(job: Job, backend: Backend, format: Format) -> PassManager:
     keyed = tuple(_imported(name) for name, wanted in _KEYED.items() if wanted(job.target))
     hooks = {**backend.hooks, Hook.ENCODED: (keyed, cast_boundaries, backend.hooks.get(Hook.ENCODED, ()))}
-    skipped: dict[Run, Step] = {report_unmet_limits: (), report_leftovers: ()} if format.checks_limits else {}
+    left_to_writer = (report_unmet_limits, report_leftovers, spell_out_unfitted_pairs) if format.checks_limits else ()
+    skipped: dict[Run, Step] = dict.fromkeys(left_to_writer, ())
     return PassManager(job, hooks, {**backend.substitutes, **skipped})

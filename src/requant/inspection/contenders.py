@@ -12,6 +12,7 @@ from requant.backends import find_runtime
 from requant.backends.cpu_runtimes import CpuRuntime
 from requant.errors import RequantError, RunError, VerificationError
 from requant.frontend.opening import Shapes, open_model
+from requant.options import ACCEPT_LOSS
 from requant.pipeline import optimize
 from requant.record import Contender, Fidelity, Standing, Verification
 from requant.report.units import duration
@@ -126,7 +127,7 @@ class Field:
                 self.source,
                 runtime.target,
                 runtime.format,
-                allow=self.allow,
+                allow=[*self.allow, ACCEPT_LOSS],  # `_judge` keeps a lossy result from winning
                 samples=self.samples,
                 verify=verify,
                 input_shapes=self.shapes,
@@ -144,7 +145,7 @@ class Field:
         lossy = [rewrite for rewrite in result.report.rewrites if rewrite.fidelity == Fidelity.LOSSY]
         entry.record = replace(entry.record, lossy_rewrites=len(lossy))
         taken = {rewrite.allow for rewrite in lossy}
-        _judge(entry, result.report.verification, may_lose=not taken.isdisjoint(self.allow))
+        _judge(entry, result.report.verification, may_lose=not self.allow.isdisjoint({*taken, ACCEPT_LOSS}))
         if entry.record.status in ("right", "lossy"):
             entry.result = result
             # A format takes the lossy rewrites that it needs, but here nobody has asked for that format.

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from requant import progress
 from requant.analysis.dynamic import dynamic_convolutions
 from requant.analysis.holes import describe_hole, holes_of
-from requant.analysis.ranges import Ranges
+from requant.analysis.ruin import evident_ruin
 from requant.backends import load_backend, overflow_findings
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
@@ -19,7 +19,7 @@ from requant.frontend.mend import mending_notes
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import name_of, nodes_of
-from requant.inspection import hazards, ruin, waste
+from requant.inspection import hazards, waste
 from requant.inspection.dry_run import as_back_ends_read, dry_run, lifted_copy
 from requant.inspection.flow import node_statuses
 from requant.inspection.layers import add_forecast, add_layers, adopt_layers, float_ops
@@ -27,6 +27,7 @@ from requant.inspection.ranges import measure_ranges
 from requant.inspection.survey import describe_model, kernel_times
 from requant.passes.job import Job
 from requant.record import Finding, Report
+from requant.recovery.ruin import measured_ruin
 from requant.runtimes.child import serving
 from requant.runtimes.preprocess import PreprocessSource
 from requant.runtimes.samples import Samples, SampleSource
@@ -101,7 +102,7 @@ def examine(
             report.findings += hazards.wrong_kernels(model, feeds, backend.runtime)
     if forecast and profile and feeds is not None:
         with _noting(report, "its scales are not tried"):
-            report.findings += ruin.measured_ruin(model, backend, feeds)
+            report.findings += measured_ruin(model, backend, feeds)
     standing = job if kernels is not None else as_back_ends_read(job)
     if future is not None and not backend.reads_qdq:
         floats = adopt_layers(report, future)
@@ -144,8 +145,7 @@ def _other_findings(model: ir.Model, job: Job, backend: Backend, kernels: Kernel
             yield replace(finding, message=f"the quantization parameters of `{finding.node}` cannot be analysed")
     yield from hazards.bad_scales(lifted, job.target)
     yield from waste.requantizations(lifted, backend)
-    yield from waste.flattened_branches(lifted, ranges := Ranges(lifted))
-    yield from ruin.ruinous_scales(lifted, ranges)
+    yield from evident_ruin(lifted)
     yield from dynamic_convolutions(model, "`requant optimize --samples FILE --allow calibrate` makes it static")
     yield from waste.unrounded_weights(model, lifting)
     if kernels is not None:

@@ -4,19 +4,14 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.analysis.ranges import Ranges
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
 from requant.graph.constants import LAZY_FROM, is_constant, stored_of
-from requant.graph.lifted import DEQUANTIZE, PAIR, grid_after, grid_of, node_grid
-from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by, sole_reader
-from requant.grid import Grid
-from requant.ops import Kind, before_moves, rule_of
+from requant.graph.lifted import DEQUANTIZE, PAIR, grid_of, node_grid
+from requant.graph.nodes import name_of, nodes_of, operand, produced_by, sole_reader
+from requant.ops import Kind, before_moves
 from requant.ops.qoperators import is_layer
 from requant.record import Finding, Report
-
-_FEWEST_STEPS = 16
-"""A branch that spans fewer steps than this has under four bits left."""
 
 
 def requantizations(model: ir.Model, backend: Backend) -> Iterator[Finding]:
@@ -34,28 +29,6 @@ def requantizations(model: ir.Model, backend: Backend) -> Iterator[Finding]:
             message = f"`{name}` is rounded twice, with no arithmetic in between"
             remedy = "give both tensors one scale and zero point when quantizing"
             yield Finding("needless-requantization", "note", message, name_of(pair), notes, remedy)
-
-
-def flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
-    for node in nodes_of(model, "Concat"):
-        grid = _grid_after_moves(node.outputs[0])
-        if grid is None or not grid.per_tensor or not grid.stable or grid.qmax - grid.qmin < 4 * _FEWEST_STEPS:
-            continue
-        for value in dict.fromkeys(value for value in node.inputs if value is not None and not is_constant(value)):
-            # Where the branch is already rounded to the shared grid, its own range is the one before that.
-            pair = produced_by(value, PAIR)
-            span = ranges[operand(pair) if pair is not None and node_grid(pair) == grid else value]
-            if span.finite and 0 < (steps := (span.high - span.low) / grid.step) < _FEWEST_STEPS:
-                message = f"Concat `{node.name}` flattens `{name_of(value)}`"
-                note = f"it spans {span.low:.3g} to {span.high:.3g}, which is {steps:.2g} quantization steps ({grid})"
-                remedy = "`requant optimize --repair --samples FILE` removes the Q/DQ pair; or export separate outputs"
-                yield Finding("flattened-branch", "warning", message, name_of(node), (note,), remedy)
-
-
-def _grid_after_moves(value: ir.Value) -> Grid | None:
-    while (node := sole_reader(value)) is not None and op_of(node) != PAIR and rule_of(node).kind == Kind.MOVE:
-        value = node.outputs[0]
-    return grid_after(value)
 
 
 def unrounded_weights(model: ir.Model, lifting: Report) -> Iterator[Finding]:

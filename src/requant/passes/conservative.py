@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from requant.analysis.support import Cause
 from requant.errors import InputError
+from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, keep
 from requant.graph.nodes import LIFTED, bodies, fixed_values, is_float, name_of, needs, nodes_of, op_of, operand
@@ -75,10 +76,15 @@ def keep_nodes(job: Job, fallen: Collection[str]) -> set[str]:
                 continue
             if (stored := stored_of(value)) is not None:
                 edit.set_constant(node, index, stored.as_floats())
-            elif not is_constant(value) and not (node in inside and value.producer() in inside):
+            elif not is_constant(value) and not _joins(value.producer(), node, inside):
                 edit.set_input(node, index, edit.at(node)[BARRIER](value, like=value))
                 spared.add(name_of(operand(node, index)))
     for node in inside:
         keep(node)
         spared.update(map(name_of, node.outputs))
     return spared
+
+
+def _joins(maker: ir.Node | None, reader: ir.Node, inside: Collection[ir.Node]) -> bool:
+    """Whether an edge needs no barrier. A Q or DQ that was not lifted, as of float8, is fused like any other."""
+    return maker in inside and reader in inside and op_of(maker) not in RAW_OPS and op_of(reader) not in RAW_OPS

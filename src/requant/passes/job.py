@@ -54,12 +54,17 @@ class Job:
     unmeasured: dict[str, str] = field(default_factory=dict)
     """By the name of a hole or of a node beside it, why calibration gave it no grid."""
 
+    unfitted: set[str] = field(default_factory=set)
+    """The pairs whose grids the target cannot take, and which were spared a new one."""
+
     plan: tuple[Rounding, ...] | None = None
     """Under a budget, the roundings that take the place of the usual ones. No pass then backs off by itself."""
     scaled: dict[str, ir.Value] = field(default_factory=dict)
     """For those of them with run-time scales, the tensor with its rows scaled."""
     placed: dict[str, Grid] = field(default_factory=dict)
     """By tensor, the new grids that a budget may take back."""
+    widened: frozenset[str] = frozenset()
+    """The tensors that calibration gives 16 bits, because 8 cost too much accuracy."""
 
     @property
     def model(self) -> ir.Model:

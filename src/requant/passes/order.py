@@ -11,6 +11,7 @@ from requant.passes.job import Job
 from requant.passes.legalize.activations import encode_activations
 from requant.passes.legalize.bias import quantize_biases
 from requant.passes.legalize.clamps import spell_out_clamps
+from requant.passes.legalize.float_pairs import spell_out_unfitted_pairs
 from requant.passes.legalize.kernel_grids import meet_kernel_grids
 from requant.passes.legalize.missing_ops import replace_missing_ops
 from requant.passes.legalize.operands import encode_operands, grid_operands
@@ -117,6 +118,7 @@ COMPLETE: Step = (
 """Every lossy pass. It settles the function that the result computes."""
 
 FIT: Step = (
+    spell_out_unfitted_pairs,
     Pass(drop_empty_operands, then=simplify_pairs),
     Pass((drop_nan_guards, reshape_idle_gathers), when=lambda job: job.target.integer_only, then=simplify_pairs),
     _SPLIT_LEAKY_RELUS,

@@ -19,6 +19,7 @@ from requant.frontend.load import ModelSource
 from requant.frontend.opening import Shapes, open_model
 from requant.options import Options
 from requant.record import Report
+from requant.recovery.limits import within_limits
 from requant.recovery.repaired import Repaired
 from requant.runtimes.samples import Samples
 from requant.runtimes.sources import Source
@@ -108,7 +109,7 @@ class Aims:
 
 
 def _mended(compilation: Compilation, restraint: Restraint) -> Attempt:
-    if (attempt := compilation.attempt(restraint)).baseline is None:
+    if (attempt := within_limits(compilation, restraint)).baseline is None:
         return attempt
     from requant.recovery.fallback import fall_back
     from requant.recovery.mending import mend_losses, spare_joins

@@ -1,11 +1,12 @@
 """Rank the lossy rewrites of a result by the harm that they do."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from requant.compilation import Attempt, Compilation, Restraint
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR
 from requant.graph.names import values_by_name
@@ -16,7 +17,10 @@ from requant.record import Loss, Rewrite
 from requant.runtimes.metrics import sqnr_db
 from requant.runtimes.ort import load_reference
 from requant.runtimes.segments import can_cross
+from requant.runtimes.session import run_all
+from requant.runtimes.stepper import reference_session
 from requant.verification.baseline import Baseline
+from requant.verification.gate import losses
 from requant.verification.parts import tensor_of_part
 from requant.verification.regions import can_cut
 from requant.verification.replay import Anchor, replay_onnx
@@ -27,6 +31,19 @@ class Culprit(NamedTuple):
     zone: frozenset[str]
     """The nodes and tensors to spare, so that the same grid is not offered next door."""
     decibels: float
+
+
+def zones_of(culprits: Iterable[Culprit]) -> frozenset[str]:
+    return frozenset(name for each in culprits for name in each.zone)
+
+
+def foreseen_losses(compilation: Compilation, first: Attempt, restraint: Restraint) -> Iterator[Loss]:
+    """Those that an attempt under this restraint would have in the reference. Nothing is written or verified."""
+    _, baseline = compilation.settle(restraint)
+    assert baseline is not None and first.baseline is not None
+    cases = baseline.reference.cases
+    outputs = run_all(reference_session(baseline.intended), cases.feeds[: cases.typical])
+    return losses(baseline.reference, outputs, first.baseline.needed_db)
 
 
 def most_harmful_first(baseline: Baseline) -> list[Culprit]:

@@ -55,7 +55,7 @@ class Damage:
             if want.shape != got.shape:
                 return _WORST
             labels = self._labels[position][turn] if position in self._labels else None
-            counted = np.abs(want) < 1e30
+            counted = np.abs(want) < np.float64(1e30)
             if (mask := token_mask(self._feeds[turn], want)) is not None:
                 counted &= mask[..., None]
             parts = np.unique(labels).astype(int) if labels is not None and labels.shape == want.shape else [-1]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -14,8 +13,10 @@ from requant.graph.nodes import LIFTED, name_of, nodes_of
 from requant.ops.qoperators import is_layer
 from requant.passes.conservative import regions_around
 from requant.record import Finding, Severity, Verification
+from requant.recovery.limits import refusals
+from requant.recovery.suspects import in_wrong_regions, suspects
 from requant.verification.baseline import describe
-from requant.verification.gate import describe_loss
+from requant.verification.gate import describe_loss, within_own_noise
 from requant.verification.runtime import REFERENCE
 
 _MOST_ROUNDS = 3
@@ -35,16 +36,30 @@ def fall_back(compilation: Compilation, first: Attempt) -> Attempt:
             return False
         return first.artifact.verify(replace(first.baseline, runtime=REFERENCE)).passed
 
-    if first.record.first_wrong and not _touches_pairs(lifted, first.record) and runtime_is_to_blame():
+    assert first.baseline is not None
+    in_floats_only = first.record.first_wrong and not _touches_pairs(lifted, first.record)
+    if in_floats_only and within_own_noise(first.baseline.reference, first.record) and runtime_is_to_blame():
         return _excused(first, "warning")
-    for attempt, where in _conservative_attempts(compilation, lifted, first, untouched):
+    for attempt in conservative_attempts(compilation, first, first.record.failure, untouched):
         if not is_faulty(attempt):
-            message = f"{where} written in a conservative form, which is right but may be slow"
-            attempt.report.findings.insert(0, Finding("fell-back", "warning", message, notes=(first.record.failure,)))
             return attempt
     if not runtime_is_to_blame():
         return first
+    if in_floats_only and first.baseline.lossy and not first.record.has_loss:
+        return _excused(first, "warning")  # the noise of the lossy rewrites hid that of the runtime
     return _excused(first, "error") if first.record.outputs_db else _unverified(first)
+
+
+def conservative_attempts(
+    compilation: Compilation, first: Attempt, reason: str, untouched: Callable[[], Attempt]
+) -> Iterator[Attempt]:
+    """Ever more of the model as the input has it, in forms that the consumer loads."""
+    known = {finding.code for finding in refusals(first.report, compilation.backend)}
+    for attempt, where in _conservative_attempts(compilation, compilation.lifted().model, first, untouched):
+        if known.issuperset(finding.code for finding in refusals(attempt.report, compilation.backend)):
+            message = f"{where} written in a conservative form, which is right but may be slow"
+            finding = Finding("fell-back", "warning", message, notes=(reason,))
+            yield replace(attempt, report=replace(attempt.report, findings=[finding, *attempt.report.findings]))
 
 
 def is_faulty(attempt: Attempt) -> bool:
@@ -63,7 +78,7 @@ def _conservative_attempts(
     kept = failed.restraint.kept
     everything = frozenset(map(name_of, nodes_of(lifted)))
     for _ in range(_MOST_ROUNDS):
-        more = regions_around(lifted, _suspects(failed.record)) - kept
+        more = regions_around(lifted, suspects(failed.record)) - kept
         if not more or (attempt := _tried(compilation, failed, kept := kept | more)) is None:
             break
         ops = [node for node in nodes_of(lifted) if node.name in kept]
@@ -83,12 +98,6 @@ def _tried(compilation: Compilation, failed: Attempt, kept: frozenset[str]) -> A
         return None
 
 
-def _suspects(record: Verification) -> set[str]:
-    """The nodes and tensors of the wrong regions, or else those that the failure names."""
-    wrong = {name for check in record.regions if not check.passed for name in (check.node, check.tensor)}
-    return wrong or set(re.findall(r"[^\s`'\"(),]+", record.failure))
-
-
 def _shows_too(ours: Verification, theirs: Verification) -> bool:
     """Whether the runtime, given the input model, does not run either, or is about as wrong: in each of our wrong
     regions, or where the two are cut differently, in each output."""
@@ -104,7 +113,7 @@ def _shows_too(ours: Verification, theirs: Verification) -> bool:
 
 def _touches_pairs(lifted: ir.Model, record: Verification) -> bool:
     """If not, only float arithmetic differs, and one order of it is as right as another."""
-    names = regions_around(lifted, _suspects(record))
+    names = regions_around(lifted, in_wrong_regions(record))
     layers = (node for node in lifted.graph if node.name in names and is_layer(node.op_type))
     gross = any(
         check.steps or check.detail or check.sqnr_db == -math.inf for check in record.regions if not check.passed
@@ -113,7 +122,7 @@ def _touches_pairs(lifted: ir.Model, record: Verification) -> bool:
 
 
 def _excused(attempt: Attempt, severity: Severity) -> Attempt:
-    """A warning is for float arithmetic in another order. After an error, the result cannot be called verified."""
+    """A warning is for float arithmetic in another order. After an error the result is unverified, and is refused."""
     record, runtime = attempt.record, attempt.record.runtime
     for position, check in enumerate(record.regions):
         if not check.passed:
@@ -122,7 +131,6 @@ def _excused(attempt: Attempt, severity: Severity) -> Attempt:
                 Finding("runtime-differs", severity, message, check.node, (describe(check),))
             )
             record.regions[position] = replace(check, passed=True, detail=f"{runtime} differs so on the input too")
-    record.losses = [replace(loss, ruined=False) for loss in record.losses]
     record.status, record.failure = "passed", ""
     if severity == "error":
         record.status, record.notes = "skipped", [_only_in_reference(runtime)]

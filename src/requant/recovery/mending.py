@@ -1,20 +1,22 @@
-"""When lossy rewrites cost an output too much, find the few that do the harm, and leave them out."""
+"""Mend a loss: leave out the few lossy rewrites that do the harm, give tensors 16 bits, or fall back to float."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from requant import progress
 from requant.compilation import Attempt, Compilation
 from requant.errors import InputError
 from requant.record import Fidelity, Finding, Rewrite
-from requant.recovery.culprits import Culprit, after_joins, most_harmful_first
-from requant.recovery.fallback import fall_back, is_faulty
+from requant.recovery.culprits import Culprit, after_joins, foreseen_losses, most_harmful_first, zones_of
+from requant.recovery.fallback import conservative_attempts, fall_back, is_faulty
+from requant.recovery.limits import refusals
+from requant.recovery.widening import widened_attempts
 from requant.report.units import count
-from requant.runtimes.session import run_all
-from requant.runtimes.stepper import reference_session
 from requant.search import fewest
-from requant.verification.gate import describe_loss, findings_of, losses
+from requant.verification.gate import findings_of
 
 _MOST_NAMED = 3
 _FEW = 4
@@ -38,61 +40,90 @@ def _least_db(attempt: Attempt) -> float:
 
 
 def mend_losses(compilation: Compilation, first: Attempt, *, budgeted: bool = False) -> Attempt:
-    """The attempt that loses least, with a finding for each loss that is left. A budget does its own backing off."""
+    """The first attempt whose loss is acceptable, or else the nearest to what was asked for. It has a finding for each
+    loss that is left. A budget does its own backing off."""
     baseline, attempt, culprits = first.baseline, first, list[Culprit]()
-    if baseline is not None and baseline.checkpoints and first.record.losses and not is_faulty(first):
+    if baseline is None or is_faulty(first):
+        return first
+    if first.record.has_loss and baseline.checkpoints:
         progress.step("looking for the cause of the loss")
         culprits = most_harmful_first(baseline)
-        attempt = first if budgeted else _without_culprits(compilation, first, culprits) or first
-    notes = (
-        [f"the lossy rewrites that cost most are {_listed([each.rewrite for each in culprits])}"] if culprits else []
-    )
+    if first.record.has_loss and not budgeted:
+        attempt = _without_few(compilation, first, culprits) or first
+        candidates = itertools.chain([attempt], _costlier(compilation, first, culprits))
+        attempt = next((each for each in candidates if _is_acceptable(compilation, each)), attempt)
+    notes = ["each region is right on its own, and the loss arises only when the whole model runs"]
+    if culprits:
+        notes = [f"the lossy rewrites that cost most are {_listed([each.rewrite for each in culprits])}"]
     help = "generated inputs may overstate it; `--samples FILE` gives real ones" * (compilation.samples is None)
-    if not is_faulty(attempt):
-        cause = notes or ["each region is right on its own, and the loss arises only when the whole model runs"]
-        attempt.report.findings += findings_of(attempt.record, cause, help)
+    attempt.report.findings += findings_of(attempt.record, notes, help)
     return attempt
 
 
-def _without_culprits(compilation: Compilation, first: Attempt, ranked: Sequence[Culprit]) -> Attempt | None:
+def _is_acceptable(compilation: Compilation, attempt: Attempt) -> bool:
+    return attempt.record.passed and (compilation.options.accepts_loss or not attempt.record.has_loss)
+
+
+def _without_few(compilation: Compilation, first: Attempt, ranked: Sequence[Culprit]) -> Attempt | None:
+    """The cheapest mending. Short of ruin, it keeps most of what was asked for, and it breaks no limit."""
     assert first.baseline is not None
-    reference, needed_db = first.baseline.reference, first.baseline.needed_db
-
-    def spared(culprits: Sequence[Culprit]) -> frozenset[str]:
-        return first.restraint.spared.union(*(each.zone for each in culprits))
-
-    def suffices(culprits: Sequence[Culprit], ruin_only: bool) -> bool:
-        progress.step(f"trying without {count(len(culprits), 'lossy rewrite')}")
-        _, baseline = compilation.settle(replace(first.restraint, spared=spared(culprits)))
-        assert baseline is not None
-        outputs = run_all(reference_session(baseline.intended), reference.cases.feeds[: reference.cases.typical])
-        return not any(loss.ruined or not ruin_only for loss in losses(reference, outputs, needed_db))
-
-    # Against a lesser loss, most of what was asked for must stay.
+    if not first.record.losses:
+        return None
     ruined = any(loss.ruined for loss in first.record.losses)
-    if not ruined and not reference.sampled:  # a table was measured on real inputs
+    if not ruined and not first.baseline.reference.sampled:  # a table was measured on real inputs
         ranked = [each for each in ranked if each.rewrite.name != "scale-table"]
-    chosen = fewest(ranked if ruined else ranked[: max(len(ranked) // 2, _FEW)], lambda some: suffices(some, False))
+    suffices = partial(_suffices_to_spare, compilation, first)
+    chosen = fewest(ranked if ruined else ranked[: max(len(ranked) // 2, _FEW)], suffices)
     if not chosen and ruined:
-        chosen = fewest(ranked, lambda some: suffices(some, True))
-    attempt = (
-        _attempt_without(compilation, first, spared(chosen), [each.rewrite for each in chosen]) if chosen else None
-    )
-    return attempt if attempt is not None and attempt.record.passed else None
+        chosen = fewest(ranked, partial(suffices, ruin_only=True))
+    attempt = _without(compilation, first, chosen)
+    return attempt if attempt and attempt.record.passed and _errors(attempt) <= _errors(first) else None
+
+
+def _costlier(compilation: Compilation, first: Attempt, ranked: Sequence[Culprit]) -> Iterator[Attempt]:
+    """The other ways to mend a loss, from the one that costs least speed. Each is made only when it is asked for."""
+    reason = _first_loss(first)
+    yield from widened_attempts(compilation, first, ranked, reason)
+    chosen = fewest(ranked, partial(_suffices_to_spare, compilation, first))
+    yield from filter(None, [_without(compilation, first, chosen)])
+    # A loss that only the runtime or a decoder's steps show is found by no trial in the reference.
+    size = len(chosen)
+    while size < len(ranked):
+        size = max(_FEW * size, _FEW)
+        yield from filter(None, [_without(compilation, first, ranked[:size])])
+    yield from conservative_attempts(compilation, first, reason, compilation.as_it_came)
+
+
+def _suffices_to_spare(
+    compilation: Compilation, first: Attempt, culprits: Sequence[Culprit], *, ruin_only: bool = False
+) -> bool:
+    progress.step(f"trying without {count(len(culprits), 'lossy rewrite')}")
+    restraint = replace(first.restraint, spared=first.restraint.spared | zones_of(culprits))
+    return not any(loss.ruined or not ruin_only for loss in foreseen_losses(compilation, first, restraint))
+
+
+def _without(compilation: Compilation, first: Attempt, culprits: Sequence[Culprit]) -> Attempt | None:
+    rewrites = [each.rewrite for each in culprits]
+    return _attempt_without(compilation, first, zones_of(culprits), rewrites) if culprits else None
+
+
+def _first_loss(attempt: Attempt) -> str:
+    return next(findings_of(attempt.record)).message
 
 
 def _attempt_without(
     compilation: Compilation, first: Attempt, spared: frozenset[str], rewrites: Sequence[Rewrite]
 ) -> Attempt | None:
-    """None if it is wrong, or would trade a lesser loss for a limit of the target."""
+    """None if it is wrong, or if its consumer would refuse it."""
+    restraint = replace(first.restraint, spared=first.restraint.spared | spared)
     try:
-        attempt = fall_back(compilation, compilation.attempt(replace(first.restraint, spared=spared)))
+        attempt = fall_back(compilation, compilation.attempt(restraint))
     except InputError:  # the format cannot do without them
         return None
-    if is_faulty(attempt) or (first.record.passed and _errors(attempt) - _errors(first)):
+    if is_faulty(attempt) or refusals(attempt.report, compilation.backend):
         return None
     message = f"{count(len(rewrites), 'rewrite')} cost too much accuracy, and the result does without"
-    notes = (f"otherwise {describe_loss(first.record.losses[0])}", f"left out: {_listed(rewrites)}")
+    notes = (f"otherwise {_first_loss(first)}", f"left out: {_listed(rewrites)}")
     earlier = [
         each for each in first.report.findings if each.code in _STILL_TRUE and each not in attempt.report.findings
     ]
@@ -100,8 +131,8 @@ def _attempt_without(
     return attempt
 
 
-def _errors(attempt: Attempt) -> set[Finding]:
-    return {finding for finding in attempt.report.findings if finding.severity == "error"}
+def _errors(attempt: Attempt) -> set[str]:
+    return {finding.message for finding in attempt.report.findings if finding.severity == "error"}
 
 
 def _listed(rewrites: Sequence[Rewrite]) -> str:

@@ -67,10 +67,19 @@ def losses(reference: Reference, gots: list[Column], needed_db: float) -> Iterat
         wants, got = wants[: cases.typical], gots[at][: cases.typical]
         if np.asarray(wants[0]).dtype.kind in "OU" or sqnr_db(wants, got) == math.inf:
             continue
-        for part in [*_parts(reference, at), None]:
-            if loss := _judged(reference, at, wants, got, lambda: reference.yardstick.shaken, needed_db, part)[1]:
-                yield loss
-                break
+        judge = functools.partial(_judged, reference, at, wants, got, lambda: reference.yardstick.shaken, needed_db)
+        lost_parts = [loss for part in _parts(reference, at) if (loss := judge(part)[1])]
+        yield from lost_parts or filter(None, [judge()[1]])
+
+
+def within_own_noise(reference: Reference, record: Verification) -> bool:
+    """Whether each output is faithful, or about as near to the reference as another rounding of the model is."""
+    cases, shaken = reference.cases, reference.yardstick.shaken
+    for at, (value, wants) in enumerate(zip(reference.model.graph.outputs, cases.wants, strict=True)):
+        own_db = math.inf if shaken is None else sqnr_db(wants[: cases.typical], shaken[at])
+        if record.outputs_db.get(name_of(value), -math.inf) < min(FAITHFUL_DB, own_db - _MARGIN_DB):
+            return False
+    return not record.has_loss
 
 
 def _judged(
@@ -86,7 +95,8 @@ def _judged(
     value = reference.model.graph.outputs[position]
     name, masks = part or ("", [np.ones(want.shape, bool) for want in wants])
     discrete = wants[0].dtype.kind in "biu" and not holds_amounts(value)
-    floor = reference.yardstick.resolution(name or name_of(value)) if wants[0].dtype.kind == "f" else 1.0
+    # A part is known no better than the output that holds it.
+    floor = max(map(reference.yardstick.resolution, (name, name_of(value)))) if wants[0].dtype.kind == "f" else 1.0
     decibels, size = _clarity(wants, gots, masks, floor, discrete)
     if decibels >= (min(needed_db, USABLE_DB) if discrete else needed_db):
         return decibels, None
@@ -164,7 +174,9 @@ def _clarity(
         commonest = np.unique(want, return_counts=True)[1].max()
         return 10 * math.log10(max(size - commonest, size / _FEW, 1) / wrong) if wrong > (size > 1) else math.inf, size
     errors, finite = differences(want, got), want[np.isfinite(want)].astype(np.float64)
-    if errors.max() <= floor * 1.01 or not finite.size:
+    # The faint scores of a detector are nearly all under a step, and those errors would outweigh the few that matter.
+    errors = np.where(errors <= floor * 1.01, 0.0, errors)
+    if not errors.any() or not finite.size:
         return math.inf, size
     power = float(np.square(finite).mean())
     signal = power if size < _FEW or not centred else max(float(finite.var()), power / 100)
@@ -189,16 +201,14 @@ def fail(record: Verification, reason: str) -> None:
 
 
 def findings_of(record: Verification, notes: Sequence[str] = (), help: str = "") -> Iterator[Finding]:
-    """`notes` and `help` go with its losses."""
-    for loss in record.losses:
+    """One for each output that has a loss, with `notes` and `help`."""
+    known = dict.fromkeys(loss.output for loss in record.losses)
+    for output in known:
+        loss, *others = sorted((each for each in record.losses if each.output == output), key=lambda x: not x.ruined)
         severity: Severity = "error" if loss.ruined else "warning"
-        yield Finding("output-loss", severity, describe_loss(loss), loss.part or loss.output, tuple(notes), help)
-    known = {loss.output for loss in record.losses}
+        more = [f"so do {', '.join(f'`{each.part or output}`' for each in others)}"] if others else []
+        yield Finding("output-loss", severity, describe_loss(loss), loss.part or output, (*more, *notes), help)
     for check in record.decoding:
         if check.loss and (check.loss.ruined or check.output not in known):
             severity = "error" if check.loss.ruined else "warning"
             yield Finding("output-loss", severity, describe_use(check), check.output, help=help or _COVER)
-    if record.refused:
-        yield Finding(
-            "empty-input", "warning", "the result does not run on an empty input", notes=tuple(record.refused)
-        )

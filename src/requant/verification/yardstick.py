@@ -24,6 +24,7 @@ ROUNDING_OPS = (
     *(f"{CONTRIB}.{op}" for op in ("QuantizeLinear", "DynamicQuantizeMatMul")),
 )
 _FLOAT_NOISE = 2.0**-22
+_SCORE_STEP = 2.0**-8
 _BOUNDED_OPS = ("Sigmoid", "HardSigmoid", "Softmax", "Tanh")
 
 
@@ -59,15 +60,27 @@ class Yardstick:
     def resolution(self, name: str) -> float:
         """An error that says nothing of a tensor, however faint these inputs leave it: a step of the grid that it
         lies on, or of 8 bits for a probability."""
-        value = self._values.get(name)
-        node = None if value is None else before_moves(value, (Kind.MOVE,)).producer()
+        if (value := self._values.get(name)) is None:
+            return 0.0
+        node, least = before_moves(value, (Kind.MOVE,)).producer(), _SCORE_STEP * _is_score(value)
         if op_of(node) in RAW_OPS and node is not None and not isinstance(grid := read_grid(node), str):
-            return float(np.abs(grid.scale).max())
-        return 2.0**-8 if op_of(node) in _BOUNDED_OPS else 0.0
+            return max(float(np.abs(grid.scale).max()), least)
+        return _SCORE_STEP if op_of(node) in _BOUNDED_OPS else least
 
     @cached_property
     def _values(self) -> dict[str, ir.Value]:
         return values_by_name(self._model)
+
+
+def _is_score(value: ir.Value) -> bool:
+    """True for a Sigmoid or a product of them, rounded or not. Where calibration saw no detection, its grid is far
+    finer than any threshold that is put on it."""
+    node = before_moves(value, (Kind.MOVE,)).producer()
+    while node is not None and op_of(node) in RAW_OPS:
+        node = before_moves(operand(node), (Kind.MOVE,)).producer()
+    if node is not None and op_of(node) == "Mul":
+        return _is_score(operand(node)) and _is_score(operand(node, 1))
+    return op_of(node) in ("Sigmoid", "HardSigmoid")
 
 
 def _shake(edit: Edit, node: ir.Node, seed: int) -> None:

@@ -88,7 +88,9 @@ def test_8_bit_weights_are_not_packed_for_a_release_that_cannot_take_them(servin
 def test_what_no_rewrite_can_serve_is_an_error(serving):
     model = graph("(float[4] x) => (float[4] y) { y = Pair(x, g) }", 22, g=grid(0.1))
     assert "runtime-version" not in finding_codes(optimized(model)[1])
-    (finding,) = optimized(model, target=serving('"1.20"'))[1].findings
+    with pytest.raises(requant.VerificationError, match="opset 22") as caught:
+        requant.optimize(model, target=serving('"1.20"'))
+    (finding,) = caught.value.report.findings
     assert finding.severity == "error" and finding.notes == ("older ones have no opset 22",)
 
 

@@ -101,3 +101,20 @@ def test_a_detector_converts_with_its_head():
     _, report = optimized(detector(), target="qnn", samples=images())
     assert report.verification.passed and "takes the whole model" in report.verification.notes[-1]
     assert all(layer.integer for layer in report.layers)
+
+
+@pytest.mark.parametrize("gate", ["Sub(one, s)", "Min(s, half)", "Max(s, half)"])
+def test_float_ops_that_stop_the_compiler_are_spelled_in_others(gate):
+    pytest.importorskip("onnxruntime_qnn")
+    text = f"(float[1,1,64] x) => (float[1,1,64] y) {{ s = Sigmoid(x)  m = {gate}  t = Tanh(x)  y = Mul(m, t) }}"
+    result, report = optimized(model := graph(text, one=1.0, half=0.5), target="qnn")
+    assert report.verification.runtime == "qnn" and ops(result).keys().isdisjoint({"Sub", "Min", "Max"})
+    assert largest_error(model, result) == 0
+
+
+def test_a_recurrent_layer_is_unrolled():
+    pytest.importorskip("onnxruntime_qnn")
+    text = "(float[2,1,8] x) => (float[2,1,1,4] y) { y = GRU<hidden_size = 4>(x, w, r) }"
+    model = graph(text, w=floats(1, 12, 8, spread=0.3), r=floats(1, 12, 4, spread=0.3))
+    result, report = optimized(model, target="qnn")
+    assert report.verification.runtime == "qnn" and "GRU" not in ops(result) and largest_error(model, result) < 0.02

@@ -57,9 +57,9 @@ def test_an_op_with_no_spelling_is_an_error_that_names_it():
         f"(float[1,8,8,8] x) => (float[1,8,8,8] y) {{ y = {MS}.FusedMatMul<transBatchA=1>(x, m) }}", **CONSTANTS
     )
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    (finding,) = (
-        each for each in requant.optimize(model, target="tensorrt").report.findings if each.severity == "error"
-    )
+    with pytest.raises(requant.VerificationError, match="cannot take FusedMatMul") as caught:
+        requant.optimize(model, target="tensorrt")
+    (finding,) = (each for each in caught.value.report.findings if each.severity == "error")
     assert "FusedMatMul" in finding.message and finding.notes == ("its `transBatchA` is 1",)
     assert "unsupported-op" not in finding_codes(requant.optimize(model).report)
 

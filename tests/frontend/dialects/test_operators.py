@@ -143,7 +143,7 @@ def test_exact_keeps_the_operators_and_a_target_that_lacks_them_says_so():
     model = operator("Conv", np.int8)
     result, report = optimized(model, exact=True)
     assert "QLinearConv" in ops(result) and "unsupported-op" not in finding_codes(report) and report.layers[0].integer
-    _, report = optimized(model, target="tensorrt", exact=True)
+    _, report = optimized(model, target="tensorrt", exact=True, verify=False)
     (finding,) = (each for each in report.findings if each.code == "unsupported-op")
     assert finding.severity == "error" and "QLinearConv" in finding.message and "--exact" in finding.help
     assert "unsupported-op" not in finding_codes(standard(model, target="tensorrt")[1])
@@ -151,7 +151,8 @@ def test_exact_keeps_the_operators_and_a_target_that_lacks_them_says_so():
 
 def test_sums_that_stay_integers_are_an_error_where_no_kernel_makes_them():
     model = graph("(uint8[2,6] x) => (int32[2,3] y) { y = MatMulInteger(x, m) }", m=codes(6, 3))
-    (finding,) = (each for each in optimized(model, target="tensorrt")[1].findings if each.severity == "error")
+    _, report = optimized(model, target="tensorrt", verify=False)
+    (finding,) = (each for each in report.findings if each.severity == "error")
     assert "MatMulInteger" in finding.message and finding.notes == ("its sums stay integers",)
 
 
@@ -195,7 +196,9 @@ def test_the_reference_has_the_same_products_on_a_cpu_that_saturates(case, monke
 
 
 @pytest.mark.falls_back
-def test_after_a_wrong_reading_the_user_gets_the_input_and_an_error(monkeypatch):
+def test_after_a_wrong_reading_the_user_gets_the_input_if_the_target_takes_it(monkeypatch):
     monkeypatch.setattr(dialects.operators, "_integer_bias", lambda at, node: None)
-    result, report = optimized(model := operator("Conv"), target="tensorrt")
-    assert largest_error(model, result) == 0 and {"fell-back", "unsupported-op"} <= finding_codes(report)
+    result, report = optimized(model := operator("Conv"), target="generic")
+    assert largest_error(model, result) == 0 and "fell-back" in finding_codes(report)
+    with pytest.raises(requant.VerificationError, match="verification failed"):
+        requant.optimize(model, "tensorrt")

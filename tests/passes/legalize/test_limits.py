@@ -91,7 +91,9 @@ def test_a_fixed_grid_is_followed_by_the_stated_one(target):
 def test_a_fixed_grid_is_refused_under_exact_and_reported(target):
     model = graph(ROW + "{ a = Pair(x, g) s = Softmax(a) y = Pair(s, h) }", g=grid(0.05, 128), h=grid(1 / 255))
     path = target('activation_types = ["int8"]', "fixed_grids.Softmax.int8 = [0.00390625, -128]")
-    result, report = optimized(model, target=path, exact=True)
+    with pytest.raises(requant.VerificationError, match="leave out `--exact`"):
+        requant.optimize(model, target=path, exact=True)
+    result, report = optimized(model, target=path, exact=True, verify=False)
     assert "target-limit" in finding_codes(report) and largest_error(model, result) == 0
     result, report = optimized(model, target=path)
     assert grids_around(result, "Softmax")[-1] == ("int8", 1 / 256, -128) and not report.findings
@@ -166,11 +168,11 @@ def test_a_mirrored_channel_loses_only_its_top_code(target):
 
 
 @pytest.mark.parametrize("limit", ['weight_zero_points = "zero"', "per_channel_weights = false"])
-def test_weights_are_rounded_again_only_on_request(target, limit):
+def test_weights_are_rounded_again_where_the_target_needs_it(target, limit):
     model = conv(codes(2, 4, 1, 1, low=0, high=255, dtype=np.uint8), grid([0.004, 0.005], [20, 200]))
-    _, report = optimized(model, target=target(limit))
+    _, report = optimized(model, target=target(limit), exact=True, verify=False)
     assert "target-limit" in finding_codes(report) and not report.layers[0].integer
-    result, report = optimized(model, target=target(limit), allow=["regrid"])
+    result, report = optimized(model, target=target(limit))
     _, scale, zero = grids_around(result, "Conv")[1]
     assert not np.any(zero) if "zero" in limit else np.ndim(scale) == 0
     assert report.layers[0].integer and largest_error(model, result) <= 0.0501

@@ -21,7 +21,7 @@ from requant.runtimes import openvino
 from requant.verification.runtime import Runtime
 
 # It takes a Q and a DQ for one op.
-RUNTIME = Runtime("openvino", openvino.load, needs_whole_pairs=True, timed=True, threaded=True)
+RUNTIME = Runtime("openvino", openvino.load, needs_whole_pairs=True, timed=True, threaded=True, has_cpu_fallback=True)
 KEYED: Step = (separate_products, protect_emulated_pairs)
 
 

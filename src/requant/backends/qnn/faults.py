@@ -6,9 +6,9 @@ import numpy as np
 
 from requant.analysis.accumulator import largest_input
 from requant.analysis.downstream_tolerance import downstream_tolerance, finest_step_after
-from requant.graph.constants import is_constant
-from requant.graph.lifted import Origin, grid_of
-from requant.graph.nodes import dims, name_of, nodes_of, op_of, operand
+from requant.graph.constants import is_constant, values_of
+from requant.graph.lifted import Origin, grid_after, grid_of
+from requant.graph.nodes import dims, is_float, name_of, nodes_of, op_of, operand, rank
 from requant.grid import quantize_bias
 from requant.ops.layers import layers_of
 from requant.passes.job import Job
@@ -39,6 +39,23 @@ def avoid_faulty_extrema(job: Job) -> None:
         excess = edit.pair(difference, grid.but(zero_point=grid.storage.lowest), Origin("target", name_of(node)))
         op, base = ("Add", second) if op_of(node) == "Max" else ("Sub", first)
         edit.rebuild(node, edit.at(node)[op](base, excess, like=result))
+
+
+def respell_float_ops(job: Job) -> None:
+    """In float, a Sub, Min or Max can stop the compiler. Add and Clip do not."""
+    for node in nodes_of(job.model, "Sub", "Min", "Max"):
+        source, result = operand(node), node.outputs[0]
+        on_grids = grid_after(result) and all(grid_of(value) or is_constant(value) for value in node.inputs)
+        if on_grids or len(node.inputs) != 2 or not is_float(result):
+            continue
+        if op_of(node) == "Sub":
+            edit, other = job.editor.exact("replace-op", node, "Sub"), operand(node, 1)
+            negated = edit.at(node).Neg(other, like=other)
+            edit.rebuild(node, edit.at(node).Add(source, negated, like=result))
+        elif (limit := values_of(node.inputs[1])) is not None and limit.size == 1 and limit.ndim <= (rank(source) or 0):
+            ends = (None, float(limit.item())) if op_of(node) == "Min" else (float(limit.item()), None)
+            edit = job.editor.exact("replace-op", node, node.op_type)
+            edit.rebuild(node, edit.at(node).Clip(source, *ends, like=result))
 
 
 def widen_vanishing_scales(job: Job) -> None:

@@ -4,9 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, rank, static_shape
+from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
 from requant.ops.layers import Layer
 from requant.ops.sampling import resize_places, sample_places
+from requant.passes.decompose import decompose
 from requant.passes.decompose.expansion import Expansion, Recipe, Results, expand
 from requant.passes.decompose.formulas import FORMULAS, norm_of_rows
 from requant.passes.decompose.layers import plain_gemm, transposed_as_conv
@@ -100,6 +102,12 @@ def _rewrite(job: Job, *ops: str) -> None:
             expand(edit, node, recipe)
 
 
+def unroll_recurrent_layers(job: Job) -> None:
+    """The compiler stops at an LSTM or a GRU in float. Their steps are matrix products, which it takes."""
+    if any(has_trait(node, Trait.RECURRENT) for node in job.model.graph):
+        decompose(job, lambda node: has_trait(node, Trait.RECURRENT))
+
+
 def rewrite_refused_ops(job: Job) -> None:
     """Before calibration, as the new nodes need grids."""
     _rewrite(job, *_EARLY)
@@ -123,5 +131,5 @@ def report_refused_ops(job: Job) -> None:
         if op_of(node) in ("ConvTranspose", "Gemm"):
             job.layers.pin(Layer(node), "no-kernel", note)
         remedy = "leave out `--exact`" if job.editor.options.exact else "replace the op in the model"
-        message = f"the result does not suit {job.target.name}: `{node.name}` stays on the CPU, or is misread"
+        message = f"the result does not suit {job.target.name}: `{node.name}` stays on the CPU"
         job.editor.find(Finding("target-limit", "warning", message, name_of(node), (note,), remedy))

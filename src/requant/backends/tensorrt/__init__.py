@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from requant.backends.backend import Artifact, Backend
 from requant.backends.tensorrt.blocks import fit_blocks
+from requant.backends.tensorrt.floats import dequantize_misfit_constants, spell_out_misfit_pairs
 from requant.backends.tensorrt.ports import convert_signed_ports
 from requant.backends.tensorrt.rules import refusal, report_breaches
 from requant.graph.interface import Interface
@@ -23,7 +24,8 @@ def _decompose(job: Job) -> None:
 class TensorRT(Backend):
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (_decompose, move_real_values),
-        Hook.COMPLETED: (Pass(fit_blocks, lossy=True), fit_blocks, convert_signed_ports),
+        Hook.COMPLETED: (Pass(fit_blocks, lossy=True), fit_blocks, convert_signed_ports, spell_out_misfit_pairs),
+        Hook.ENCODED: dequantize_misfit_constants,
     }
 
     def emit(self, job: Job, interface: Interface) -> Artifact:

@@ -1,5 +1,8 @@
 """Constants with a scale for each block. TensorRT takes them only as a matrix of symmetric int4."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from requant.graph.constants import Stored, stored_of
@@ -12,16 +15,20 @@ from requant.passes.job import Job
 _INT4 = STORAGES["int4"]
 
 
-def takes_blocks(grid: Grid) -> bool:
-    return grid.storage == _INT4 and grid.scale.ndim == 2 and not grid.zero_point.any() and grid.stable
+def takes_blocks(grid: Grid, shape: Sequence[int | None]) -> bool:
+    """The parser infers the block size from the shapes, so the blocks must fill their axis."""
+    whole = not (shape[grid.axis or 0] or 0) % grid.block_size
+    return whole and grid.storage == _INT4 and grid.scale.ndim == 2 and not grid.zero_point.any() and grid.stable
 
 
 def fit_blocks(job: Job) -> None:
     """Exactly where the codes fit. Else they are rounded again: 4 bits in blocks, and more for each channel."""
     for node in nodes_of(job.model, DEQUANTIZE):
         result = node.outputs[0]
-        if (stored := stored_of(result)) is None or not stored.grid.block_size or takes_blocks(stored.grid):
+        stored = stored_of(result)
+        if stored is None or not stored.grid.block_size or takes_blocks(stored.grid, stored.shape):
             continue
+        stored = _in_whole_blocks(stored)
         recoded = _as_int4(stored)
         for reader, index in result.uses():
             layer = Layer(reader) if op_of(reader) in LAYER_OPS and index == 1 else None
@@ -37,6 +44,17 @@ def fit_blocks(job: Job) -> None:
                     edit.set_constant(reader, index, Stored.rounding(stored.as_floats(), grid))
 
 
+def _in_whole_blocks(stored: Stored) -> Stored:
+    """The same values. If the last block is partial, all are split into smaller ones that share their scales."""
+    grid, axis = stored.grid, stored.grid.axis or 0
+    size = math.gcd(grid.block_size, stored.shape[axis])
+    if size == grid.block_size:
+        return stored
+    blocks = np.arange(0, stored.shape[axis], size) // grid.block_size
+    scale, zero_point = (np.take(each, blocks, axis) for each in (grid.scale, grid.zero_point))
+    return stored.recoded(grid.but(scale=scale, zero_point=zero_point, block_size=size), lambda codes: codes)
+
+
 def _as_int4(stored: Stored) -> Stored | None:
     """The same values. The sign of a scale goes to its codes."""
     grid = stored.grid.but(
@@ -45,7 +63,7 @@ def _as_int4(stored: Stored) -> Stored | None:
     signs = stored.grid.spread(np.where(stored.grid.scale < 0, -1, 1).astype(np.int8), stored.shape)
     centered = stored.centered() * signs
     fits = _INT4.lowest <= centered.min() and centered.max() <= _INT4.highest
-    return stored.recoded(grid, lambda codes: codes * signs) if fits and takes_blocks(grid) else None
+    return stored.recoded(grid, lambda codes: codes * signs) if fits and takes_blocks(grid, stored.shape) else None
 
 
 def _refitted(layer: Layer, stored: Stored) -> Grid:

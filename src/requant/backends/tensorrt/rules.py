@@ -8,7 +8,7 @@ import onnx_ir as ir
 from requant.backends.tensorrt.blocks import takes_blocks
 from requant.frontend.lift import RAW_OPS, read_grid
 from requant.graph.constants import scalar_of, tensor_of
-from requant.graph.nodes import LIFTED, attribute, is_read, name_of, nodes_of, op_of
+from requant.graph.nodes import LIFTED, attribute, dims, is_read, name_of, nodes_of, op_of, operand, produced_by
 from requant.passes.dialects import is_foreign
 from requant.passes.job import Job
 from requant.record import Finding
@@ -26,7 +26,7 @@ _PLAIN_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT32", "INT64", "BOO
 _BREACHES = {
     "op": ("an op that its parser refuses", "replace the op in the model, or give TensorRT a plugin for it"),
     "type": ("a type where its parser takes none", "give the model float, int8 or uint8 ports, and compute in float"),
-    "blocks": ("blocks that it cannot take", "`--allow regrid` rounds the weights again"),
+    "blocks": ("blocks that it cannot take", "quantize only weights in blocks, as a matrix of symmetric int4"),
 }
 
 
@@ -49,12 +49,18 @@ def refusal(node: ir.Node) -> str:
     return "ScatterND with a reduction" * (op == "ScatterND" and attribute(node, "reduction", "none") != "none")
 
 
+def _is_known_ahead(value: ir.Value) -> bool:
+    """The scales of NVFP4's blocks are themselves quantized."""
+    maker = produced_by(value, "DequantizeLinear")
+    return all(tensor_of(each) is not None for each in (maker.inputs if maker else [value]) if each)
+
+
 def _breaches(node: ir.Node) -> Iterator[tuple[str, str]]:
     if op_of(node) in RAW_OPS:
         grid = read_grid(node)
-        if not isinstance(grid, str) and grid.block_size and not takes_blocks(grid):
+        if not isinstance(grid, str) and grid.block_size and not takes_blocks(grid, dims(operand(node)) or ()):
             yield "blocks", str(grid)
-        elif isinstance(grid, str) and any(value and tensor_of(value) is None for value in node.inputs[1:]):
+        elif isinstance(grid, str) and not all(map(_is_known_ahead, filter(None, node.inputs[1:]))):
             yield "op", f"{node.op_type} with a scale or zero point that is computed at run time"
     elif what := refusal(node):
         if not is_foreign(node):  # those have a finding of their own

@@ -27,6 +27,8 @@ def regrid_activations(job: Job) -> None:
             edit.set_grid(pair, new)
             if origin_of(pair).how == "stated":
                 pair.meta["origin"] = Origin("target")
+        elif name_of(pair) in job.editor.spared:
+            job.unfitted.add(name_of(pair))
 
 
 def _misfits(job: Job) -> list[ir.Node]:

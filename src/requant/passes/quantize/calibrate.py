@@ -14,7 +14,7 @@ from requant.graph.lifted import PAIR, node_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
-from requant.grid import Array, Grid, Storage
+from requant.grid import INT16, Array, Grid, Storage
 from requant.ops import rule_of
 from requant.ops.layers import layers_of
 from requant.passes.job import Job, Offer
@@ -118,14 +118,15 @@ def _as_softmax_sees(value: ir.Value, array: Array) -> Array:
 
 
 def _choose(
-    job: Job, histograms: dict[ir.Value, Histogram], storage: Storage
+    job: Job, histograms: dict[ir.Value, Histogram], usual: Storage
 ) -> tuple[dict[ir.Value, Grid], dict[ir.Value, float]]:
     """Each tensor's grid, and its own ratio of signal to noise on it."""
     ranges, target = Ranges(job.model), job.target
-    roomy = _can_spare_a_bit(job, list(histograms)) if storage.bits == 16 else set()
+    roomy = _can_spare_a_bit(job, list(histograms)) if usual.bits == 16 else set()
     grids, clarity = {}, {}
     for value, histogram in histograms.items():
         assert value.dtype is not None
+        storage = (target.activation_storage(INT16) if value.name in job.widened else None) or usual
         curve = activation_curve(value, histogram.extent, opset_of(job.model))
         window = ranges[value].clamped(downstream_tolerance(value, ranges).window)
         choice = GridChoice(

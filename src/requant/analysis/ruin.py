@@ -1,18 +1,16 @@
-"""Stated grids that ruin a model: where the scales alone show it, and where samples do."""
+"""Stated grids that ruin a model, where the scales alone show it."""
 
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from requant.analysis.ranges import Ranges
-from requant.backends.backend import Backend
+from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid
-from requant.graph.nodes import fixed_values, name_of, nodes_of, op_of, operand
-from requant.ops import Kind, before_moves
-from requant.options import Options
+from requant.graph.nodes import fixed_values, name_of, nodes_of, op_of, operand, produced_by, sole_reader
+from requant.grid import Grid
+from requant.ops import Kind, before_moves, rule_of
 from requant.record import Finding
-from requant.recovery.repair import RUINED, Patient, decibels_of
-from requant.runtimes.samples import Samples
 
 REMEDY = "`requant optimize --repair --samples FILE` replaces the scales that do harm"
 _FEWEST_STEPS = 2
@@ -20,9 +18,40 @@ _FEWEST_STEPS = 2
 _COARSEST_SCORE = 2.0
 """One such step changes a Softmax's weight sevenfold."""
 _ABSURD = 1e12
+_FEWEST_BRANCH_STEPS = 16
+"""A branch of a Concat that spans fewer steps than this has under four bits left."""
 
 
-def ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
+def evident_ruin(model: ir.Model) -> Iterator[Finding]:
+    """For a lifted model."""
+    ranges = Ranges(model)
+    yield from _flattened_branches(model, ranges)
+    yield from _ruinous_scales(model, ranges)
+
+
+def _flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
+    for node in nodes_of(model, "Concat"):
+        grid = _grid_after_moves(node.outputs[0])
+        if grid is None or not grid.per_tensor or not grid.stable or grid.qmax - grid.qmin < 4 * _FEWEST_BRANCH_STEPS:
+            continue
+        for value in dict.fromkeys(value for value in node.inputs if value is not None and not is_constant(value)):
+            # Where the branch is already rounded to the shared grid, its own range is the one before that.
+            pair = produced_by(value, PAIR)
+            span = ranges[operand(pair) if pair is not None and node_grid(pair) == grid else value]
+            if span.finite and 0 < (steps := (span.high - span.low) / grid.step) < _FEWEST_BRANCH_STEPS:
+                message = f"Concat `{node.name}` flattens `{name_of(value)}`"
+                note = f"it spans {span.low:.3g} to {span.high:.3g}, which is {steps:.2g} quantization steps ({grid})"
+                remedy = "`requant optimize --repair --samples FILE` removes the Q/DQ pair; or export separate outputs"
+                yield Finding("flattened-branch", "warning", message, name_of(node), (note,), remedy)
+
+
+def _grid_after_moves(value: ir.Value) -> Grid | None:
+    while (node := sole_reader(value)) is not None and op_of(node) != PAIR and rule_of(node).kind == Kind.MOVE:
+        value = node.outputs[0]
+    return grid_after(value)
+
+
+def _ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
     """One finding for each grid, at the first place that shows it."""
     fixed, named = fixed_values(model), set[object]()
     for node in nodes_of(model, "Add", "Sub", "Sum", "Where", "Softmax", "LogSoftmax", PAIR):
@@ -52,12 +81,3 @@ def ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
         if fault and grid not in named:
             named.add(grid)
             yield Finding("ruinous-grid", "warning", fault, name_of(node), (f"it is quantized as {grid}",), REMEDY)
-
-
-def measured_ruin(model: ir.Model, backend: Backend, samples: Samples) -> Iterator[Finding]:
-    patient = Patient.of(model, backend, Options(), samples.at_most(4))
-    if patient.damage > RUINED:
-        message = f"the model's activation scales leave its outputs {decibels_of(patient.damage):.1f} dB"
-        worst = ", ".join(f"`{site.name}`" for site in patient.ladders.noisiest(3))
-        notes = ("that is against the same weights with activations unrounded", f"the coarsest scales are on {worst}")
-        yield Finding("ruinous-grid", "warning", message, notes=notes, help=REMEDY)
