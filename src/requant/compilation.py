@@ -5,7 +5,7 @@ Verification is imported only where it runs.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -27,8 +27,10 @@ from requant.graph.caches import cache_pairs
 from requant.graph.edit import copy_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface, fix_input_shapes
-from requant.graph.nodes import nodes_of
+from requant.graph.lifted import keep
+from requant.graph.nodes import nodes_of, producer_of
 from requant.graph.shapes import infer_shapes, shape_doubts
+from requant.graph.unrunnable import after_unrunnable, mark_unrunnable
 from requant.options import Options
 from requant.passes.advice import replace_spent_advice, without_spent_remedies
 from requant.passes.choices import Choices
@@ -143,7 +145,17 @@ class Compilation:
 
     def lifted(self) -> Editor:
         model = self.original if self.reference is None else copy_of(self.original)
-        return lift_model(model, self.options, self._new_report(self._read))
+        editor = lift_model(model, self.options, self._new_report(self._read))
+        for node in self._unrunnable(editor.model):
+            mark_unrunnable(node)
+            editor.has_unrunnable = not self.options.accepts_loss
+        return editor
+
+    def _unrunnable(self, model: ir.Model) -> list[ir.Node]:
+        """The nodes whose results are stood in for when the model is run."""
+        stand_ins = self.reference.harness.stand_ins if self.reference else ()
+        names = {each.node.name for each in stand_ins}
+        return [node for node in nodes_of(model) if node.name in names] if names else []
 
     def settle(self, restraint: Restraint) -> tuple[Job, Baseline | None]:
         """Run the passes that settle which function the result computes."""
@@ -153,6 +165,9 @@ class Compilation:
             job = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan, unfixed=unfixed)
             job, checkpoints = replace(job, widened=restraint.widened), []
             job.editor.spared = restraint.spared | keep_nodes(job, restraint.kept)
+            for node in self._unrunnable(job.model):
+                if not node.domain:  # no run could check a rewrite of it
+                    keep(node)
             if self.output.fits_target:
                 manager = pass_manager(job, self.backend, self.output)
                 checkpoints = manager.run((SIMPLIFY, COMPLETE), checkpoints=self._verify)
@@ -171,7 +186,10 @@ class Compilation:
             choices, finding = tuning.tune(lambda each: self._finish(_trial(job, each)), baseline, verify=self._verify)
             job = replace(job, choices=choices)
             job.editor.find(finding)
-        return self._verified(Attempt(self._finish(job), job.editor.report, baseline, restraint))
+        unmeasurable = after_unrunnable(job.model) if job.editor.has_unrunnable else set()
+        names = {each.name for value in unmeasurable for each in (value, producer_of(value))}
+        attempt = self._verified(Attempt(self._finish(job), job.editor.report, baseline, restraint))
+        return _unvouched(attempt, names)
 
     def as_it_came(self) -> Attempt:
         """The input model itself, as a result."""
@@ -179,7 +197,9 @@ class Compilation:
 
         assert self.reference is not None and self._untouched is not None
         fix_input_shapes(model := copy_of(self._untouched), self._shapes)
-        reference = replace(self.reference, model=self._reading.source) if self._reading else self.reference
+        reference = self.reference
+        if self._reading is not None:
+            reference = replace(reference, model=reference.harness.fit(self._reading.source))
         baseline = Baseline(reference, self.backend.runtime)
         report_leftovers(job := self.backend.job(Editor(model, self.options, report := self._new_report(Report()))))
         return self._verified(Attempt(self.backend.guard(job, _Untouched(model)), report, baseline))
@@ -221,14 +241,24 @@ class _Untouched(OnnxArtifact):
         from requant.verification.whole import run_whole
 
         try:
-            run_whole(
-                Verification("passed"), baseline.reference, self.model, baseline.runtime, baseline.reference.cases
-            )
             infer_shapes(twin := copy_of(self.model), shape_doubts(baseline.original))
             infer_operators(twin)
-            return compare(baseline.reference, twin, baseline.runtime)
+            reference = baseline.reference
+            written = self.model if reference.harness.input_loads else twin
+            run_whole(Verification("passed"), reference, baseline.fit(written), baseline.runtime, reference.cases)
+            return compare(reference, twin, baseline.runtime)
         except RunError as error:
             return Verification("failed", failure=error.message)
+
+
+def _unvouched(attempt: Attempt, unmeasurable: Container[str | None]) -> Attempt:
+    """A format may need a lossy rewrite after a node that cannot be run. Stand-ins say nothing of that loss."""
+    lossy = (each for each in attempt.report.rewrites if each.fidelity == Fidelity.LOSSY and each.node in unmeasurable)
+    if attempt.record.passed and (rewrite := next(lossy, None)):
+        attempt.record.status = "skipped"
+        cause = f"not verified, as the loss of {rewrite.name} cannot be measured after a node that cannot be run"
+        attempt.record.notes.insert(0, cause)
+    return attempt
 
 
 def _trial(job: Job, choices: Choices) -> Job:

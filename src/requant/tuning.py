@@ -33,17 +33,17 @@ def check_tunable(backend: Backend, format: str) -> None:
 def tune(build: Callable[[Choices], Artifact], baseline: Baseline, *, verify: bool) -> tuple[Choices, Finding]:
     """Each way is timed within the whole model: on its own, a region pays for layout changes that cancel there."""
     feeds = baseline.reference.cases.feeds
-    if not feeds:
+    if not feeds or not baseline.reference.harness.input_loads:
         raise InputError("`--tune` cannot time a model that does not run", "give `--samples`, or leave `--tune` out")
     first, load = Choices(), partial(find_runtime("onnxruntime").load, threads=1)
-    best = usual = load(build(first).model)
+    best = usual = load(baseline.fit(build(first).model))
     overrides: dict[Site, str] = {}
     trials = [(site, way) for site, ways in first.offered.items() for way in ways[1:]]
     for number, (site, way) in enumerate(trials, 1):
         progress.step(f"tuning {number} of {len(trials)}")
         candidate = build(Choices({**overrides, site: way}))
         try:
-            session = load(candidate.model)
+            session = load(baseline.fit(candidate.model))
             faster = all(_ratio(session, best, feeds[0]) < _WORTHWHILE for _ in range(_ROUNDS))
         except RunError:
             continue

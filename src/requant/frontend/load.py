@@ -16,6 +16,7 @@ from requant.frontend.parse import parse, refuse_other_formats
 from requant.frontend.validate import AGAIN, check_versions, graphs_of, refuse_if_inconsistent, validate
 from requant.frontend.vendors import define_vendor_ops
 from requant.graph.data_files import usual_names
+from requant.graph.maps import hide_maps
 from requant.graph.names import name_nodes
 from requant.graph.nodes import name_of, nodes_of
 from requant.graph.opset import strip_weights
@@ -82,6 +83,7 @@ def _from_proto(proto: onnx.ModelProto, path: Path | None) -> tuple[ir.Model, di
         for graph in graphs_of(proto.graph):
             graph.initializer.extend(map(_densified, graph.sparse_initializer))  # onnx-ir would drop them
             del graph.sparse_initializer[:]
+        hide_maps(proto.graph)
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, IndexError, TypeError, ValueError) as error:
         raise InputError(f"the model is malformed: {str(_first_cause(error))[:400]}", AGAIN) from error

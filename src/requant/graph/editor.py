@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from requant.graph.edit import Edit
 from requant.graph.nodes import name_of
+from requant.graph.unrunnable import after_unrunnable
 from requant.options import Options
 from requant.record import Fidelity, Finding, Report, Rewrite
 
@@ -20,6 +21,8 @@ class Editor:
         self.in_lossy_pass = False
         self.spared: Container[str] = ()
         """The nodes and tensors that get no rewrite but exact ones."""
+        self.has_unrunnable = False
+        """Whether a node is marked as one that cannot be run. No lossy pass may rewrite what follows it."""
         self.before_edit: Callable[[bool], None] = lambda lossy: None
         """Called while the graph is still as it was, with whether the edit to come is lossy."""
 
@@ -43,7 +46,7 @@ class Editor:
 
     def lossy(self, name: str, at: ir.Node | ir.Value, detail: str = "", *, allow: str) -> Edit | None:
         """Begin a rewrite that changes the function. An empty `allow` means that the target or format needs it."""
-        if self.in_lossy_pass and name_of(at) in self.spared:
+        if self.in_lossy_pass and (name_of(at) in self.spared or self._is_unmeasurable(at)):
             return None
         permitted = allow in self.options.allow if allow else not self.options.exact
         return self._request(Rewrite(name, Fidelity.LOSSY, name_of(at), detail, allow), permitted)
@@ -69,6 +72,10 @@ class Editor:
         if finding not in self._seen:
             self._seen.add(finding)
             self.report.findings.append(finding)
+
+    def _is_unmeasurable(self, at: ir.Node | ir.Value) -> bool:
+        values = at.outputs if isinstance(at, ir.Node) else [at]
+        return self.has_unrunnable and not after_unrunnable(self.model).isdisjoint(values)
 
     def _grant(self, rewrite: Rewrite) -> Edit:
         self.before_edit(rewrite.fidelity == Fidelity.LOSSY)

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from requant.errors import InputError
+from requant.graph.maps import hide_maps
 from requant.graph.names import Names, name_nodes, values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, operand
 from requant.graph.save import serialize
@@ -64,6 +65,7 @@ def upgrade(model: ir.Model, version: int, as_they_are: Iterable[ir.Node] = ()) 
         cause = str(error).strip().splitlines()[-1].split("failed: ")[-1]
         message = f"cannot move the model from opset {old} to {version}: {cause}"
         raise InputError(message, f"export it at opset {version} or later") from error
+    hide_maps(proto.graph)
     graph = ir.serde.deserialize_model(proto).graph
     for value in list(graph.inputs):
         if name_of(value) in weights:

@@ -11,6 +11,7 @@ from requant.errors import InputError
 from requant.graph.atomic import draft_of, write_atomically, writing
 from requant.graph.constants import read
 from requant.graph.data_files import install
+from requant.graph.maps import restore_maps
 from requant.graph.nodes import name_of
 
 INLINE_LIMIT = 1_800_000_000
@@ -37,7 +38,8 @@ def serialize(model: ir.Model) -> bytes:
 
 def _serialize_as_is(model: ir.Model) -> bytes:
     try:
-        return bytes(ir.serde.serialize_model(model).SerializeToString(deterministic=True))
+        restore_maps((proto := ir.serde.serialize_model(model)).graph)
+        return bytes(proto.SerializeToString(deterministic=True))
     except ir.serde.SerdeError as error:  # it wraps whatever computing a lazy tensor raised
         cause: BaseException = error
         while cause.__cause__ is not None and not isinstance(cause, InputError):

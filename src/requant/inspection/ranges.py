@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from requant.errors import RunError
 from requant.graph.lifted import PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import is_float, name_of, op_of, operand
 from requant.grid import Array, Grid
@@ -21,8 +22,11 @@ def measure_ranges(model: ir.Model, lifted: ir.Model, samples: Samples | None) -
     grids |= {name_of(operand(node)): node_grid(node) for node in lifted.graph if op_of(node) in (PAIR, QUANTIZE)}
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     names = [name_of(value) for value in values if value.name in grids and is_float(value) and can_cross(value)]
-    feeds = Reference.of(model, samples, vary=False).require().feeds
-    tensors = Stepper(model, load_reference, feeds, names)
+    reference = Reference.of(model, samples, vary=False)
+    if not reference.harness.input_loads and reference.harness.stand_ins:  # what follows them would be made up
+        node = reference.harness.stand_ins[0].node
+        raise RunError(f"ONNX Runtime cannot run {node.op_type} `{node.name}`.")
+    tensors = Stepper(reference.model, load_reference, reference.require().feeds, names)
     return [_range(name, tensors.take(name), grids[name]) for name in names]
 
 

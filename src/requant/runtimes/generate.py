@@ -19,7 +19,7 @@ def generate(value: ir.Value, shape: list[int], rng: np.random.Generator, *, fla
     assert value.dtype is not None
     dtype = value.dtype.numpy()
     if dtype.kind == "O":
-        return np.full(shape, "text", object)
+        return np.asarray(rng.integers(0, 4, shape)).astype(str).astype(object)  # a model may cast text to numbers
     span = expected_range(value)
     if dtype.kind in "biu":
         integers = rng.integers(int(span.low), int(span.high) + 1, shape) if span else np.ones(shape)
@@ -34,7 +34,7 @@ def is_switch(value: ir.Value) -> bool:
     """A flag or a mask: booleans, or wide integers that are cast or compared, and index nothing."""
     if value.dtype is None or not value.dtype.is_integer():
         return value.dtype == ir.DataType.BOOL
-    ends = [node for _, node in _reached(value)]
+    ends = [node for _, node in reached(value)]
     return expected_range(value) is None and any(
         node.op_type == "Cast" or has_trait(node, Trait.COMPARES) for node in ends
     )
@@ -42,17 +42,19 @@ def is_switch(value: ir.Value) -> bool:
 
 def compared_with(value: ir.Value) -> list[float]:
     """The numbers that an input is tested against."""
-    tests = (node for _, node in _reached(value) if has_trait(node, Trait.COMPARES))
+    tests = (node for _, node in reached(value) if has_trait(node, Trait.COMPARES))
     tensors = (ir.convenience.get_const_tensor(other) for node in tests for other in filter(None, node.inputs))
     return [float(tensor.numpy().item()) for tensor in tensors if tensor is not None and tensor.size == 1]
 
 
 def expected_range(value: ir.Value) -> Interval | None:
-    """What the first grid or table that the value reaches takes."""
+    """The span that is noted on the value, or else what the first grid or table that it reaches takes."""
+    if isinstance(span := value.meta.get("span"), Interval):
+        return span
     storage = None if value.dtype is None else storage_of(value.dtype.numpy())
     if storage is not None and storage.bits <= 16:
         return Interval(storage.lowest, storage.highest)
-    for current, node in _reached(value):
+    for current, node in reached(value):
         if node.op_type == "QuantizeLinear" and (span := grid_range(node)) is not None:
             return span
         if node.op_type in _TABLE_AXES and node.inputs[1] is current:
@@ -62,14 +64,15 @@ def expected_range(value: ir.Value) -> Interval | None:
     return None
 
 
-def _reached(value: ir.Value) -> Iterator[tuple[ir.Value, ir.Node]]:
+def reached(value: ir.Value) -> Iterator[tuple[ir.Value, ir.Node]]:
     """The readers of a value and of its moved copies, nearest first, each with what it reads."""
     frontier = [value]
     for current in frontier:
         for node in readers(current):
             yield current, node
-            moves = rule_of(node).kind in (Kind.MOVE, Kind.JOIN) or node.op_type == "Cast"
-            if moves and len(frontier) < _SEARCH_LIMIT:
+            rule = rule_of(node)
+            moves = rule.kind in (Kind.MOVE, Kind.JOIN) and any(v is current for _, v in rule.data_inputs(node))
+            if (moves or node.op_type == "Cast") and len(frontier) < _SEARCH_LIMIT:
                 frontier.append(node.outputs[0])
 
 

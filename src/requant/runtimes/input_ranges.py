@@ -19,7 +19,7 @@ _FAINT = 1 / 32
 
 def misfit_inputs(inputs: Iterable[ir.Value], feeds: Iterable[Feed], *, images: bool = False) -> Iterator[Finding]:
     """Images span their grid, so for them it is also suspect to use little of it."""
-    spans = {name_of(v): span for v in inputs if is_float(v) and (span := v.meta.get("span") or expected_range(v))}
+    spans = {name_of(v): span for v in inputs if is_float(v) and (span := expected_range(v))}
     feeds = list(feeds) if spans else []
     for name, (bottom, top) in spans.items():
         values = np.concatenate([feed[name].ravel() for feed in feeds]).astype(np.float32)

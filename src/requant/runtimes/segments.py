@@ -124,6 +124,13 @@ def plan(model: ir.Model, wanted: Iterable[ir.Value], cuts: Collection[ir.Value]
     return [segment for segment in segments if segment.outputs]
 
 
+def region(end: ir.Value, cuts: Collection[ir.Value]) -> Segment:
+    """The nodes that lead from the cuts to one value."""
+    nodes = _depth_first([end], cuts=cuts)
+    read = dict.fromkeys(value for node in nodes for value in needs(node))
+    return Segment(nodes, [v for v in read if not v.is_initializer() and (v in cuts or v.is_graph_input())], [end])
+
+
 def _depth_first(
     ends: Iterable[ir.Value], within: Collection[ir.Node] | None = None, cuts: Collection[ir.Value] = ()
 ) -> list[ir.Node]:

@@ -15,21 +15,28 @@ def with_probes(model: ir.Model, values: Iterable[ir.Value]) -> tuple[ir.Model, 
     vector of all that it held during the run. Values that cannot be brought up are left out."""
     copy = model.clone()
     edit, known = Edit(copy), values_by_name(copy)
-    owners = {body: node for node in nodes_of(copy) for body in bodies(node)}
     result = {}
     for value in values:
-        current = known[name_of(value)]
-        path, graph = [], current.graph
-        while graph in owners:
-            path.append(owners[graph])
-            graph = path[-1].graph
-        # What a Scan stacks must keep its length, and a body within it gives no such promise.
-        if all(op_of(node) in ("If", "Loop") or (op_of(node), at) == ("Scan", 0) for at, node in enumerate(path)):
-            for node in path:
-                current = _raised(edit, node, current)
-                known.update((name_of(output), output) for output in node.outputs)
+        if (current := raised(edit, known[name_of(value)], known)) is not None:
             result[value] = name_of(current)
     return copy, result
+
+
+def raised(edit: Edit, value: ir.Value, known: dict[str, ir.Value] | None = None) -> ir.Value | None:
+    """The same for one value, in place. Outputs of a Loop move as it grows, and `known` is told their new places."""
+    path, graph = [], value.graph
+    owners = {} if graph is edit.model.graph else {body: n for n in nodes_of(edit.model) for body in bodies(n)}
+    while graph in owners:
+        path.append(owners[graph])
+        graph = path[-1].graph
+    # What a Scan stacks must keep its length, and a body within it gives no such promise.
+    if not all(op_of(node) in ("If", "Loop") or (op_of(node), at) == ("Scan", 0) for at, node in enumerate(path)):
+        return None
+    for node in path:
+        value = _raised(edit, node, value)
+        if known is not None:
+            known.update((name_of(output), output) for output in node.outputs)
+    return value
 
 
 def _raised(edit: Edit, node: ir.Node, value: ir.Value) -> ir.Value:

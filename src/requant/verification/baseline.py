@@ -19,11 +19,12 @@ from requant.verification.branches import by_branch
 from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
 from requant.verification.reading import Reading
 from requant.verification.reference import Cases, Reference
+from requant.verification.refusals import refusing_regions
 from requant.verification.regions import anchors_of, changed_regions, check_regions
 from requant.verification.replay import Column
 from requant.verification.rounding import more_than_rounding
 from requant.verification.runtime import REFERENCE, Runtime
-from requant.verification.whole import run_whole
+from requant.verification.whole import Refusal, run_whole
 from requant.verification.yardstick import rounds_activations
 
 T = TypeVar("T")
@@ -53,7 +54,11 @@ class Baseline:
     @cached_property
     def intended(self) -> ir.Model:
         """The function that the result should compute, up to rounding."""
-        return lowered_copy(self.checkpoints[-1]) if self.checkpoints else self.original
+        return self.fit(lowered_copy(self.checkpoints[-1])) if self.checkpoints else self.original
+
+    def fit(self, model: ir.Model) -> ir.Model:
+        """A version of the original, in a form that runs on the reference's cases."""
+        return self.reference.harness.fit(model)
 
     @property
     def needed_db(self) -> float:
@@ -85,7 +90,8 @@ class Baseline:
                 )
         starts, ends = self.checkpoints[::2], self.checkpoints[1::2]
         for end, start, next_end in zip([None, *ends], starts, ends, strict=False):
-            earlier, later = self.original if end is None else lowered_copy(end), lowered_copy(start)
+            earlier = self.original if end is None else self.fit(lowered_copy(end))
+            later = self.fit(lowered_copy(start))
             for theirs, ours, feeds in by_branch(earlier, later, self.reference.cases.without_empty().feeds):
                 changed = changed_regions(theirs, ours, anchors := anchors_of(ours, theirs))
                 add_checks(record, check_regions(theirs, ours, anchors, feeds, REFERENCE, only=changed))
@@ -96,16 +102,22 @@ def new_record(reference: Reference, runtime: str) -> Verification:
     cases = reference.cases
     record = Verification("passed", runtime, "samples" if reference.sampled else "generated", cases.typical)
     record.variation_count, record.unexercised = len(cases.all) - cases.typical, list(reference.unexercised)
+    record.notes += reference.harness.remarks()
     return record
 
 
 def check_onnx(baseline: Baseline, result: ir.Model, record: Verification, cases: Cases) -> Cases:
     """Gives the cases that the runtime takes."""
-    runtime = baseline.runtime
+    runtime, written, result = baseline.runtime, result, baseline.fit(result)
+    if result is not written and baseline.reference.harness.input_loads:
+        runtime.load(written)
     try:
         cases, runs = run_whole(record, baseline.reference, result, runtime, cases)
-    except RunError:
+    except RunError as error:
         with contextlib.suppress(RunError):  # a wrong region names a node, which the runtime may not
+            if isinstance(error, Refusal):
+                for theirs, ours, feeds in by_branch(baseline.intended, result, error.feeds):
+                    add_checks(record, refusing_regions(theirs, ours, feeds, runtime))
             add_regions(record, baseline.intended, result, cases.feeds[: cases.typical], runtime)
         raise
     in_runtime_or_reference(record, runtime, partial(add_regions, record, baseline.intended, result, cases.feeds))

@@ -57,6 +57,7 @@ def _opened(model: ir.Model, ways: Mapping[str, bool]) -> ir.Model:
             model.graph.initializers[name] = body.initializers.pop(name)
         copies = [edit.at(node).Identity(new, like=old) for old, new in zip(node.outputs, results, strict=True)]
         for old, new in zip(tuple(node.outputs), copies, strict=True):
+            new.type = old.type or new.type  # the builder makes only tensors
             if old.name:
                 edit.supersede(old, new)
     return model

@@ -47,7 +47,7 @@ class RegionJudge:
         self._rounded, self._decided = _approximate_sources(result, anchors), after_decisions(result, anchors)
 
     def judge(self, value: ir.Value, anchor: Anchor, wants: Column, gots: Column) -> RegionCheck:
-        node, rounded = _culprit(value, self._anchors), self._rounded[value]
+        node, rounded = culprit(value, self._anchors), self._rounded[value]
         place, more = (anchor.reference, name_of(node), node.op_type), min(len(rounded), _MOST_NEW_GRIDS)
         tolerance = replace(self._tolerance, steps=self._tolerance.steps + more, mean=self._tolerance.mean + more / 2)
         stated = self._stated_grid(anchor.reference)
@@ -167,7 +167,7 @@ def region_of(value: ir.Value, anchors: Mapping[ir.Value, Anchor], limit: int = 
     return nodes
 
 
-def _culprit(value: ir.Value, anchors: Mapping[ir.Value, Anchor]) -> ir.Node:
+def culprit(value: ir.Value, anchors: Mapping[ir.Value, Anchor]) -> ir.Node:
     """The node to name for a region: its nearest layer, else its nearest op that computes."""
     nodes = region_of(value, anchors)
     computing = [node for node in nodes if "uantizeLinear" not in node.op_type and op_of(node) != "Clip"]

@@ -36,7 +36,7 @@ class Reading:
     @cached_property
     def checks(self) -> list[RegionCheck] | None:
         """None if only the translation runs."""
-        source, model = self.source.clone(), self.reference.model
+        source, model = self.reference.harness.fit(self.source).clone(), self.reference.model
         read = {rewrite.node: rewrite for rewrite in self.rewrites}
         for node in nodes_of(source, f"{CONTRIB}.MatMulNBits"):
             if node.name in read:  # the level permits rounding, and the product is the op's meaning

@@ -10,12 +10,13 @@ import onnx_ir as ir
 from requant.errors import RunError
 from requant.frontend.inference import infer_operators
 from requant.graph.interface import fed_inputs
+from requant.graph.nodes import name_of
 from requant.graph.shapes import infer_shapes
 from requant.grid import Array
 from requant.runtimes.samples import Samples
-from requant.runtimes.segments import can_cross
 from requant.runtimes.session import Feed, Session
 from requant.verification.decoding import Decoding, Rollout
+from requant.verification.harness.harness import Harness, fitted_feed, harnesses
 from requant.verification.replay import Column
 from requant.verification.variations import Case, Variations
 from requant.verification.watcher import Watcher
@@ -67,7 +68,7 @@ class Cases:
 @dataclass
 class Reference:
     model: ir.Model
-    """With types, and with the inferred shapes that the runs bear out."""
+    """In its harness, with types, and with the inferred shapes that the runs bear out."""
     sampled: bool
     cases: Cases = Cases()
     error: RunError | None = None
@@ -79,6 +80,8 @@ class Reference:
     """Whether the untouched model is what ran."""
     positions: int | None = None
     """How many the result of a decoder is meant for."""
+    harness: Harness = field(default_factory=Harness)
+    """A model must be fitted with it before it is run on the cases."""
 
     @staticmethod
     def of(
@@ -91,23 +94,25 @@ class Reference:
         positions: int | None = None,
     ) -> "Reference":
         """What runs is the `untouched` model, unless it holds stale shapes that stop it."""
-        reference = Reference(model, samples is not None, positions=positions)
-        if not all(map(can_cross, [*fed_inputs(model), *model.graph.outputs])):
-            return replace(
-                reference, error=RunError("Its inputs or outputs are not all arrays that NumPy can hand over.")
-            )
-        chosen = [] if samples is None else samples.spread(MOST_SAMPLES)
-        for runnable in filter(None, (untouched, model)):
-            try:
-                reference._run(Watcher(runnable, model), chosen, vary, shown)
-            except RunError as error:
-                reference.error = reference.error or error
-            else:
-                if reference.disproved:
-                    infer_shapes(model, reference.disproved)
-                    infer_operators(model)
-                return replace(reference, error=None, untouched=runnable is untouched)
-        return reference
+        chosen = [] if samples is None else [fitted_feed(feed, model) for feed in samples.spread(MOST_SAMPLES)]
+        errors: dict[bool, RunError] = {}
+        for harness in harnesses(model, sampled=samples is not None):
+            for runnable in filter(None, (untouched if harness.input_loads else None, model)):
+                try:
+                    fitted = harness.fit(model)
+                    reference = Reference(fitted, samples is not None, positions=positions, harness=harness)
+                    watcher = Watcher(fitted if runnable is model else harness.fit(runnable), fitted)
+                    reference._run(watcher, chosen, vary, shown)
+                except RunError as error:
+                    errors.setdefault(harness.input_loads, error)
+                    continue
+                for each in dict.fromkeys([model, fitted]) if reference.disproved else ():
+                    infer_shapes(each, reference.disproved)
+                    infer_operators(each)
+                return replace(reference, untouched=runnable is untouched)
+        # What stops a model in its harness says more than that the model needs one.
+        cause = errors.get(False) or errors[True]
+        return Reference(model, samples is not None, error=cause, positions=positions)
 
     def require(self) -> Cases:
         if self.error is not None:
@@ -119,6 +124,9 @@ class Reference:
         return Yardstick(self.model, self.cases.feeds[: self.cases.typical])
 
     def _run(self, watcher: Watcher, samples: Sequence[Feed], vary: bool, shown: ir.Model | None) -> None:
+        if samples and any(name_of(value) not in samples[0] for value in fed_inputs(self.model)):
+            missing_ports = Variations(watcher, self.model)
+            samples = [missing_ports.usual(given=feed).feed for feed in samples]
         variations, hollow = Variations(watcher, self.model, samples, shown, self.positions), list[Feed]()
         cases = [Case(feed, watcher(feed, given=True)) for feed in samples] or [variations.usual()]
         typical, rollout = len(cases), None
@@ -139,3 +147,4 @@ class Reference:
                 missing = len(watcher.untaken)
         self.cases, self.disproved = Cases(cases, typical, hollow, rollout), list(watcher.disproved)
         self.unexercised = [*variations.unvaried(self.cases.feeds), *watcher.unseen_branches()]
+        self.unexercised += self.harness.unexercised()

@@ -2,37 +2,45 @@
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from requant.errors import RunError
+from requant.graph.edit import Edit
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import name_of, rank
+from requant.graph.nodes import is_float, name_of
+from requant.graph.save import weight_bytes
 from requant.grid import Array
 from requant.runtimes.child import survives_crashes
 from requant.runtimes.decoder import Decoder
 from requant.runtimes.fitted_samples import resized
 from requant.runtimes.generate import compared_with, expected_range, generate, is_switch
+from requant.runtimes.guesses import Guesses, full_lengths, guessed, guesses
 from requant.runtimes.samples import Samples
 from requant.runtimes.session import Feed, Session
+from requant.runtimes.stepper import reference_session
+from requant.verification.free_sizes import MOST_SYMBOLS, SMALL_ENOUGH, FreeSizes, ways_to_size
+from requant.verification.harness.loops import limit_loops, open_loops
+from requant.verification.size_solver import Sizes
 
-Sizes = Mapping[Hashable, int]
-Relation = Callable[[Sizes], Sizes]
-"""Makes sizes agree with each other, in one of the ways that a model may need."""
-
-_USUAL_SIZES = (32, 224, 256, 1)
+_USUAL_SIZES = (32, 224, 256)
 """Tried in turn for symbolic dimensions, until the model runs."""
+_OTHER_SIZES = (64, 128, 512, 16, 8, 4, 3, 2, 80, 96, 120, 384, 480, 640, 1024, 16_000, 48_000, 160_000, 480_000)
+"""For what shape inference cannot follow."""
+_LONGEST = 1024
+_SIGNAL_CHANNELS = 8
+"""Only an input with so few values at each step, as sound has, is made longer than `_LONGEST` on a guess."""
+_MOST_GUESSES = 100
+_MOST_TIMED_TRIPS = 1024
+_MOST_TRIALS, _FEWEST_TRIALS, _TRIAL_BYTES = 500, 24, 1 << 34
+"""The search ends once its runs have read so many bytes of weights, within these counts."""
 _HEAD_SIZES = (64, 128, 32, 96, 80, 256, 16, 8)
-"""The same for what a decoder leaves free besides its lengths."""
+"""Tried for what a decoder leaves free besides its lengths."""
 PROMPT_LENGTH = 16
-_SMALL_ENOUGH, _MOST_ELEMENTS = 2**22, 2**27
-_MOST_SYMBOLS = 4
-"""So many are each set to 0 and to 1, and tried as the sum of two others."""
+_MOST_ELEMENTS = 2**27
 
 
 class Case(NamedTuple):
@@ -55,69 +63,80 @@ class Variations:
         positions: int | None = None,
     ):
         self._session, self._samples, self._rng = session, samples, np.random.default_rng(0)
-        self._inputs = fed_inputs(model)
-        twins = {value.name: value for value in fed_inputs(shown)} if shown else {}
+        self._model, self._inputs = model, fed_inputs(model)
+        types = {value.name: value.type for value in self._inputs}
+        twins = {v.name: v for v in fed_inputs(shown) if v.type == types.get(v.name)} if shown else {}
         self._ranged = {v: v if expected_range(v) or v.name not in twins else twins[v.name] for v in self._inputs}
-        self._axes = {value: list(_symbols(value)) for value in self._inputs if value.shape is not None}
-        symbols = [
-            (axis, each) for axes in self._axes.values() for axis, each in enumerate(axes) if type(each) is not int
-        ]
-        self._lengths = list(dict.fromkeys(symbol for axis, symbol in symbols if axis))
-        self._batches = [each for each in dict.fromkeys(symbol for _, symbol in symbols) if each not in self._lengths]
+        self._free = FreeSizes(model)
         self.decoder = Decoder.of(model)
         counted = self.decoder.positions if self.decoder else ()
         tables = [expected_range(each) for value in counted for each in (value, twins.get(value.name, value))]
         limits = [positions, *(int(span.high) + 1 for span in tables if span and span.high)]
         self.positions = min(filter(None, limits), default=None)
-        self._switches = [value for value in self._inputs if is_switch(value) and value not in counted]
-        self._relations = list(self._possible_relations())
-        self._usual: Sizes = self._sizes_in(samples[0]) if samples else {}
+        self._lengths = {} if self.decoder else full_lengths(self._inputs)
+        self._guesses: Guesses = {}
+        self._switches = [v for v in self._inputs if is_switch(v) and v not in counted and v.name not in self._lengths]
+        self._usual: Sizes = self._free.sizes_in(samples[0]) if samples else {}
         self._error: RunError | None = None
 
-    def usual(self) -> Case:
-        """A generated input of a size that the model takes."""
-        for value in self._inputs:
-            if value.shape is None or value.dtype is None or not isinstance(value.type, ir.TensorType):
-                message = f"No input can be generated for `{value.name}`, which declares no tensor shape."
-                raise RunError(message, "give real inputs with `--samples`, or a shape with `--input-shape`")
-        choices = [self._shrunk(self._sizes(1, [size])) for size in _USUAL_SIZES]
-        if self._elements(choices[-1]) > _MOST_ELEMENTS:
-            raise RunError(
-                "Its inputs are too large to generate.", "give real inputs with `--samples`, or smaller sizes"
-            )
-        feeds = itertools.chain(self._prompts(), (self._feed(sizes) for sizes in self._related(choices)))
+    def usual(self, given: Feed | None = None) -> Case:
+        """A generated input that the model takes. It holds what is `given`."""
+        ways, self._usual = self._ways(given := given or {}), {}
+        self._free, self._guesses = ways[0], {}
+        count = min(max(_TRIAL_BYTES // (weight_bytes(self._model) + 1), _FEWEST_TRIALS), _MOST_TRIALS)
+        feeds = itertools.chain(() if given else self._prompts(), itertools.islice(self._trials(ways, given), count))
         if (case := self._first_that_runs(feeds)) is None:
             assert self._error is not None
-            raise RunError(f"{self._error.message} (on generated inputs)", "give real inputs with `--samples`")
-        self._usual = self._sizes_in(case.feed)
+            remedy = "give real inputs with `--samples`, or their sizes with `--input-shape`"
+            raise RunError(f"{self._error.message} (on generated inputs)", "" if given else remedy)
+        if given:
+            return case
+        case = self._with_fuller_outputs(case)
+        self._usual = self._free.sizes_in(case.feed)
         return self._with_own_past(case) or case
+
+    def likeliest(self) -> Feed:
+        """The input that should run, by what the graph says. It is not tried."""
+        self._free, self._guesses = self._ways({})[0], self._lengths
+        return self._feed(next(self._free.roomy(self._free.shrunk(self._free.sizes(1, _USUAL_SIZES[:1])))))
 
     def other(self) -> list[Case]:
         """One that differs from the usual in all that it can, with flags off and the ends of masks cleared."""
         if self._samples and not (self._usual or self._switches):
             return []
-        usual = [self._usual[symbol] for symbol in self._lengths]
+        usual = [self._usual[symbol] for symbol in self._free.lengths]
         odd = [size + 2 * (size in usual) for size in (19, 13, 23, 11)]
-        batch = 3 if 2 in (self._usual[symbol] for symbol in self._batches) else 2
+        batch = 3 if 2 in (self._usual[symbol] for symbol in self._free.batches) else 2
         wide = [size + 32 if size <= 32 else size - 32 for size in usual]
-        lengths = (odd, [*wide[:1], *usual[1:]], wide, usual)
-        choices = [self._sizes(each, sizes) for each in (batch, 1) for sizes in lengths]
-        feeds = (self._feed(sizes, self._switches, flat=True) for sizes in self._related(choices))
-        plain = (self._feed(sizes, flat=True) for sizes in self._related([*choices, self._usual]))
-        return list(filter(None, [self._first_that_runs(itertools.chain(feeds, plain))]))
+
+        def choices() -> Iterator[Sizes]:
+            for each in (batch, 1):
+                yield from (self._free.sizes(each, sizes) for sizes in (odd, [*wide[:1], *usual[1:]], wide))
+                yield self._free.solved(self._free.sizes(each, [size * 3 // 2 for size in usual]), self._free.batches)
+                yield self._free.sizes(each, usual)
+
+        feeds = (self._feed(sizes, self._switches, flat=True) for sizes in self._related(choices()))
+        plain = (self._feed(sizes, flat=True) for sizes in self._related(itertools.chain(choices(), [self._usual])))
+        cases = filter(None, (self._first_that_runs([feed]) for feed in itertools.chain(feeds, plain)))
+        if (first := next(cases, None)) is None or any(map(np.size, first.outputs)):
+            return list(filter(None, [first]))
+        return [next((case for case in cases if any(map(np.size, case.outputs))), first)]
 
     def edges(self) -> list[Case]:
-        """Sizes of 1 and of 0, and each flag off on its own."""
-        lengths, cases = self._lengths[:_MOST_SYMBOLS], []
-        small = self._sizes(1, [min(self._usual[symbol], 32) for symbol in self._lengths])
+        """Sizes of 1 and of 0, lengths that leave a third as padding, and each flag off on its own."""
+        lengths, cases = self._free.lengths[:MOST_SYMBOLS], []
+        small = self._free.sizes(1, [min(self._usual[symbol], 32) for symbol in self._free.lengths])
         wishes = [dict.fromkeys(small, 1)] * bool(lengths) + [{each: 1} for each in lengths if len(lengths) > 1]
         if survives_crashes():  # some kernels crash on an empty tensor, as InstanceNormalization does
-            wishes += [{each: 0} for each in [*lengths, *self._batches][:_MOST_SYMBOLS]]
+            wishes += [{each: 0} for each in [*lengths, *self._free.batches][:MOST_SYMBOLS]]
         for wish in wishes:
-            choices = self._related([{**small, **wish}])
+            choices = self._related([{**small, **wish}, {**self._usual, **wish}])
             fitting = (sizes for sizes in choices if len(wish) > 1 or wish.items() <= sizes.items())
             cases.append(self._first_that_runs(map(self._feed, fitting)))
-        for switch in self._switches[:_MOST_SYMBOLS] if len(self._switches) > 1 else ():
+        for name in list(self._lengths)[:MOST_SYMBOLS]:
+            feed = self._feed(self._usual)
+            cases.append(self._first_that_runs([{**feed, name: np.asarray(feed[name] - feed[name] // 3)}]))
+        for switch in self._switches[:MOST_SYMBOLS] if len(self._switches) > 1 else ():
             cases.append(self._first_that_runs([self._feed(self._usual, [switch])]))
         return list(filter(None, cases))
 
@@ -128,17 +147,17 @@ class Variations:
         turns = (np.abs, lambda x: -np.abs(x), lambda x: x / 64, np.zeros_like)
         changes = [{name: np.asarray(turn(array)) for name, array in floats.items()} for turn in turns if floats]
         for value in self._inputs:
-            numbers = (number + offset for number in compared_with(value)[:_MOST_SYMBOLS] for offset in (0, 1, -1))
+            numbers = (number + offset for number in compared_with(value)[:MOST_SYMBOLS] for offset in (0, 1, -1))
             changes += [{name_of(value): np.full_like(feed[name_of(value)], number)} for number in numbers]
         return filter(None, (self._first_that_runs([{**feed, **change}]) for change in changes))
 
     def unvaried(self, feeds: Sequence[Feed]) -> Iterator[str]:
         """What had one size or one value in all of these, in words."""
-        sizes = [self._sizes_in(feed) for feed in feeds]
+        sizes = [self._free.sizes_in(feed) for feed in feeds]
         for symbol, size in self._usual.items():
             if all(each[symbol] == size for each in sizes):
-                value, axis = next((v, axes.index(symbol)) for v, axes in self._axes.items() if symbol in axes)
-                yield f"any size but {size} for axis {axis} of `{value.name}`"
+                name, axis = next((n, axes.index(symbol)) for n, axes in self._free.axes.items() if symbol in axes)
+                yield f"any size but {size} for axis {axis} of `{name}`"
         for name in map(name_of, self._switches):
             if len(seen := np.unique(np.concatenate([feed[name].ravel() for feed in feeds]))) == 1:
                 yield f"any value but {seen[0]} in `{name}`"
@@ -160,6 +179,72 @@ class Variations:
             raise RunError(f"It needs more than {self.positions} positions.")
         return self._session(feed)
 
+    def _ways(self, given: Feed) -> list[FreeSizes]:
+        for value in self._inputs:
+            if value.dtype is None or not isinstance(value.type, ir.TensorType):
+                raise RunError(f"No input can be generated for `{value.name}`, which declares no tensor type.")
+        ways = ways_to_size(self._model, given)
+        if not given and ways[0].elements(ways[0].sizes(1, [1])) > _MOST_ELEMENTS:
+            remedy = "give real inputs with `--samples`, or smaller sizes"
+            raise RunError("Its inputs are too large to generate.", remedy)
+        return ways
+
+    def _trials(self, ways: Sequence[FreeSizes], given: Feed) -> Iterator[Feed]:
+        """Feeds that may run, without repeats. The way and the guesses that made each stay in force."""
+        seen = set()
+        for way, wish, chosen in self._plans(ways, given):
+            self._free, self._guesses, sizes = way, chosen, {**wish, **way.sizes_in(given)}
+            key = *(tuple(self._free.shape(name, sizes)) for name in self._free.axes), *self._guesses.items()
+            if key not in seen and self._free.elements(sizes) <= _MOST_ELEMENTS:
+                seen.add(key)
+                yield {**self._feed(sizes), **given}
+
+    def _plans(self, ways: Sequence[FreeSizes], given: Feed) -> Iterator[tuple[FreeSizes, Sizes, Guesses]]:
+        """Common sizes, then those that follow from the graph, then other values for the inputs that steer the model,
+        and then sizes at a guess. Sizes of 1 come late, since they test little."""
+
+        def solved(way: FreeSizes, length: int, batch: int = 1) -> Iterator[Sizes]:
+            pinned = way.sizes_in(given)
+            return way.roomy({**way.shrunk(way.sizes(batch, [length])), **pinned}, pinned)
+
+        def steered(way: FreeSizes, sizes: Sizes) -> Iterator[tuple[FreeSizes, Sizes, Guesses]]:
+            blank = {name: np.broadcast_to(0, way.shape(name, sizes)) for name in way.axes}
+            choices = guesses([value for value in self._inputs if value.name not in given], blank)
+            return ((way, sizes, each) for each in itertools.islice(choices, _MOST_GUESSES))
+
+        first = ways[0]
+        common = [first.shrunk(first.sizes(1, [size])) for size in _USUAL_SIZES]
+        for usual in (self._lengths, {}):
+            yield from ((first, relation(sizes), usual) for sizes in common for relation in first.relations())
+            yield from ((way, sizes, usual) for way in ways for sizes in solved(way, _USUAL_SIZES[0]))
+        yield from steered(first, next(solved(first, _USUAL_SIZES[0])))
+        for size in _OTHER_SIZES:
+            for way in ways[:2]:
+                if size <= _LONGEST or self._is_signal(way, size):
+                    sizes = next(solved(way, size, 1 if way.lengths else size))
+                    yield from ((way, sizes, usual) for usual in (self._lengths, {}))
+        yield from ((first, relation(first.sizes(1, [1])), {}) for relation in first.relations())
+        yield from ((way, next(solved(way, _USUAL_SIZES[0], batch)), {}) for batch in (2, 4, 32) for way in ways[:2])
+        for way, size in itertools.product(ways[:2], (_USUAL_SIZES[0], 512, 16_000)):
+            if size <= _LONGEST or self._is_signal(way, size):
+                yield from steered(way, next(solved(way, size)))
+
+    def _is_signal(self, way: FreeSizes, size: int) -> bool:
+        """Attention over so many tokens, or an image so wide, would exhaust the memory."""
+        sizes = way.sizes(1, [size]) if way.lengths else way.sizes(size, [])
+        counts = {value: math.prod(way.shape(name_of(value), sizes)) for value in self._inputs}
+        long = [value for value, count in counts.items() if count >= size]
+        return any(map(is_float, long)) and all(counts[value] <= _SIGNAL_CHANNELS * size for value in long)
+
+    def _with_fuller_outputs(self, case: Case) -> Case:
+        """An input that is shorter than a slice or a window may run, and give nothing to compare."""
+        if self.decoder or not self._free.count or all(map(np.size, case.outputs)):
+            return case
+        sizes = self._free.sizes_in(case.feed)
+        choices = (each for each in self._free.roomy(sizes) if each != sizes)
+        other = self._first_that_runs(self._feed(each) for each in choices if self._free.elements(each) <= SMALL_ENOUGH)
+        return other if other and all(map(np.size, other.outputs)) else case
+
     def _with_own_past(self, case: Case) -> Case | None:
         """A past that cannot be empty is drawn from what the model writes, as it holds nothing else in use."""
         places = {name_of(past): self.decoder.caches[past] for past in self.decoder.axes} if self.decoder else {}
@@ -175,8 +260,10 @@ class Variations:
         seen = []
         for size in _HEAD_SIZES if self.decoder else ():
             assert self.decoder is not None
-            sizes = self._sizes(1, [size])
-            blank = {name_of(value): np.broadcast_to(0, self._shape(value, sizes)) for value in self._inputs}
+            sizes = self._free.sizes(1, [size])
+            blank = {
+                name_of(value): np.broadcast_to(0, self._free.shape(name_of(value), sizes)) for value in self._inputs
+            }
             if (shapes := self.decoder.shapes(blank, 0, PROMPT_LENGTH)) not in seen:
                 seen.append(shapes)
                 feed = {
@@ -193,82 +280,45 @@ class Variations:
                 self._error = self._error or error
         return None
 
-    def _possible_relations(self) -> Iterator[Relation]:
-        """Sizes are free; or one is the sum of two, as a mask covers the past and the new tokens; or all are one."""
-        yield lambda sizes: sizes
-        lengths = sorted(self._lengths, key=lambda symbol: not any(word in str(symbol) for word in ("+", "total")))
-        for total in lengths[:_MOST_SYMBOLS]:
-            others = [each for each in lengths[:_MOST_SYMBOLS] if each != total]
-            for first, second in itertools.combinations(others, 2):
-                yield partial(_summed, total, first, second)
-        yield lambda sizes: {**sizes, **dict.fromkeys(lengths, min((sizes[each] for each in lengths), default=0))}
-
     def _related(self, choices: Iterable[Sizes]) -> Iterator[Sizes]:
         """Each choice under the relations that the usual sizes satisfy, without repeats or growth."""
-        relations = [
-            relation for relation in self._relations if not self._usual or relation(self._usual) == self._usual
-        ]
-        limit = max(_SMALL_ENOUGH, 3 * self._elements(self._usual)) if self._usual else math.inf
+        relations = [relation for relation in self._free.relations() if relation(self._usual) == self._usual]
+        limit = max(SMALL_ENOUGH, 3 * self._free.elements(self._usual))
         seen: list[Sizes] = []
         for sizes in (relation(choice) for choice in choices for relation in relations):
-            if sizes not in seen and self._elements(sizes) <= limit:
+            if sizes not in seen and self._free.elements(sizes) <= limit:
                 seen.append(sizes)
                 yield sizes
-
-    def _sizes(self, batch: int, lengths: Sequence[int]) -> Sizes:
-        return {**dict.fromkeys(self._batches, batch), **dict(zip(self._lengths, itertools.cycle(lengths)))}
-
-    def _shrunk(self, sizes: Sizes) -> Sizes:
-        while self._elements(sizes) > _SMALL_ENOUGH and max(sizes.values(), default=1) > 1:
-            sizes = {symbol: max(1, size // 2) for symbol, size in sizes.items()}
-        return sizes
-
-    def _shape(self, value: ir.Value, sizes: Sizes) -> list[int]:
-        return [each if type(each) is int else sizes[each] for each in self._axes[value]]
-
-    def _elements(self, sizes: Sizes) -> int:
-        return sum(math.prod(self._shape(value, sizes)) for value in self._axes)
-
-    def _sizes_in(self, feed: Feed) -> Sizes:
-        pairs = (
-            pair for value, axes in self._axes.items() for pair in zip(axes, feed[name_of(value)].shape, strict=True)
-        )
-        return {symbol: size for symbol, size in pairs if type(symbol) is not int}
 
     def _feed(self, sizes: Sizes, cleared: Sequence[ir.Value] = (), *, flat: bool = False) -> Feed:
         feed = {}
         for value in self._inputs:
             given = [sample[name_of(value)] for sample in self._samples]
-            shape = self._shape(value, sizes) if value in self._axes else list(given[0].shape)
+            shape = self._free.shape(name_of(value), sizes) if value.name in self._free.axes else list(given[0].shape)
             if (array := _resized(given, shape)) is None:
                 array = generate(self._ranged[value], shape, self._rng, flat=flat)
             feed[name_of(value)] = array
-        usual: Feed = feed
+        usual = guessed(feed, self._guesses)
         if self.decoder and not self._samples:
-            usual = self.decoder.attending(self.decoder.placed(feed))
+            usual = self.decoder.attending(self.decoder.placed(usual))
         return {**usual, **{name: _cleared(usual[name]) for name in map(name_of, cleared)}}
 
 
 def usual_feed(session: Session, model: ir.Model, samples: Samples | None) -> Feed:
     """The first sample, or else a generated input. The session has run on it."""
+    if samples is None and open_loops(model):
+        limit_loops(Edit(limited := model.clone()), _MOST_TIMED_TRIPS)
+        try:
+            feed = Variations(reference_session(limited), model).usual().feed
+        except RunError as error:
+            cause = f"No generated input runs and ends its Loops within {_MOST_TIMED_TRIPS} trips."
+            raise RunError(cause, error.remedy) from error
+        session(feed)
+        return feed
     if samples is None:
         return Variations(session, model).usual().feed
     session(feed := next(iter(samples)))
     return feed
-
-
-def _symbols(value: ir.Value) -> Iterator[Hashable]:
-    """Sizes, and what stands for them. Those without a name of their own go by their place, and so agree."""
-    for axis, size in enumerate(value.shape or ()):
-        if isinstance(size, int) and size >= 0:
-            yield size
-        else:
-            named = not isinstance(size, int) and size.value and not re.fullmatch(r"_d\d+", size.value)
-            yield str(size) if named else ("axis", axis, axis and rank(value))
-
-
-def _summed(total: Hashable, first: Hashable, second: Hashable, sizes: Sizes) -> Sizes:
-    return {**sizes, total: sizes[first] + sizes[second]}
 
 
 def _resized(arrays: Sequence[Array], shape: Sequence[int]) -> Array | None:

@@ -12,7 +12,7 @@ from requant.frontend.normalize import OLDEST_OPSET
 from requant.graph.edit import Edit
 from requant.graph.interface import fed_inputs
 from requant.graph.names import values_by_name
-from requant.graph.nodes import attribute, name_of, needs, nodes_of, op_of, operand, static_shape
+from requant.graph.nodes import attribute, name_of, needs, nodes_of, op_of, operand, rank, static_shape
 from requant.grid import Array
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
@@ -30,7 +30,9 @@ class Watcher:
         self._pools = [
             node for node in self._pools if attribute(node, "kernel_shape") and static_shape(operand(node)) is None
         ]
-        watched = dict.fromkeys([*_claims(inferred), *map(operand, self._pools)])
+        self._joins = [node for node in inferred.graph if op_of(node) == "Concat" and _may_disagree(node)]
+        joined = (value for node in self._joins for value in needs(node))
+        watched = dict.fromkeys([*_claims(inferred), *map(operand, self._pools), *joined])
         self._watched = [value for value in watched if value.name in known]
         self._ifs = [node for node in inferred.graph if op_of(node) == "If" and operand(node).name in known]
         self.untaken = {(node, way) for node in self._ifs for way in (True, False)}
@@ -55,6 +57,12 @@ class Watcher:
                 for axis, size in enumerate(sizes)
             ):
                 raise RunError(f"The window of {node.op_type} `{node.name}` is larger than its input.")
+        for node in () if given else self._joins:
+            # ONNX Runtime does not check an empty operand, and leaves its place in the result unwritten.
+            axis, operands = attribute(node, "axis"), [shapes[value] for value in needs(node) if value in shapes]
+            unwritten = any(shape[axis] and not shape.all() for shape in operands)
+            if unwritten and len({tuple(np.delete(shape, axis)) for shape in operands}) > 1:
+                raise RunError(f"The operands of Concat `{node.name}` differ in their shapes.")
         conditions = arrays[len(self._watched) : -self._count]
         if given or all(array.size for array in feed.values()) or any(map(np.size, arrays[-self._count :])):
             self.untaken -= {(node, bool(np.all(way))) for node, way in zip(self._ifs, conditions, strict=True)}
@@ -85,6 +93,11 @@ class Watcher:
                 wrong.update(node.outputs)
             elif not wrong.isdisjoint(node.outputs):
                 self.disproved[name_of(node)] = None
+
+
+def _may_disagree(concat: ir.Node) -> bool:
+    operands = needs(concat)
+    return any(static_shape(value) is None for value in operands) and all(rank(value) != 1 for value in operands)
 
 
 def _breaks_a_formula(bound: Mapping[int | ir.SymbolicDim, int]) -> bool:

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from requant.errors import RunError
 from requant.graph.save import weight_bytes
+from requant.grid import Array
 from requant.record import Verification
-from requant.runtimes.child import Crash
 from requant.runtimes.metrics import same_bits
 from requant.runtimes.session import Feed, Session, run_all
 from requant.verification.reference import Cases, Reference
@@ -21,30 +21,34 @@ _QUICK_TO_LOAD = 32 << 20
 """Bytes of weights."""
 
 
+class Refusal(RunError):
+    """The result does not run on these `feeds`, and the input does."""
+
+    feeds: Sequence[Feed] = ()
+
+
 def run_whole(
     record: Verification, reference: Reference, result: ir.Model, runtime: Runtime, cases: Cases
 ) -> tuple[Cases, list[list[Column]]]:
     """The cases that the runtime takes, and the result's outputs for each count of threads that gives others."""
     cases = cases if runtime.takes_empty else cases.without_empty()
-    session, rows = runtime.load(result), {}
+    session, rows = runtime.load(result), dict[int, list[Array]]()
     untouched = functools.cache(lambda: runtime.load(reference.model))
-    for position, feed in enumerate(cases.feeds):
+    refused: list[tuple[Feed, RunError]] = []
+    for position, feed in enumerate([*cases.feeds, *cases.hollow]):
         try:
-            rows[id(feed)] = session(feed)
+            outputs = session(feed)
         except RunError as error:
-            complaint = f"{error.message} (on {_shapes(feed)})"
-            if position >= cases.typical and _error_of(untouched, feed) is not None:
+            if position < cases.typical:
+                raise _refusal([(feed, error)]) from error
+            if _runs(untouched, feed):
+                refused.append((feed, error))
+            elif position < len(cases.all):
                 record.unexercised.append(f"{_shapes(feed)}, on which {runtime.name} cannot run the input either")
-            elif position >= cases.typical and not isinstance(error, Crash) and _holds_nothing(feed):
-                record.refused.append(complaint)
-            else:
-                raise RunError(complaint) from error
-    for feed in cases.hollow:
-        if (refusal := _error_of(lambda: session, feed)) is not None and _error_of(untouched, feed) is None:
-            if isinstance(refusal, Crash):
-                record.refused.append(f"{refusal.message} (on {_shapes(feed)})")
-            else:
-                record.notes.append(f"the result refuses {_shapes(feed)}, for which the input gives empty outputs")
+        else:
+            rows.update({id(feed): outputs} if position < len(cases.all) else {})
+    if refused:
+        raise _refusal(refused)
     cases = cases.keeping(lambda feed: id(feed) in rows)
     cases = _decoded(record, cases, session, untouched)
     record.variation_count = len(cases.all) + len(cases.hollow) - cases.typical
@@ -68,18 +72,19 @@ def _decoded(record: Verification, cases: Cases, session: Session, untouched: Ca
         raise RunError(f"{error.message} (with its cache fed back)") from error
 
 
-def _holds_nothing(feed: Feed) -> bool:
-    """Integer kernels are not given up for such an input, as they are for an empty cache beside new tokens."""
-    sizes = [array.size for array in feed.values() if array.ndim]
-    return bool(sizes) and not any(sizes)
+def _refusal(refused: Sequence[tuple[Feed, RunError]]) -> Refusal:
+    feed, error = refused[0]
+    refusal = Refusal(f"{error.message} (on {_shapes(feed)})")
+    refusal.feeds = [feed for feed, _ in refused]
+    return refusal
 
 
-def _error_of(load: Callable[[], Session], feed: Feed) -> RunError | None:
+def _runs(load: Callable[[], Session], feed: Feed) -> bool:
     try:
         load()(feed)
-    except RunError as error:
-        return error
-    return None
+    except RunError:
+        return False
+    return True
 
 
 def _shapes(feed: Feed) -> str:

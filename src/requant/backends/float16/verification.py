@@ -79,7 +79,8 @@ def check_float16(
     if not baseline.reference.sampled:
         cases = replace(cases, all=[*cases.all, *driven_to_stated_ranges(baseline.original, cases.feeds[0])])
     feeds, record.variation_count = cases.feeds, len(cases.all) - cases.typical
-    stripped, device = lowered_copy(conversion.stripped), rounding_every_op(result)
+    stripped, result = baseline.fit(lowered_copy(conversion.stripped)), baseline.fit(result)
+    device = rounding_every_op(result)
     grids = _grids(conversion.stripped)
     load_reference(result)  # only loading shows whether the types of operands agree
     outputs, overflows = _run(result, device, feeds)

@@ -95,7 +95,7 @@ class ArmArtifact(OnnxArtifact):
             return super().verify(baseline)
         record = super().verify(replace(baseline, runtime=replace(baseline.runtime, load=ort.load_signed)))
         try:
-            ort.load_optimized(self.model)
+            ort.load_optimized(baseline.fit(self.model))
         except RunError as error:
             fail(record, f"the result does not load on this machine. {error.message}")
         model = standardize(open_model(self.model), lambda node: False, Options(), Report())

@@ -7,11 +7,22 @@ import onnx_ir as ir
 from requant.backends.onnxruntime.float_weights import FEW_WEIGHTS, dequantize_ahead
 from requant.backends.onnxruntime.matmul_nbits import pack_small_weights
 from requant.backends.onnxruntime.pooling import has_integer_pool
-from requant.backends.qoperator.codes import coded, fence, has_kernels, quantizer_of
+from requant.backends.qoperator.codes import coded, fence, has_kernels, may_end_empty, quantizer_of
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
-from requant.graph.nodes import LIFTED, attribute, dims, nodes_of, op_of, operand, produced_by, rank, readers
+from requant.graph.nodes import (
+    LIFTED,
+    attribute,
+    count_along,
+    dims,
+    nodes_of,
+    op_of,
+    operand,
+    produced_by,
+    rank,
+    readers,
+)
 from requant.ops import before_moves, rule_of
 from requant.ops.geometry import Window
 from requant.ops.layers import LAYER_OPS, Layer, layers_of
@@ -36,6 +47,7 @@ def prepare_float_ops(job: Job) -> None:
             fence(edit := editor.exact("keep-in-float", node), node)
             if node.op_type == "MaxPool" and (quantize := quantizer_of(node.outputs[0])) is not None:
                 fence(edit, quantize)  # or it moves in front of the pool
+    _keep_statistics(job)
     dequantize_ahead(job, unblocked)
     for node in nodes_of(job.model, "Resize"):  # it would move channels last here, where its cubic kernel has none
         if attribute(node, "mode") == "cubic" and _source(x := operand(node)) is not None and (count := rank(x)):
@@ -57,6 +69,16 @@ def _keep_clamps(job: Job) -> None:
         dtype, source = node.outputs[0].dtype, operand(node).producer()
         if dtype is not None and dtype.is_floating_point() and source is not None and rule_of(source).commutes:
             fence(job.editor.exact("keep-in-float", node), node)
+
+
+def _keep_statistics(job: Job) -> None:
+    """Fused, a scalar and an empty batch crash the runtime. A norm's statistics are so few that float costs nothing."""
+    for node in nodes_of(job.model, "Add", "Mul"):
+        result, quantize = node.outputs[0], quantizer_of(node.outputs[0])
+        has_scalar = any(count_along(operand(node, at), slice(None)) == 1 for at in (0, 1))
+        one_per_row = (dims(result) or [])[-1:] == [1] and may_end_empty(result)
+        if quantize and has_scalar and one_per_row and all(map(_source, node.inputs)):
+            fence(job.editor.exact("keep-in-float", node), quantize)
 
 
 def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:

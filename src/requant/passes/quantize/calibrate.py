@@ -14,6 +14,7 @@ from requant.graph.lifted import PAIR, node_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
+from requant.graph.unrunnable import after_unrunnable
 from requant.grid import INT16, Array, Grid, Storage
 from requant.ops import rule_of
 from requant.ops.layers import layers_of
@@ -40,7 +41,7 @@ _SOFTMAX_DEPTH = 16.0
 def offer_measured_grids(job: Job) -> None:
     holes = _wanted(job)
     if holes and "calibrate" in job.editor.options.allow:
-        unmeasurable = {*positional_values(job.model), *masked_values(job.model)}
+        unmeasurable = {*positional_values(job.model), *masked_values(job.model), *after_unrunnable(job.model)}
         holes = [value for value in holes if value not in unmeasurable]
     spare = {layer.output for layer in layers_of(job.model, "Conv") if leak_after(job, layer)}
     if "calibrate" not in job.editor.options.allow:

@@ -11,6 +11,7 @@ from requant.graph.edit import Edit
 from requant.graph.lower import lower
 from requant.graph.names import values_by_name
 from requant.graph.nodes import is_float, name_of, needs, operand, producer_of
+from requant.graph.unrunnable import is_unrunnable
 from requant.grid import Array, Grid
 from requant.ops import Trait, has_trait
 from requant.ops.layers import layers_of
@@ -113,7 +114,7 @@ def watched_values(model: ir.Model) -> list[ir.Value]:
         ends_in_integers = any(value.is_graph_output() and not is_float(value) for value in node.outputs)
         if not decided.isdisjoint(inputs):
             decided.update(node.outputs)
-        elif has_trait(node, Trait.DECISION) or ends_in_integers:
+        elif has_trait(node, Trait.DECISION) or ends_in_integers or is_unrunnable(node):
             decided.update(node.outputs)
             watched += inputs
     watched += [value for value in model.graph.outputs if value not in decided]

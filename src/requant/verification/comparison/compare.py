@@ -38,6 +38,7 @@ def compare(reference: Reference, ours: ir.Model, runtime: Runtime) -> Verificat
     reference = replace(reference, model=spelled_like(reference.model, ours))
     theirs, record = reference.model, new_record(reference, runtime.name)
     try:
+        ours = reference.harness.fit(ours)
         progress.step("running the result")
         cases, runs = run_whole(record, reference, ours, runtime, reference.cases)
         record.notes += runtime.remarks(ours)

@@ -1,0 +1,1 @@
+"""Adapt a model that ONNX Runtime cannot run as it is. The input and its result are adapted alike."""
