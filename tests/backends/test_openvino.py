@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from graphs import codes, floats, graph, grid, largest_error, optimized, rewrites, run
+from graphs import codes, floats, graph, grid, largest_error, ops, optimized, rewrites, run
 
 from requant.backends import find_runtime
 
@@ -105,3 +105,68 @@ def test_a_chain_of_products_is_right_on_one_thread():
     feed = {"x0": floats(1, 16)}
     got = find_runtime("openvino").load(ir.from_proto(result), threads=1)(feed)
     np.testing.assert_allclose(got[0], run(model, [feed])[0][0], atol=0.01)
+
+
+UNGUARDED = {
+    "computed bias": "w = Weight(heavy, plain)   m = ReduceMean(a)   y = Gemm(a, w, m)",
+    "signed activation": "t = Transpose(x)   b = Pair(t, signed)   y = MatMul(a, b)",
+}
+
+
+@pytest.mark.parametrize("nodes", UNGUARDED.values(), ids=UNGUARDED)
+def test_a_product_that_nothing_guards_stays_in_float(nodes):
+    constants = {"heavy": codes(32, 4, low=100, high=127), "signed": grid(0.02, 0, np.int8), "u": grid(0.01)}
+    model = graph(f"(float[4,32] x) => (float[4,4] y) {{ a = Pair(x, u) {nodes} }}", **constants, **CONSTANTS)
+    result, report = optimized(model, target="openvino", verify=False)
+    assert rewrites(report)["barrier"] == 1 and not any(layer.integer for layer in report.layers)
+    feed = {"x": np.full((4, 32), 9, np.float32)}
+    (got,) = find_runtime("openvino").load(ir.from_proto(result), 1)(feed)
+    np.testing.assert_allclose(got, run(model, [feed])[0][0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "MaxPool<kernel_shape=[2,3], dilations=[1,2], strides=[1,2]>",
+        "AveragePool<kernel_shape=[2,6], strides=[1,3], pads=[0,1,0,0]>",
+        "AveragePool<kernel_shape=[2,6], strides=[1,3], pads=[0,0,0,1], count_include_pad=1>",
+    ],
+)
+def test_a_pool_takes_an_input_that_is_shorter_than_its_window(pool):
+    text = f"(float[1,4,5,4] x) => (float[?,?,?,?] y) {{ a = Pair(x, g) r = {pool}(a) y = Pair(r, h) }}"
+    model = graph(text, **CONSTANTS)
+    result, report = optimized(model, target="openvino")
+    assert rewrites(report)["explicit-padding"] == 1
+    assert error_in_openvino(model, result, "1,4,5,4") <= STEP * 1.01
+
+
+@pytest.mark.parametrize("reduction", ["ReduceMin(x, last)", "ReduceMax(x, last)", "GlobalMaxPool(x)"])
+def test_an_extreme_of_floats_is_not_compared_in_integers(reduction):
+    text = f"(float[N,4,H,W] x) => (float[?,?,?,?] y) {{ m = {reduction} a = Pair(m, g) r = Sin(a) y = Pair(r, h) }}"
+    result, report = optimized(model := graph(text, **CONSTANTS), target="openvino")
+    assert rewrites(report)["barrier"] == 1
+    assert error_in_openvino(model, result, IMAGE) <= STEP * 1.01
+
+
+@pytest.mark.parametrize(
+    ("placing", "rounding", "arguments", "width"),
+    [
+        ("align_corners", "floor", "thrice", "W"),
+        ("align_corners", "ceil", "thrice", "W"),
+        ("align_corners", "round_prefer_floor", '"", eight', "W"),
+        ("align_corners", "floor", "thrice", 8),
+        ("asymmetric", "round_prefer_ceil", '"", eight', 26),
+        ("half_pixel", "round_prefer_floor", '"", thirteen', 22),
+        ("pytorch_half_pixel", "round_prefer_floor", '"", thirteen', 22),
+    ],
+)
+def test_a_nearest_resize_picks_the_same_pixels(placing, rounding, arguments, width):
+    resize = f'Resize<coordinate_transformation_mode="{placing}", nearest_mode="{rounding}">(x, "", {arguments})'
+    constants = {"thrice": np.float32([1, 1, 1, 3]), "eight": [1, 2, 1, 8], "thirteen": [1, 2, 1, 13]}
+    model = graph(f"(float[1,2,4,{width}] x) => (float[?,?,?,?] y) {{ y = {resize} }}", **constants)
+    result, _ = optimized(model, target="openvino")
+    assert "Resize" not in ops(result)
+    session = find_runtime("openvino").load(ir.from_proto(result), 1)
+    inputs = [{"x": floats(1, 2, 4, size)} for size in (range(1, 43) if width == "W" else [width])]
+    for feed, (want,) in zip(inputs, run(model, inputs), strict=True):
+        np.testing.assert_array_equal(session(feed)[0], want)

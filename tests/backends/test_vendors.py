@@ -147,12 +147,11 @@ def test_openvino_layers_do_not_saturate_without_vnni(tmp_path):
     assert errors["old conv"] > 0.2 or "86" not in platform.machine()
 
 
-def test_openvino_spares_layers_that_the_samples_show_to_be_safe():
+def test_samples_spare_no_openvino_layer_its_guard():
     model, inputs = saturating("Conv", 32)
-    _, report = optimized(model, target="openvino", verify=False)
+    result, report = optimized(model, target="openvino", verify=False)
     assert "saturation-guard" in finding_codes(report)
-    _, report = optimized(model, target="openvino", verify=False, samples={"x": stacked(inputs)["x"] / 20})
-    assert "avoid-saturation" not in rewrites(report)
+    assert optimized(model, target="openvino", verify=False, samples={"x": stacked(inputs)["x"] / 20})[0] == result
 
 
 def test_openvino_keeps_the_clamp_of_a_16_bit_pair():

@@ -86,8 +86,9 @@ class Target:
     portable: bool = False
     """Whether the result must be right on every CPU, and load in the oldest ONNX Runtime that its input loads in. Its
     layers then choose between int8 and uint8 weights as it loads."""
-    ties: Literal["even", "up"] = "even"
-    """Where a layer's kernel rounds a sum that lies halfway between two codes. ONNX rounds it to the even one."""
+    ties: Literal["even", "up", "away"] = "even"
+    """Where a layer's kernel rounds a sum that lies halfway between two codes. ONNX rounds it to the even one.
+    `away` is the double rounding of TFLite's reference kernels."""
     rescaling: Literal["exact", "hexagon"] = "exact"
     """`hexagon`: 8-bit kernels drop the accumulator's low bits, and multiply the rest in half precision."""
 

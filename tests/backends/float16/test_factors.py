@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from graphs import codes, feeds, finding_codes, floats, graph, grid, ops, rewrites
-from halves import constants_of, factors, float32_ops, halved, stacked, weight, wide
+from graphs import codes, feeds, finding_codes, floats, graph, grid, ops, optimized, rewrites
+from halves import constants_of, decibels, factors, float32_ops, halved, stacked, weight, wide
 
 LARGE = "a = Pair(x, gx)  w = Weight(c, gw)  m = MatMul(a, w)  h = Pair(m, gm)"
 ONES = np.ones(8, np.float32)
@@ -227,7 +227,7 @@ def test_an_exponential_beyond_float16_stays_in_float32():
     text = "a = Pair(x, g)  e = Exp(a)  s = ReduceSum(e, last)  p = Div(e, s)  y = MatMul(p, w)"
     model = graph(f"(float[4,8] x) => (float[4,8] y) {{ {text} }}", g=wide(40), w=floats(8, 8), **NUMBERS)
     inputs = [{"x": feed["x"] + np.float32([[30], [0], [-30], [5]])} for feed in feeds(model)]
-    assert "Exp" in float32_ops(halved(model, inputs)[0])
+    assert "Exp" in float32_ops(halved(model, inputs, samples=stacked(inputs))[0])
 
 
 @pytest.mark.parametrize(
@@ -262,4 +262,5 @@ def test_a_comparison_takes_its_threshold_at_the_same_factor():
 def test_the_fill_of_a_max_pool_does_not_size_the_layers_after_it():
     text = "r = Reshape(h, rows)  p = Pad(r, pads, fill)  q = MaxPool<kernel_shape=[3]>(p)  y = MatMul(q, square)"
     constants = {"rows": np.array([1, 4, 8]), "pads": np.array([0, 0, 1, 0, 0, 1]), "fill": -3e38}
-    halved(after_large(text, "float[1,4,8] y", square=floats(8, 8), **constants))
+    model = after_large(text, "float[1,4,8] y", square=floats(8, 8), **constants)
+    assert decibels(model, optimized(model, format="float16")[0], feeds(model)) >= 50

@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import SHARED, feeds, finding_codes, floats, graph, optimized, run
+from graphs import SHARED, feeds, finding_codes, floats, graph, grid, optimized, run
 from halves import decibels, factors, float32_ops, halved, stacked, tensors, weight, wide
 
 import requant
-from requant.errors import InputError, VerificationError
+from requant.errors import InputError
 
 ONES = np.ones(8, np.float32)
 PLAIN = """(float[4,8] x) => (float[4,8] y) {
@@ -27,14 +27,34 @@ def test_a_float32_model_that_fits_is_not_rescaled():
     assert not factors(halved(model, samples=stacked(feeds(model)))[1])
 
 
-def test_without_samples_an_unbounded_model_is_converted_with_a_warning():
-    assert finding_codes(halved(graph(PLAIN, w=floats(8, 8), ones=ONES))[1]) == {"float16-unbounded"}
+def test_without_samples_an_unbounded_model_stays_in_float32_with_a_warning():
+    result, report = optimized(model := graph(PLAIN, w=floats(8, 8), ones=ONES), format="float16")
+    assert "float16-unbounded" in finding_codes(report) and float32_ops(result).count("MatMul") == 2
+    assert decibels(model, result, feeds(model, spread=1e6)) > 60
 
 
-def test_an_overflow_that_could_not_be_foreseen_fails_and_points_to_samples():
-    with pytest.raises(VerificationError, match=r"MatMul `\w+` overflows.*--samples"):
-        text = "(float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  m = MatMul(h, w)  y = MatMul(m, w) }"
-        requant.optimize(graph(text, w=floats(8, 8, spread=50)), format="float16")
+UNBOUNDED = {
+    "power of an input": ("p = Mul(x, x)  f = Add(p, one)  u = Log(f)", 3000),
+    "layer on an input": ("h = MatMul(x, w)  u = LayerNormalization(h, ones)", 1e5),
+    "quotient of a pair": ("a = Pair(x, narrow)  m = Abs(a)  d = Add(m, tiny)  q = Div(one, d)  u = Log(q)", 0.1),
+    "exponential of a pair": ("a = Pair(x, g)  e = Exp(a)  f = Add(e, one)  u = Log(f)", 12),
+    "wide integers": ("n = Cast<to=7>(x)  c = Cast<to=1>(n)  u = LayerNormalization(c, ones)", 1e6),
+}
+
+
+@pytest.mark.parametrize(("nodes", "spread"), UNBOUNDED.values(), ids=UNBOUNDED)
+def test_only_what_nothing_bounds_stays_in_float32(nodes, spread):
+    text = f"(float[4,8] x) => (float[4,8] y) {{ {nodes}  b = Pair(u, g)  y = MatMul(b, w) }}"
+    model = graph(text, g=wide(30), narrow=grid(0.1, 128), w=floats(8, 8), ones=ONES, one=1.0, tiny=1e-7)
+    result, _ = optimized(model, format="float16")
+    assert decibels(model, result, feeds(model, spread=spread)) > 50
+    assert float32_ops(result).count("MatMul") == nodes.count("MatMul")
+
+
+def test_attention_over_any_length_is_bounded_by_its_values():
+    text = """(float[4,T] s, float[T,8] v) => (float[4,8] y) {
+        a = Pair(s, g)  b = Pair(v, g)  p = Softmax(a)  y = MatMul(p, b) }"""
+    halved(graph(text, g=wide(5)), [{"s": floats(4, 300), "v": floats(300, 8) + 2}])
 
 
 def test_exact_is_refused():
@@ -137,9 +157,9 @@ def test_a_real_8_bit_network_keeps_its_pairs():
 def test_a_clip_at_the_ends_of_float32_tells_no_size(samples):
     text = "(float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  c = Clip(h, low, high)  y = MatMul(c, w) }"
     model = graph(text, w=floats(8, 8), low=np.finfo(np.float32).min, high=np.finfo(np.float32).max)
-    result, report = halved(model, samples=stacked(feeds(model)) if samples else None)
-    assert not factors(report)
-    assert not float32_ops(result)
+    result, report = optimized(model, format="float16", samples=stacked(feeds(model)) if samples else None)
+    assert not factors(report) and decibels(model, result, feeds(model)) >= 50
+    assert float32_ops(result) == ([] if samples else ["MatMul", "Clip", "MatMul"])
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import codes, feeds, floats, graph, grid, ops
+from graphs import codes, feeds, floats, graph, grid, largest_error, ops
 from halves import constants_of, factors, float32_ops, halved, stacked, weight, wide
 
 
@@ -127,3 +127,11 @@ def test_an_8_bit_pair_on_an_input_gives_the_references_own_codes():
     model = graph("(float[64,64] x) => (float[64,64] y) { a = Pair(x, g)  y = Neg(a) }", g=grid(0.0313, 128))
     result, _ = halved(model, at_least=64)
     assert [node.op_type for node in result.graph.node] == ["QuantizeLinear", "DequantizeLinear", "Neg", "Cast"]
+
+
+def test_arithmetic_between_8_bit_pairs_gives_the_references_own_codes():
+    text = """(float[64,64] x) => (float[64,64] y) {
+        a = Pair(x, g)  t = Sin(a)  b = Pair(t, h)  s = Add(a, b)  r = LeakyRelu(s)  y = Pair(r, h) }"""
+    model = graph(text, g=grid(0.01703, 146), h=grid(0.02555, 63))
+    result, _ = halved(model)
+    assert largest_error(model, result) == 0 and not ops(result)["Cast"]

@@ -96,3 +96,13 @@ def test_non_max_suppression_with_ties_and_flat_boxes(centered, overlap, count):
     for (want,), (got,) in zip(run(model, inputs), gots, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
     assert len(gots[0][0]) == 0 < len(gots[1][0])
+
+
+@pytest.mark.parametrize("rows", ["8", "N"])
+@pytest.mark.parametrize(("shape", "picks"), [("[4]", [-1, 0, -8, 7]), ("", -3)])
+def test_gather_counts_a_negative_index_from_the_end(rows, shape, picks):
+    text = f"""(float[{rows},16] x, int64{shape} at) => (float[{"4," * bool(shape)}16] y) {{
+        a = Pair(x, g)   r = Gather(a, at)   y = Pair(r, g) }}"""
+    model, feed = graph(text, g=grid(0.03, 0, np.int8)), {"x": floats(8, 16), "at": np.array(picks, np.int64)}
+    (got,) = litert.run(convert(model)[0].model, [list(feed.values())])[0]
+    np.testing.assert_allclose(got, run(model, [feed])[0][0], atol=1e-6)

@@ -174,3 +174,10 @@ def test_an_arg_max_over_channels_goes_to_the_npu():
     pytest.importorskip("ethosu")
     text = "(float[1,5,8,8] x) => (int64[1,1,8,8] y) { a = Pair(x, g) y = ArgMax<axis=1>(a) }"
     assert convert(graph(text, g=grid(0.03, 128)), target="ethos-u")[0].report.verification.npu.cpu_operators == 0
+
+
+def test_a_negative_index_counts_from_the_end_in_micro():
+    text = "(float[8,4] x, int64[3] at) => (float[3,4] y) { a = Pair(x, g)   r = Gather(a, at)   y = Pair(r, g) }"
+    result, _ = convert(graph(text, g=grid(0.03, 0, np.int8)), target="tflite-micro")
+    rows, picks = codes(8, 4), np.int32([-1, 2, -8])
+    np.testing.assert_array_equal(tflite_micro.run(result.model, [[rows, picks]], 1, 2**16)[0][0], rows[picks])

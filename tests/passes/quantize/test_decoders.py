@@ -25,8 +25,8 @@ def errors(model, runner, feed):
 def test_a_position_far_past_the_samples_turns_by_the_right_angle(angles):
     model = attention(angles)
     runner, report = converted(model, step(11), [step(11, seed=seed) for seed in range(4)])
-    assert not report.holes and ("position-limit" in finding_codes(report)) == (angles != "counted")
-    for start in (0, 300, 4095):
+    assert "position-limit" not in finding_codes(report)
+    for start in (0, 300, 4095, 100000, -7):
         assert max(errors(model, runner, step(11, start=start, seed=9))) < 2e-3
 
 
@@ -37,13 +37,17 @@ def test_angles_that_fixed_sizes_decide_are_computed_ahead_with_no_limit():
     assert largest_error(model, result, [feed]) < 1e-4
 
 
-def test_tables_reach_well_past_the_samples_or_as_far_as_is_asked():
+def test_a_target_without_floats_asks_for_the_limit():
+    with pytest.raises(requant.RequantError, match="does not limit its positions") as raised:
+        requant.optimize(attention(), format="tflite", target="tflite-micro", input_shapes=shapes_of(step(3)))
+    assert "--max-positions" in raised.value.remedy
+
+
+def test_tables_reach_as_far_as_is_asked():
     model, samples = attention(), [step(3, start=3000)]
-    details = [
-        {each.detail for each in converted(model, step(3), samples, **options)[1].rewrites if "tabul" in each.name}
-        for options in ({}, {"max_positions": 3001})
-    ]
-    assert details == [{"32768 positions"}, {"3001 positions"}]
+    _, report = converted(model, step(3), samples, max_positions=3001)
+    assert {each.detail for each in report.rewrites if "tabul" in each.name} == {"3001 positions"}
+    assert not report.holes and "position-limit" in finding_codes(report)
     with pytest.raises(requant.RequantError, match="position 3000, which `--max-positions 3000` leaves out"):
         converted(model, step(3), samples, max_positions=3000)
     with pytest.raises(requant.RequantError, match="`--max-positions` is 0"):
@@ -57,7 +61,7 @@ def test_a_short_table_is_verified_on_the_positions_that_it_holds():
 
 def test_negative_positions_keep_their_angles_in_float():
     model = attention()
-    runner, report = converted(model, step(3), [step(3, start=-2), step(3)])
+    runner, report = converted(model, step(3), [step(3, start=-2), step(3)], max_positions=64)
     assert "position-limit" not in finding_codes(report)
     assert max(errors(model, runner, step(3, start=-500))) < 2e-3
 

@@ -11,7 +11,7 @@ from requant.backends.float16.verification import Counterpart
 from requant.graph.constants import Stored, as_tensor, computed, is_constant, read, shape_of, stored_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
-from requant.graph.nodes import LIFTED, attribute, name_of, op_of, operand
+from requant.graph.nodes import LIFTED, attribute, name_of, op_of, operand, producer_of
 from requant.graph.opset import opset_of
 from requant.grid import Array, Grid
 from requant.ops import Scaling, rule_of
@@ -41,12 +41,16 @@ class _Converter:
         self._edit, self._opset = edit, opset_of(edit.model)
         self._reals = {value for node in plan for value in (*node.inputs, *node.outputs) if is_float32(value)}
         self._forms: dict[tuple[object, ...], ir.Value] = {}
+        self._pairs: dict[ir.Value, Grid] = {}
+        """The float16 results of pairs, each with its float32 grid."""
         self.exponents: dict[ir.Value, int] = {}
 
     def run(self, node: ir.Node, step: Step) -> None:
         edit = self._edit
+        if op_of(node) == PAIR and step.half:
+            self._pairs[node.outputs[0]] = node_grid(node).full
         if op_of(node) == PAIR and step.half and operand(node).dtype == _FLOAT:
-            self._quantize_in_float32(node)
+            self._split(node)  # rounding the input to float16 first would only flip codes
         for index, value in enumerate(node.inputs):
             if value is not None and value in self._reals:
                 half = step.half and takes_float16(node, index, self._opset)
@@ -73,8 +77,8 @@ class _Converter:
                     if not value.is_graph_output():
                         restored.name, value.name = value.name, self._edit.names.value(f"{value.name}_half")
 
-    def _quantize_in_float32(self, pair: ir.Node) -> None:
-        """Rounding the input to float16 first would only flip codes. The pair is left as its second half."""
+    def _split(self, pair: ir.Node) -> None:
+        """Make the codes a tensor of their own. The pair is left as its second half."""
         grid = node_grid(pair)
         self._edit.set_input(pair, 0, self._edit.lifted(QUANTIZE, operand(pair), grid, before=pair))
         self._edit.set_grid(pair, grid.full)
@@ -106,7 +110,9 @@ class _Converter:
         key, shift = (value, half, exponent), self.exponents.get(value, 0) - exponent
         if key in self._forms:
             return self._forms[key]
-        if (value.dtype == _HALF) == half:
+        if value in self._pairs and not half and not exponent:
+            result = self._dequantized_in_float32(value)
+        elif (value.dtype == _HALF) == half:
             result = self._times(value, shift)
         elif half:
             result = self._cast(self._times(value, shift), _HALF)
@@ -115,6 +121,14 @@ class _Converter:
                 self._tensor(value, False, exponent + shift) if shift else self._cast(value, _FLOAT), shift
             )
         self._forms[key] = result
+        return result
+
+    def _dequantized_in_float32(self, value: ir.Value) -> ir.Value:
+        """A pair's result from its codes, without the error of a float16 scale."""
+        if op_of(pair := producer_of(value)) == PAIR:
+            self._split(pair)
+        result = self._edit.lifted(DEQUANTIZE, operand(pair), self._pairs[value], before=pair)
+        result.type = ir.TensorType(_FLOAT)
         return result
 
     def _cast(self, value: ir.Value, to: ir.DataType) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Tell where factors begin, what stays in float32 and why, and what had to be taken on trust."""
+"""Tell where factors begin, and what stays in float32 and why."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from requant.backends.float16.planner import Plan
 from requant.backends.float16.windows import Windows
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE
 from requant.graph.nodes import connected, name_of, op_of
+from requant.ops.layers import LAYER_OPS
 from requant.passes.job import Job
 from requant.record import Finding
 
@@ -27,13 +28,17 @@ def report_plan(job: Job, plan: Plan, windows: Windows) -> None:
             notes.append("the others are " + ", ".join(f"`{node.name}`" for node in others[:_NAMED_NODES]) + more)
         message = f"{first.op_type} `{first.name}` stays in float32{extent}"
         job.editor.find(Finding("float32-island", "note", message, name_of(first), tuple(notes)))
-    halves = [node for node, step in plan.items() if step.half and is_float32(node.outputs[0])]
-    if guessed := [node for node in halves if windows.extents[node.outputs[0]].source == "guess"]:
-        first, count = guessed[0], len(guessed)
-        message = f"nothing bounds {first.op_type} `{first.name}`, so it is taken to fit float16"
-        notes = [f"the same goes for {count - 1} more nodes"] if count > 1 else []
+    layers = [node for node, step in plan.items() if op_of(node) in LAYER_OPS and not step.half]
+    if loose := [node for node in layers if any(_is_unbounded(v, windows) for v in (*node.inputs, *node.outputs))]:
+        first, count = loose[0], len(loose)
+        message = f"nothing bounds {first.op_type} `{first.name}`, so it stays in float32"
+        notes = [f"the same goes for {count - 1} more layers"] if count > 1 else []
         remedy = "`--samples FILE` measures the range of every tensor outside the bodies of If, Loop and Scan"
         job.editor.find(Finding("float16-unbounded", "warning", message, name_of(first), tuple(notes), remedy))
+
+
+def _is_unbounded(value: ir.Value | None, windows: Windows) -> bool:
+    return value is not None and is_float32(value) and windows.extents[value].unbounded
 
 
 def _islands(plan: Plan) -> Iterator[list[ir.Node]]:

@@ -18,7 +18,7 @@ _FLAT = 32.0
 def guard_arguments(job: Job, windows: Windows) -> None:
     for node in nodes_of(job.model, "Softmax", "Tanh", "Sigmoid", "Erf", PAIR, QUANTIZE):
         source = operand(node)
-        if not is_float32(source) or is_constant(source) or windows[source].empty:
+        if not is_float32(source) or is_constant(source) or windows[source].empty or windows.extents[source].unbounded:
             continue
         if op_of(node) in (PAIR, QUANTIZE):
             # Some kernels divide by the scale in float16, and send an infinite quotient to the wrong end.

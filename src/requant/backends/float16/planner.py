@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from requant.backends.float16.analysis.extents import SMALLEST_NORMAL
 from requant.backends.float16.analysis.ops import is_float32, linear_inputs, scaling_of
-from requant.backends.float16.analysis.types import float32_nodes
+from requant.backends.float16.analysis.types import float32_nodes, nodes_between_pairs
 from requant.backends.float16.windows import FARTHEST, Groups, Window, Windows
 from requant.graph.constants import is_constant
-from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
+from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import SIZE_OPS, nodes_of, op_of, operand
 from requant.ops import Kind, Scaling, Trait, has_trait, rule_of
 from requant.ops.layers import LAYER_OPS
@@ -32,7 +32,7 @@ class Planner:
         self._windows, self._groups = windows, Groups(windows)
         self._nodes = [node for node in nodes_of(model) if any(map(is_float32, (*node.inputs, *node.outputs)))]
         self._nodes = [node for node in self._nodes if not is_constant(node.outputs[0])]
-        self._wide = float32_nodes(model)
+        self._wide = self._unbounded_nodes() | float32_nodes(model) | dict.fromkeys(nodes_between_pairs(model), "")
         self._plan: Plan = {}
         self._exponents: dict[ir.Value, int] = {}
         """Of the tensors that are float16."""
@@ -57,8 +57,18 @@ class Planner:
                 self._record(node, self._step(node))
         return {node: self._plan[node] for node in self._nodes}
 
+    def _unbounded_nodes(self) -> dict[ir.Node, str]:
+        """Each with the reason. A spelled-out norm plans its own statistics, and a pair rounds a float32 input as it is."""
+        extents, found = self._windows.extents, {}
+        inner = {node.outputs[0] for norm in extents.bounds.norms for node, _ in norm.statistics}
+        for node in self._nodes:
+            values = [] if op_of(node) in (PAIR, *SIZE_OPS) else _tensors(node)
+            if loose := [value for value in values if value not in inner and extents[value].unbounded]:
+                found[node] = f"nothing bounds `{loose[0].name}`, so it may overflow float16"
+        return found
+
     def _is_wide(self, node: ir.Node) -> bool:
-        """Layers stay in float16 whatever they hold."""
+        """Layers stay in float16 if their tensors have any bound."""
         if node not in self._wide and op_of(node) not in (*LAYER_OPS, *SIZE_OPS):
             unfit = next((value for value in _tensors(node) if self._windows[value].empty), None)
             if unfit is not None:
@@ -288,7 +298,7 @@ class Step:
     """The exponent at which it reads each float input; 0 for those not listed."""
     output: int = 0
     reason: str = ""
-    """Why it is not in float16. Empty where its inputs are float32 anyway, so that it adds no Cast."""
+    """Why it is not in float16. Empty where that adds no Cast: its inputs are float32 anyway, or 8-bit pairs."""
 
 
 Plan = dict[ir.Node, Step]

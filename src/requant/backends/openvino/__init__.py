@@ -7,15 +7,23 @@ from requant.backends.backend import Backend
 from requant.backends.openvino.emulation import protect_emulated_pairs
 from requant.backends.openvino.faults import (
     keep_dequantization_in_place,
+    keep_extremes_unfused,
     keep_factors_unfused,
     keep_products_apart,
+    keep_unproved_products_in_float,
     keep_weights_right,
 )
 from requant.backends.openvino.pair_sums import separate_products
+from requant.backends.openvino.resize import gather_nearest_samples
 from requant.graph.nodes import nodes_of
 from requant.ops.geometry import Window
 from requant.passes.job import Job
-from requant.passes.legalize.padding import counts_padding, drop_ceil_mode, state_transposed_padding
+from requant.passes.legalize.padding import (
+    counts_padding,
+    drop_ceil_mode,
+    state_transposed_padding,
+    trim_overhanging_windows,
+)
 from requant.passes.manager import Hook, Step
 from requant.runtimes import openvino
 from requant.verification.runtime import Runtime
@@ -37,6 +45,13 @@ def _avoid_ceil_mode(job: Job) -> None:
 class OpenVino(Backend):
     folds_constants = True
     hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: (state_transposed_padding, _avoid_ceil_mode),
-        Hook.ENCODED: (keep_weights_right, keep_dequantization_in_place, keep_factors_unfused, keep_products_apart),
+        Hook.START: (state_transposed_padding, trim_overhanging_windows, _avoid_ceil_mode, gather_nearest_samples),
+        Hook.ENCODED: (
+            keep_weights_right,
+            keep_dequantization_in_place,
+            keep_extremes_unfused,
+            keep_factors_unfused,
+            keep_products_apart,
+            keep_unproved_products_in_float,
+        ),
     }

@@ -29,6 +29,7 @@ from requant.ops import Kind, Trait, affine_of, before_moves, clamp_limits, has_
 from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.padding import counts_padding
+from requant.targets.target import middle_code
 
 _DEPTH = 8
 
@@ -74,6 +75,8 @@ def keep_dequantization_in_place(job: Job) -> None:
 def _pool(node: ir.Node, grid: Grid | None) -> str:
     if counts_padding(node) and _is_shifted(grid):
         return "its padding would be the code 0"
+    if None in (dims(operand(node)) or [None] * 3)[2:]:
+        return "its integer kernel is wrong at some sizes"
     scaled = any(affine_of(reader) is not None for reader in readers(node.outputs[0]))
     return "its averages would be rounded to integers" * scaled
 
@@ -138,6 +141,27 @@ def _as_floats(job: Job, layer: Layer, what: str) -> None:
     job.layers.pin(layer, "no-kernel", f"{job.target.name} computes a {layer.op} wrongly with {what}")
 
 
+def keep_unproved_products_in_float(job: Job) -> None:
+    """OpenVINO also runs products on integers that requant counts as float layers, or whose second operand is an
+    activation. Nothing guards those against saturation, so a barrier keeps them in float."""
+    for layer in layers_of(job.model) if job.target.saturating_pairs else ():
+        if (stored := stored_of(before_moves(layer.weight))) is not None:
+            symmetric = (stored.grid.zero_point == middle_code(stored.grid.storage)).all()
+            unguarded = layer.stored is None or job.why_float(layer) is not None
+            if symmetric and unguarded and not layer.depthwise and _codes_behind(layer.input):
+                _bar(job, layer.node, "its sums might saturate")
+        elif any(map(_may_be_signed, _codes_behind(layer.weight))) and (
+            _codes_behind(layer.input) or stored_of(layer.input)
+        ):
+            _bar(job, layer.node, "its sums might saturate", 1)
+            job.layers.pin(layer, "no-kernel", "a product with a symmetric activation can saturate without VNNI")
+
+
+def _may_be_signed(grid: Grid | None) -> bool:
+    """Whether OpenVINO may hold the tensor in int8 with no zero point, as the second operand of a kernel must be."""
+    return grid is None or abs(sum(grid.bounds)) <= 2 * grid.step
+
+
 def keep_factors_unfused(job: Job) -> None:
     """A matrix product takes in the ops after it, and looks for their constants on its last axis, wherever they lie."""
     for layer in layers_of(job.model, "MatMul"):
@@ -153,6 +177,22 @@ def keep_factors_unfused(job: Job) -> None:
                     _bar(job, node, "a product would take it in", node.inputs.index(value))
                 elif op_of(node) == PAIR or (one_source and has_trait(node, Trait.ELEMENTWISE)):
                     values.append(node.outputs[0])
+
+
+def keep_extremes_unfused(job: Job) -> None:
+    """A maximum or minimum of floats takes in the pair after it, and then compares in the pair's integer type."""
+    for node in nodes_of(job.model, "ReduceMax", "ReduceMin", "GlobalMaxPool"):
+        grid = grid_of(operand(node))
+        for reader in readers(node.outputs[0]) if grid is None or grid.storage.bits > 8 else ():
+            if _leads_to_pair(reader):
+                _bar(job, reader, "a reduction would take it in", reader.inputs.index(node.outputs[0]))
+
+
+def _leads_to_pair(node: ir.Node, depth: int = _DEPTH) -> bool:
+    if op_of(node) == PAIR:
+        return node_grid(node).storage.bits <= 8
+    passes = depth > 0 and has_trait(node, Trait.ELEMENTWISE)
+    return passes and any(_leads_to_pair(reader, depth - 1) for reader in readers(node.outputs[0]))
 
 
 def keep_products_apart(job: Job) -> None:

@@ -18,7 +18,6 @@ from requant.passes.legalize.repeated_channels import (
     channel_axis,
     inner_axis,
     repeat_channels,
-    saturating_pairs,
     selection,
 )
 from requant.passes.legalize.saturation import exposed_layers
@@ -28,7 +27,7 @@ from requant.record import Finding
 def separate_products(job: Job) -> None:
     if not job.target.saturating_pairs or "uint8" in job.target.weight_types:
         return
-    ranges, layers, watched, unsafe = Ranges(job.model), [], {}, {}
+    ranges, layers, unsafe = Ranges(job.model), [], {}
     for layer in exposed_layers(job):
         stored = layer.stored
         assert stored is not None
@@ -37,22 +36,17 @@ def separate_products(job: Job) -> None:
         risks = PairSums(layer, largest_code(layer, ranges), stored.shape[inner_axis(layer)])
         if not job.editor.options.exact:
             job.layers.guarded.add(layer.name)
-        image = layer.op == "Conv" and stored.shape[1] < CHANNEL_BLOCK  # its bright parts always saturate
+        image = layer.op == "Conv" and stored.shape[1] < CHANNEL_BLOCK
         if risks.at_risk and image and _separate_strided(job, layer):
             continue
         layers.append(layer)
-        if not risks.at_risk:
-            continue
-        if job.samples is not None and layer.node.graph is job.model.graph and not image:
-            watched[layer] = risks
-        else:
+        if risks.at_risk:
             unsafe[layer] = risks.pairs
             if not image and not job.editor.options.exact:
                 message = f"{layer.op} `{layer.name}` does up to twice the work, as its sums might saturate"
-                remedy = "`--samples FILE` spares the channels that are measured to be safe"
+                remedy = "for CPUs with VNNI alone, set `saturating_pairs = false` in a target file"
                 job.editor.find(Finding("saturation-guard", "note", message, layer.name, help=remedy))
     groups = defaultdict(list)
-    unsafe |= saturating_pairs(job, watched)
     for layer in layers:
         groups[layer.input, layer.op, channel_axis(layer), layer.node.graph].append(layer)
     for group in groups.values():  # OpenVINO runs a strided 1x1 Conv in float when it is a tensor's only reader

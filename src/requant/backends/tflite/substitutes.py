@@ -22,19 +22,29 @@ _LONGEST_MEAN = 4096
 def substitute_operators(t: Builder) -> None:
     pending, kept = t.model.operators[::-1], []
     while pending:
-        operator, t.model.operators = pending.pop(), []
-        t.node, t.op, t.hint = operator.node, operator.op, operator.outputs[0].name
-        t.forget()
-        result = _SUBSTITUTES[operator.kind](t, operator) if operator.kind in _SUBSTITUTES else None
-        if result is None:
+        operator = pending.pop()
+        others = substituted(t, operator, _SUBSTITUTES[operator.kind]) if operator.kind in _SUBSTITUTES else None
+        if others is None:
             kept.append(operator)
-            continue
-        if not t.model.operators or t.model.operators[-1].outputs != [result]:
-            t.copy(result, result.shape)
-        t.model.operators[-1].outputs = operator.outputs
-        pending += t.model.operators[::-1]
+        else:
+            pending += others[::-1]
     t.model.operators = kept
     t.model.prune()
+
+
+def substituted(
+    t: Builder, operator: Operator, substitute: Callable[[Builder, Operator], Tensor | None]
+) -> list[Operator] | None:
+    """The operators that `substitute` writes, ending in this one's result. The caller sets the model's list again."""
+    t.model.operators = []
+    t.node, t.op, t.hint = operator.node, operator.op, operator.outputs[0].name
+    t.forget()
+    if (result := substitute(t, operator)) is None:
+        return None
+    if not t.model.operators or t.model.operators[-1].outputs != [result]:
+        t.copy(result, result.shape)
+    t.model.operators[-1].outputs = operator.outputs
+    return t.model.operators
 
 
 def _is_slow(t: Builder, operator: Operator) -> bool:

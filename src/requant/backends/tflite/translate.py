@@ -15,6 +15,7 @@ from requant.backends.tflite.ops.patterns import translate_pattern
 from requant.backends.tflite.ops.pointwise import look_up
 from requant.backends.tflite.refusals import Refusals
 from requant.backends.tflite.substitutes import substitute_operators
+from requant.backends.tflite.ties import round_ties_to_even
 from requant.backends.tflite.translation import Translation
 from requant.errors import InputError
 from requant.graph.constants import stored_of
@@ -72,6 +73,7 @@ def translate(job: Job, interface: Interface, dialect: Dialect) -> Translated:
     outputs = ports.open_outputs(t, interface.output_names)
     t.model.prune()
     inputs = ports.as_codes(t, inputs) if t.job.has_integer_ports else inputs
+    round_ties_to_even(t)
     if dialect.integer_only:
         substitute_operators(t)
         refusals.raise_for_missing_kernels()

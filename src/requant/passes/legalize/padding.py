@@ -46,3 +46,24 @@ def drop_ceil_mode(job: Job, node: ir.Node) -> None:
         edit.set_input(node, 0, Expansion(edit, node, name_of(node)).Pad(operand(node), [0, 0, *fronts, 0, 0, *backs]))
         fronts, ends = [0] * count, [end - back for end, back in zip(ends, backs, strict=True)]
     edit.set_attributes(node, ceil_mode=None, count_include_pad=None, pads=[*fronts, *ends])
+
+
+def trim_overhanging_windows(job: Job) -> None:
+    """ONNX Runtime gives one output for a pool's window that is longer than its padded input. Other runtimes refuse
+    such a window, so drop the taps that lie past the end."""
+    for node in nodes_of(job.model, "AveragePool", "MaxPool"):
+        window, shape = Window.of(node), dims(operand(node))
+        if shape is None or not window.explicit:
+            continue
+        kernel, strides, pads = list(window.kernel), list(window.strides), list(window.pads)
+        for axis, size in enumerate(shape[2:]):
+            front, back = window.padding(axis, 0)
+            if not size or not 0 < window.reaches[axis] - (front + size + back) < strides[axis]:
+                continue
+            back = back if window.counts_padding else 0
+            taps = (front + size + back - 1) // window.dilations[axis] + 1
+            if taps > max(front, back):  # ONNX Runtime wants less padding than taps
+                kernel[axis], strides[axis], pads[axis + len(kernel)] = taps, front + size + back, back
+        if kernel != window.kernel:
+            edit = job.editor.exact("explicit-padding", node, "its window is longer than its input")
+            edit.set_attributes(node, auto_pad=None, kernel_shape=kernel, strides=strides, pads=pads)

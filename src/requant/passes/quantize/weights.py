@@ -103,5 +103,5 @@ def _set_gate_rows(edit: Edit, node: ir.Node, index: int, rows: Array, grid: Gri
         new = edit.stored(Stored(ir.Tensor(codes.reshape(shape)), grid.but(axis=1)), node, hint)
     else:
         matrix = edit.stored(Stored(ir.Tensor(codes), grid), node, hint)
-        new = edit.at(node).Reshape(matrix, np.array(shape), like=old)
+        new = edit.at(node).Reshape(matrix, list(shape), like=old)
     edit.set_input(node, index, new)

@@ -1,4 +1,5 @@
-"""Rotary angles grow with the position, so no grid holds them. Their sines and cosines become rows of a table."""
+"""Rotary angles grow with the position, so no grid holds them. Up to a limit that the user gives, their sines and
+cosines become rows of a table."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,6 @@ from requant.graph.edit import Edit
 from requant.graph.evaluate import Evaluator
 from requant.graph.nodes import (
     attribute,
-    dims,
     fixed_values,
     is_float,
     name_of,
@@ -32,9 +32,6 @@ from requant.passes.job import Job
 from requant.record import Finding
 from requant.runtimes.observe import observe
 
-_FEWEST_POSITIONS = 4096
-_HEADROOM = 8
-"""How many times further than the samples a table reaches by default."""
 _LARGEST_TABLE = 1 << 25
 
 
@@ -65,8 +62,28 @@ def wants_tables(job: Job) -> bool:
 def tabulate_rotations(job: Job) -> None:
     _fold_fixed_angles(job)
     products = {node: product for node in job.model.graph if (product := _product(node)) is not None}
-    if not products or not (count := _position_count(job, list(products.values()))):
+    if not _tables(job, products, 1):
         return
+    if (count := job.editor.options.max_positions) is None:
+        if job.target.static_shapes:  # an NPU or a microcontroller, which has no float32 for the angles
+            message = f"{job.target.name} reads rotary angles from tables, and the model does not limit its positions"
+            raise InputError(message, "give `--max-positions N` with the longest context that you will use")
+        return
+    if not _tables_hold(job, list(products.values()), count):
+        return
+    indices: dict[tuple[ir.Value, int], ir.Value] = {}
+    for value, rows in reversed(_tables(job, products, count).items()):
+        node, layout = producer_of(value), rows.layout
+        if edit := job.editor.bounded("tabulate-positions", node, f"{count} positions"):
+            if (key := (layout.positions, layout.axis)) not in indices:
+                indices[key] = _indices(edit, layout)
+            edit.rebuild(node, _look_up(edit, node, rows, indices[key]))
+            message = f"rotary angles are read from tables, which hold positions 0 to {count - 1} and no others"
+            job.editor.find(Finding("position-limit", "note", message, help="`--max-positions N` sets their length"))
+
+
+def _tables(job: Job, products: dict[ir.Node, tuple[_Layout, Array]], count: int) -> dict[ir.Value, _Rows]:
+    """The last tensors that follow from a sine or a cosine alone, each with its rows for `count` positions."""
     found: dict[ir.Value, _Rows] = {}
     for node in job.model.graph:
         if node in products:
@@ -74,20 +91,11 @@ def tabulate_rotations(job: Job) -> None:
             found[node.outputs[0]] = _Rows(layout, np.arange(count).astype(frequencies.dtype)[:, None] * frequencies)
         elif (rows := _next_rows(node, found, opset_of(job.model))) is not None:
             found[node.outputs[0]] = rows
-    ends = [
-        value
+    return {
+        value: rows
         for value, rows in found.items()
         if rows.turned and (value.is_graph_output() or any(node.outputs[0] not in found for node in readers(value)))
-    ]
-    indices: dict[tuple[ir.Value, int], ir.Value] = {}
-    for value in reversed(ends):
-        node, layout = producer_of(value), found[value].layout
-        if edit := job.editor.bounded("tabulate-positions", node, f"{count} positions"):
-            if (key := (layout.positions, layout.axis)) not in indices:
-                indices[key] = _indices(edit, layout)
-            edit.rebuild(node, _look_up(edit, node, found[value], indices[key]))
-            message = f"rotary angles are read from tables, which hold positions 0 to {count - 1} and no others"
-            job.editor.find(Finding("position-limit", "note", message, help="`--max-positions N` sets their length"))
+    }
 
 
 def _fold_fixed_angles(job: Job) -> None:
@@ -134,27 +142,20 @@ def _cast_of(positions: ir.Value) -> ir.Node | None:
     return cast if cast is not None and operand(cast).dtype in WIDE_INTEGERS else None
 
 
-def _position_count(job: Job, products: list[tuple[_Layout, Array]]) -> int:
-    """Zero where no table will do: for numbers that are negative, or far too many."""
+def _tables_hold(job: Job, products: list[tuple[_Layout, Array]], asked: int) -> bool:
+    """Whether tables of the length that was asked for hold the samples. None holds a negative position."""
     lowest = highest = 0
     for model, values, samples in job.measuring([layout.positions for layout, _ in products]):
         for array in (array for tensors in observe(model, values, samples) for array in tensors.values()):
             lowest, highest = min(lowest, int(array.min(initial=0))), max(highest, int(array.max(initial=0)))
-    asked, width = job.editor.options.max_positions, max(frequencies.size for _, frequencies in products)
-    if asked is not None and highest >= asked:
+    width = max(frequencies.size for _, frequencies in products)
+    if highest >= asked:
         message = f"the samples hold the position {highest}, which `--max-positions {asked}` leaves out"
         raise InputError(message, "give a larger limit, or other samples")
-    if asked is not None and asked * width > _LARGEST_TABLE:
+    if asked * width > _LARGEST_TABLE:
         message = f"`--max-positions {asked}` asks for rotary tables of {asked * width} elements"
         raise InputError(message, f"give at most {_LARGEST_TABLE // width}")
-    longest = max((size or 0 for value in job.model.graph.inputs for size in _lengths(value)), default=0)
-    count = asked or max(_FEWEST_POSITIONS, 1 << (max(_HEADROOM * highest, longest) - 1).bit_length())
-    return count if lowest == 0 and count * width <= _LARGEST_TABLE else 0
-
-
-def _lengths(value: ir.Value) -> list[int | None]:
-    """A mask is as long as the cache that it covers."""
-    return (dims(value) or [])[-1:] if "mask" in name_of(value).lower() else []
+    return lowest == 0
 
 
 def _next_rows(node: ir.Node, found: dict[ir.Value, _Rows], opset: int) -> _Rows | None:

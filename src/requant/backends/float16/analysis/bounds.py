@@ -9,6 +9,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.masks import masks_of
 from requant.backends.float16.analysis.ops import is_float32, stated_grid
 from requant.backends.float16.analysis.weights import Weights
 from requant.graph.constants import is_constant
@@ -22,6 +23,7 @@ from requant.ops.patterns import spelled_norms
 
 TRUSTED_SLACK = 2.0**10
 """A proof this far above the likely size is still used. float16 has 14 bits of range more than a 16-bit grid."""
+_FAINTEST_FILL = -128.0
 _FLOAT32 = Interval(-3.5e38, 3.5e38)
 _GUESS = Interval(-4.0, 4.0)
 """Stands in for an input that nothing bounds, so that a huge constant or weight after it still shows."""
@@ -35,6 +37,7 @@ class Bounds:
         self._proved: dict[ir.Value, Interval] = {}
         self._likely: dict[ir.Value, Interval] = {}
         self._grounded: set[ir.Value] = set()
+        self._flags = set(self._mask_flags(model))
         for node in nodes_of(model):
             outputs = [value for value in node.outputs if is_float(value) and not is_constant(value)]
             if outputs:
@@ -60,6 +63,19 @@ class Bounds:
             return False
         return self.proved(value).magnitude > self.likely(value).magnitude * TRUSTED_SLACK
 
+    def _mask_flags(self, model: ir.Model) -> list[ir.Value]:
+        """The zeros and ones that an attention mask multiplies its fill by."""
+
+        def is_fill(value: ir.Value) -> bool:
+            return is_float32(value) and is_constant(value) and self.weights.size(value).span.low <= _FAINTEST_FILL
+
+        masks = [mask for mask in masks_of(model, is_fill) if op_of(mask.reader) == "Mul" and mask.softmaxes]
+        flags = [operand(mask.reader, 1 - mask.index) for mask in masks]
+        for flag in flags:  # `masks_of` has checked that all floats before it are zeros and ones too
+            node = flag.producer()
+            flags += [value for _, value in rule_of(node).data_inputs(node) if is_float(value)] if node else []
+        return flags
+
     def _visit(self, node: ir.Node, outputs: list[ir.Value]) -> None:
         rule = rule_of(node)
         inputs = [value for _, value in rule.data_inputs(node)]
@@ -72,6 +88,7 @@ class Bounds:
         grounded = normalizes or (bool(inputs) and not any(map(self.is_guess, inputs)))
         for value in outputs:
             span = proved if value in rule.data_outputs(node) else Interval()
+            span = span.clamped(Interval(0.0, 1.0)) if value in self._flags else span
             grid = stated_grid(value)
             self._proved[value] = span = span if grid is None else span.clamped(Interval(*grid.bounds))
             self._likely[value] = (likely.clamped(span) if grid is None else span).clamped(_FLOAT32)
@@ -101,7 +118,10 @@ class Bounds:
         if (found := self.weights.gains(node)) is None:
             count = inputs.count(_summed_count(node))
             terms = times(inputs[0], inputs[1])
-            total = times(terms, Interval(0.0, math.sqrt(count) if inputs.likely else count))
+            count = math.sqrt(count) if inputs.likely else count
+            total = times(terms, Interval(0.0, count))
+            if _weighs_by_softmax(node):  # a row of weights sums to 1, and rounding at most doubles each
+                total = total.clamped(times(inputs[1], Interval(0.0, 2.0)))
         else:
             source, gains = operand(node, 1 - found[0]), found[1]
             low, high = inputs.span_of(source).hull(Interval(0.0, 0.0))
@@ -126,6 +146,19 @@ def _of_type(value: ir.Value) -> Interval:
 
 def _checked(span: Interval) -> Interval:
     return span if span.low <= span.high else Interval()  # NaN, from infinities that cancel
+
+
+def _weighs_by_softmax(layer: ir.Node) -> bool:
+    """Whether each row of a MatMul's first operand is a row of a Softmax."""
+    value = operand(layer)
+    row = value.shape[-1] if op_of(layer) == "MatMul" and value.shape else None
+    while (node := value.producer()) is not None and value.shape and value.shape[-1] == row:
+        if op_of(node) == "Softmax":
+            return attribute(node, "axis", -1) in (-1, len(value.shape) - 1)
+        if op_of(node) not in (PAIR, "Identity", "Reshape") and not (op_of(node) == "Clip" and stated_grid(value)):
+            return False
+        value = operand(node)
+    return False
 
 
 def _summed_count(layer: ir.Node) -> float:

@@ -20,6 +20,7 @@ from requant.grid import Interval
 from requant.ops import Kind, Scaling, rule_of
 from requant.ops.layers import LAYER_OPS
 from requant.ops.patterns import power_of
+from requant.options import FLOAT16_MAX
 
 Source = Literal["grid", "weights", "samples", "estimate", "guess"]
 
@@ -57,6 +58,11 @@ class Extent:
     @property
     def proved(self) -> bool:
         return self.source in ("grid", "weights")
+
+    @property
+    def unbounded(self) -> bool:
+        """Whether some input may take it past any `top`, and do harm there."""
+        return self.source in ("estimate", "guess") and not self.saturates
 
 
 class Extents:
@@ -111,7 +117,9 @@ class Extents:
         top = max(likely, clamped) if window.finite else likely
         if window.finite and source == "guess":
             source, likely = "estimate", clamped
-        if math.isfinite(proof) and (gridded or proof <= top * TRUSTED_SLACK):
+        # With nothing else to go by, a loose proof still serves while it needs no factor.
+        trusted = max(top * TRUSTED_SLACK, 0.0 if window.finite or source == "samples" else FLOAT16_MAX)
+        if math.isfinite(proof) and (gridded or proof <= trusted):
             source, top = "grid" if gridded else "weights", proof
         return Extent(top, source, likely, (likely or top) * _RELATIVE or math.inf, saturates=window.finite)
 

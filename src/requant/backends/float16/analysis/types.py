@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from requant.backends.float16.analysis.ops import is_float32
 from requant.graph.constants import is_constant
-from requant.graph.lifted import DEQUANTIZE, node_grid
-from requant.graph.nodes import LIFTED, bodies, nodes_of, op_of, operand
+from requant.graph.lifted import DEQUANTIZE, PAIR, node_grid
+from requant.graph.nodes import LIFTED, SIZE_OPS, bodies, connected, nodes_of, op_of, operand
 from requant.graph.opset import opset_of
-from requant.ops import Trait, has_trait
+from requant.ops import Trait, has_trait, rule_of
 from requant.ops.layers import LAYER_OPS
 
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
@@ -27,6 +27,29 @@ def float32_nodes(model: ir.Model) -> dict[ir.Node, str]:
     found = {node: reason for node in nodes_of(model) if (reason := _unsupported(node, opset))}
     for node in _counting(model, opset):
         found.setdefault(node, "it computes with sizes, positions or sums of integers, which float16 would round")
+    return found
+
+
+def nodes_between_pairs(model: ir.Model) -> set[ir.Node]:
+    """Arithmetic with no layer in it, that reads only 8-bit pairs and ends in such pairs. In float32 it needs no Cast,
+    and gives the very codes of the input model. In float16 some would round the other way."""
+
+    def is_narrow_pair(node: ir.Node | None) -> bool:
+        return node is not None and op_of(node) == PAIR and node_grid(node).storage.bits <= 8
+
+    def neighbours(node: ir.Node) -> list[ir.Node | None]:
+        """None stands for an input or an output of the graph."""
+        sources = [value.producer() for value in node.inputs if value and is_float32(value) and not is_constant(value)]
+        readers = [reader for reader in node.successors() if op_of(reader) not in SIZE_OPS]
+        return [*sources, *readers, *(None for value in node.outputs if value.is_graph_output())]
+
+    nodes = [node for node in nodes_of(model) if node.outputs and is_float32(node.outputs[0]) and node.domain != LIFTED]
+    found: set[ir.Node] = set()
+    for group in map(set, connected(nodes, lambda node: [each for each in neighbours(node) if each is not None])):
+        closed = all(each in group or is_narrow_pair(each) for node in group for each in neighbours(node))
+        computes = not all(rule_of(node).commutes for node in group)
+        if closed and computes and not any(op_of(node) in LAYER_OPS for node in group):
+            found |= group
     return found
 
 

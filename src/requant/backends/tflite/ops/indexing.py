@@ -21,6 +21,8 @@ def _gather(t: Translation, node: ir.Node) -> None:
     elif indices.data is not None and (indices.data < 0).any():
         count = t.sizes([shape[axis]], t.place(t.view(source)))
         indices = t.reshape(t.binary("FLOOR_MOD", t.indices(indices.data), count), indices.shape)
+    elif indices.data is None and not _is_never_negative(t, indices):
+        indices = _from_the_end(t, indices, source, axis)
     if stored is not None and (rows := _from_narrow_table(t, node, stored, indices, axis)) is not None:
         return t.give(node, rows, None)
     (view,) = t.shared("GATHER", source)
@@ -31,6 +33,23 @@ def _gather(t: Translation, node: ir.Node) -> None:
         for new in (range(axis, axis + count_added) if old == axis else [old + (count_added - 1) * (old > axis)])
     ]
     t.give(node, t.gather(t.place(view, view.order), indices, view.order.index(axis)), order)
+
+
+def _is_never_negative(t: Translation, indices: Tensor) -> bool:
+    maker = next((operator for operator in reversed(t.model.operators) if indices in operator.outputs), None)
+    if maker is not None and maker.kind in ("CAST", "RESHAPE", "SLICE", "TRANSPOSE"):
+        return _is_never_negative(t, maker.sources[0])
+    return maker is not None and maker.kind in ("ARG_MAX", "ARG_MIN", "NON_MAX_SUPPRESSION_V4", "SHAPE", "WHERE")
+
+
+def _from_the_end(t: Translation, indices: Tensor, source: ir.Value, axis: int) -> Tensor:
+    """ONNX counts a negative index from the end, and GATHER takes none. An index out of range stays out of range."""
+    size = t.shape_of(source)[axis]
+    count = t.indices([size]) if isinstance(size, int) else t.sizes([size], t.place(t.view(source)))
+    given = t.cast(indices, INDEX)
+    given = given if given.shape else t.reshape(given, (1,))
+    negative = t.binary("MAXIMUM", t.binary("MINIMUM", given, [0]), [-1])
+    return t.reshape(t.binary("ADD", given, t.binary("MUL", negative, t.binary("MUL", count, [-1]))), indices.shape)
 
 
 def _from_narrow_table(t: Translation, node: ir.Node, table: Stored, indices: Tensor, axis: int) -> Tensor | None:
