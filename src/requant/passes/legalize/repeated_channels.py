@@ -4,20 +4,16 @@ The kernels add the products of each two neighbouring input channels. Where that
 the second channel once more, beside a weight of zero. One product always fits, and no value changes.
 """
 
-from collections import defaultdict
-
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.saturation import PairSums
 from requant.graph.constants import Stored, computed
 from requant.graph.edit import Edit
 from requant.graph.lifted import Origin
-from requant.graph.nodes import attribute, name_of
+from requant.graph.nodes import attribute
 from requant.grid import INT8, Array, Grid
 from requant.ops.layers import Layer
 from requant.passes.job import Job
-from requant.runtimes.observe import observe
 
 CHANNEL_BLOCK = 4
 """Kernels take this many channels at a time."""
@@ -29,19 +25,6 @@ def inner_axis(layer: Layer) -> int:
 
 def channel_axis(layer: Layer) -> int:
     return -1 if layer.op == "MatMul" else 0 if attribute(layer.node, "transA") else 1
-
-
-def saturating_pairs(job: Job, watched: dict[Layer, PairSums]) -> dict[Layer, Array]:
-    if job.samples is None or not watched:
-        return {}
-    seen: dict[Layer, set[int]] = defaultdict(set)
-    for tensors in observe(job.model, [layer.input for layer in watched], job.samples):
-        for layer, risks in watched.items():
-            assert layer.input_grid is not None
-            codes = np.moveaxis(layer.input_grid.quantize(tensors[name_of(layer.input)]), channel_axis(layer), 0)
-            padding = np.full((len(codes), 1), layer.input_grid.zero_point, codes.dtype)
-            seen[layer] |= {*risks.saturating(np.hstack([codes.reshape(len(codes), -1), padding]), seen[layer])}
-    return {layer: np.array(list(pairs)) for layer, pairs in seen.items() if pairs}
 
 
 def repeat_channels(job: Job, layers: list[Layer], pairs: Array) -> None:
