@@ -138,7 +138,7 @@ def _spacings(operator: Operator) -> Array:
         case "AVERAGE_POOL_2D":
             count = options["filterHeight"] * options["filterWidth"]
         case "MEAN":
-            count = math.prod(int(source.shape[axis]) for axis in np.ravel(operator.sources[1].data))
+            count = np.take(np.array(source.shape, np.int64), np.asarray(operator.sources[1].data)).prod()
         case _:
             return np.zeros(0)
     return np.array([steps[0] / count])
