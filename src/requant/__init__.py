@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from requant.report.files import load_report, save_report
     from requant.result import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "Report",

@@ -77,7 +77,7 @@ def optimize(
         labels: A CSV of `file,label`, an .npy, or an array in the order of the samples.
         keep_float: Nodes to leave in float, by name, glob or op type.
         outputs: Tensors or nodes at which to cut the model. They become its outputs.
-        max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
+        max_positions: Read rotary angles from tables of this many positions, instead of computing them in float.
         repair: Replace or remove the Q/DQ pairs that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail if a fall-back was needed.

@@ -78,7 +78,7 @@ def optimize(
         labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
         keep_float: Leave nodes in float, by name, glob or op type. Can be repeated.
         outputs: Cut the model at this tensor or node, which becomes an output. Can be repeated.
-        max_positions: How many positions the tables of rotary angles hold. By default, 4096 or more.
+        max_positions: Read rotary angles from tables of this many positions, instead of computing them in float.
         repair: Replace or remove the Q/DQ pairs that ruin the model. It needs samples.
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail if a fall-back was needed.

@@ -136,10 +136,18 @@ def test_dropped_low_bits_pass_and_a_wrong_row_of_weights_does_not():
 @pytest.mark.parametrize(("past", "new"), [(0, 6), (7, 1)], ids=["prefill", "decode"])
 def test_attention_with_a_cache_runs_wholly_on_the_npu(past, new):
     samples = [step(past, new, seed=seed) for seed in range(6)]
-    _, report = optimized(attention(), target="qnn", samples=samples, input_shapes=shapes_of(samples[0]))
+    options = {"samples": samples, "input_shapes": shapes_of(samples[0]), "max_positions": 4096}
+    _, report = optimized(attention(), target="qnn", **options)
     record = report.verification
     assert record.passed and record.notes[-1] == WHOLE and min(record.outputs_db.values()) > 35
     assert len(record.decoding) == 3 + bool(past) and not any(check.loss for check in record.decoding)
+
+
+def test_without_a_limit_the_angles_stay_in_float_and_hold_at_any_position():
+    samples = [step(7, seed=seed) for seed in range(6)]
+    result, report = optimized(model := attention(), target="qnn", samples=samples, input_shapes=shapes_of(samples[0]))
+    assert report.verification.passed and "float-angles" in finding_codes(report) and ops(result)["Cos"] == 1
+    assert largest_error(model, result, [step(7, start=100000)]) < 0.02
 
 
 @pytest.mark.parametrize("second", [grid(1.2e-4, 45000, np.uint16), grid(0.03, 175)])

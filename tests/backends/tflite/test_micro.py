@@ -181,3 +181,22 @@ def test_a_negative_index_counts_from_the_end_in_micro():
     result, _ = convert(graph(text, g=grid(0.03, 0, np.int8)), target="tflite-micro")
     rows, picks = codes(8, 4), np.int32([-1, 2, -8])
     np.testing.assert_array_equal(tflite_micro.run(result.model, [[rows, picks]], 1, 2**16)[0][0], rows[picks])
+
+
+def masked_softmax(length):
+    return graph(
+        f"""(float[1,{length}] x, bool[1,{length}] seen) => (float[1,{length}] y) {{
+        a = Pair(x, g) m = Where(seen, zero, fill) s = Add(a, m) w = Softmax(s) y = Pair(w, h) }}""",
+        g=grid(2e-4, 0, np.int16),
+        h=grid(2**-15, 0, np.int16),
+        zero=0.0,
+        fill=-1e9,
+    )
+
+
+def test_masked_slots_may_take_weight_only_if_the_loss_is_accepted():
+    options = {"format": "tflite", "target": "tflite-micro"}
+    assert "target-limit" not in finding_codes(requant.optimize(masked_softmax(64), **options).report)
+    with pytest.raises(requant.VerificationError, match="can give masked slots 6%"):
+        requant.optimize(masked_softmax(1000), **options)
+    assert "target-limit" in finding_codes(requant.optimize(masked_softmax(1000), allow=["loss"], **options).report)

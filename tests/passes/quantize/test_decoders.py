@@ -25,7 +25,7 @@ def errors(model, runner, feed):
 def test_a_position_far_past_the_samples_turns_by_the_right_angle(angles):
     model = attention(angles)
     runner, report = converted(model, step(11), [step(11, seed=seed) for seed in range(4)])
-    assert "position-limit" not in finding_codes(report)
+    assert "position-limit" not in finding_codes(report) and "float-angles" in finding_codes(report)
     for start in (0, 300, 4095, 100000, -7):
         assert max(errors(model, runner, step(11, start=start, seed=9))) < 2e-3
 
@@ -38,7 +38,7 @@ def test_angles_that_fixed_sizes_decide_are_computed_ahead_with_no_limit():
 
 
 def test_a_target_without_floats_asks_for_the_limit():
-    with pytest.raises(requant.RequantError, match="does not limit its positions") as raised:
+    with pytest.raises(requant.RequantError, match="it would run in float") as raised:
         requant.optimize(attention(), format="tflite", target="tflite-micro", input_shapes=shapes_of(step(3)))
     assert "--max-positions" in raised.value.remedy
 

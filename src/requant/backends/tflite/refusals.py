@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from requant.analysis.positions import WAVES
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import FLOAT, Operator, Tensor
 from requant.backends.tflite.translation import Translation
 from requant.errors import InputError
 from requant.graph.lifted import PAIR
 from requant.graph.nodes import is_float, name_of, needs, op_of
+from requant.passes.simplify.rotary import ASK_FOR_TABLES
 
 _GRIDS = "`--samples FILE` measures missing scales"
 _ELSEWHERE = "cut the model before that node or replace it; `--target tflite` has more operators, and floats"
@@ -62,6 +64,8 @@ class Refusals:
             return None
         if floats:
             remedy = _GRIDS if t.job.samples is None else _ELSEWHERE
+            if operator.op in WAVES and t.job.editor.options.max_positions is None:
+                remedy = ASK_FOR_TABLES
             return self._error(operator, "it would run in float, for want of a scale or of an integer kernel", remedy)
         unknown = operator.kind not in (*(t.dialect.operators or ()), "TILE")
         return self._error(operator, f"it has no {operator.kind}") if unknown else None

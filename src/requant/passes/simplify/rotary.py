@@ -32,6 +32,9 @@ from requant.passes.job import Job
 from requant.record import Finding
 from requant.runtimes.observe import observe
 
+ASK_FOR_TABLES = (
+    "`--max-positions N`, with the longest context that you will use, makes integer tables of rotary angles"
+)
 _LARGEST_TABLE = 1 << 25
 
 
@@ -65,9 +68,8 @@ def tabulate_rotations(job: Job) -> None:
     if not _tables(job, products, 1):
         return
     if (count := job.editor.options.max_positions) is None:
-        if job.target.static_shapes:  # an NPU or a microcontroller, which has no float32 for the angles
-            message = f"{job.target.name} reads rotary angles from tables, and the model does not limit its positions"
-            raise InputError(message, "give `--max-positions N` with the longest context that you will use")
+        message = "rotary angles are computed in float, so that every position is right"
+        job.editor.find(Finding("float-angles", "note", message, help=ASK_FOR_TABLES))
         return
     if not _tables_hold(job, list(products.values()), count):
         return

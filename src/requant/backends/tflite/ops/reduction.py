@@ -15,7 +15,12 @@ from requant.backends.tflite.translation import Translation, Translator
 from requant.graph.nodes import attribute, name_of, op_of, operand
 from requant.grid import INT8, Grid
 from requant.ops.geometry import reduced_axes
-from requant.record import Finding
+from requant.record import Finding, Severity
+
+_LEAK_PER_SLOT = 6e-5
+"""The least weight that the 16-bit Softmax kernel gives a slot, as a share of the best slot's."""
+_HARMLESS_LEAK = 0.03
+"""About 30 dB, which verification counts as no loss."""
 
 
 def _axes(t: Translation, node: ir.Node) -> list[int]:
@@ -113,11 +118,17 @@ def _softmax(kind: str, t: Translation, node: ir.Node) -> None:
 
 
 def _without_leak(t: Translation, node: ir.Node, grid: Grid) -> Grid | None:
-    """A thousand masked slots would take 6% of the best slot's weight, so it runs in float where there are floats."""
+    """The 16-bit kernel gives masked slots some weight, so a masked Softmax runs in float where there are floats."""
     if not t.dialect.integer_only:
         return None
-    message = f"the 16-bit Softmax of {t.job.target.name} gives each masked slot 0.006% of the best slot's weight"
-    t.job.editor.find(Finding("target-limit", "warning", message, name_of(node), help="keep rows of scores short"))
+    leak = int(t.shape_of(operand(node))[attribute(node, "axis", -1)]) * _LEAK_PER_SLOT
+    if leak > _HARMLESS_LEAK:
+        message = (
+            f"the 16-bit Softmax of {t.job.target.name} can give masked slots {leak:.0%} of the best slot's weight"
+        )
+        remedy = f"keep rows of scores under {_HARMLESS_LEAK / _LEAK_PER_SLOT:.0f}, or accept that with `--allow loss`"
+        severity: Severity = "warning" if t.job.editor.options.accepts_loss else "error"
+        t.job.editor.find(Finding("target-limit", severity, message, name_of(node), help=remedy))
     return grid
 
 
