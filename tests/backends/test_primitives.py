@@ -13,9 +13,9 @@ FLOAT8 = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e
 AWKWARD = [np.nan, np.inf, -np.inf, -0.0, 0.25, 0.75, 1.25, -1.25, 40000, -40000, 1e-7, 65504]
 
 
-def legalized(model, inputs=None):
+def legalized(model, inputs=None, **options):
     """The result, which has no Q or DQ anywhere and gives the same bits."""
-    result, report = optimized(model, format="primitives")
+    result, report = optimized(model, format="primitives", **options)
     assert "uantizeLinear(" not in onnx.printer.to_text(result).replace(" ", "").replace("<", "(")
     inputs = inputs or feeds(model, spread=3)
     for wants, gots in zip(run(model, inputs), run(result, inputs), strict=True):
@@ -94,7 +94,7 @@ def test_grids_that_are_given_at_run_time(attributes, size, known_rank):
         y = Reshape(p, flat) }}"""
     scale, zero = grid(np.abs(floats(*size)) / 20 + 0.01, codes(*size), np.int8)
     feed = {"x": floats(3, 5, 10, spread=4), "to": np.array([3, 5, 10]), "g_s": scale, "g_z": zero}
-    legalized(graph(text, flat=np.array([-1])), [feed])
+    legalized(graph(text, flat=np.array([-1])), [feed], samples=[feed])
 
 
 @pytest.mark.parametrize("opset", [21, 23])

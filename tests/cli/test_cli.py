@@ -137,19 +137,22 @@ def test_the_report_of_a_race_cannot_replace_a_result(run):
     assert status == 2 and "would overwrite" in words(err)
 
 
-@pytest.mark.parametrize("line", ["verify odd.onnx odd.onnx", "bench odd.onnx"])
-@pytest.mark.parametrize("oddity", ["custom op", "no shape"])
-def test_a_model_that_cannot_run_gets_a_remedy(run, line, oddity):
+def test_a_custom_op_is_verified_around_and_cannot_be_timed(run):
     model = graph("(float[2] x) => (float[2] y) { y = Neg(x) }")
-    if oddity == "custom op":
-        model.graph.node[0].domain = "mine"
-        model.opset_import.add(domain="mine", version=1)
-    else:
-        model.graph.input[0].type.tensor_type.ClearField("shape")
+    model.graph.node[0].domain = "mine"
+    model.opset_import.add(domain="mine", version=1)
     onnx.save(model, "odd.onnx")
+    status, out, _ = run("verify odd.onnx odd.onnx")
+    assert status == 0 and "cannot run Neg" in words(out)
+    status, out, err = run("bench odd.onnx")
+    assert (status, out) == (2, "") and "requant inspect" in words(err).split("help: ")[1]
+
+
+@pytest.mark.parametrize("line", ["verify odd.onnx odd.onnx", "bench odd.onnx"])
+def test_a_model_that_is_too_large_for_generated_inputs_asks_for_samples(run, line):
+    onnx.save(graph("(float[65536,65536] x) => (float[65536,65536] y) { y = Neg(x) }"), "odd.onnx")
     status, out, err = run(line)
-    assert (status, out) == (2, "")
-    assert ("requant inspect" if oddity == "custom op" else "--samples") in words(err).split("help: ")[1]
+    assert (status, out) == (2, "") and "--samples" in words(err).split("help: ")[1]
 
 
 def test_verify_exit_status(run):

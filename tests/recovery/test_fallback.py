@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import codes, floats, graph, grid, kernels, largest_error, ops, optimized
+from graphs import codes, feeds, floats, graph, grid, kernels, largest_error, ops, optimized
 
 import requant
 from requant.cli import main
@@ -84,6 +84,6 @@ def test_what_float16_is_too_coarse_for_stays_in_float32():
     model = graph(
         "(float[4,8] x) => (float[4,8] y, float[4,8] z) { a = Mul(x, big)  y = Sin(a)  z = Tanh(x) }", big=3000.0
     )
-    result, report = optimized(model, format="float16")
+    result, report = optimized(model, format="float16", samples=feeds(model))
     assert report.findings[0].code == "fell-back" and report.verification.outputs_db["y"] > 100
     assert ops(result)["Cast"] == 2 and largest_error(model, result) < 2e-3  # around the Tanh

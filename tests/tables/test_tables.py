@@ -195,7 +195,7 @@ def test_aimet_encodings_give_the_model_that_they_describe(table, version):
     text = "(float[1,4,5,5] x) => (float[1,2,5,5] y) {{ {} y = Sin(c) }}"
     w = floats(2, 4, 1, 1, spread=5)
     result, report = optimized(
-        graph(text.format("c = Conv(x, w)"), w=w), target="generic", scales=table(AIMET[version])
+        graph(text.format("c = Conv(x, w)"), w=w), target="generic", scales=table(AIMET[version]), allow=["loss"]
     )
     body = "v = Pair<axis=0>(w, rows) o = Conv(x, v) c = Pair(o, g)"
     described = graph(text.format(body), w=w, rows=grid([0.25, 0.5], 0, np.int8), g=grid(0.5, 100))

@@ -11,6 +11,7 @@ from requant.graph.nodes import FLOATS, attribute, bodies, nodes_of, op_of, oper
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
 from requant.qdq_ops.signature import Call, Operand
 
+_BLOCKS_FROM = 21
 _TYPE_NUMBERS = frozenset(ir.DataType)
 
 
@@ -28,6 +29,8 @@ def infer_operators(model: ir.Model) -> None:
             call.check_types()
             if node.graph is model.graph and claimed.isdisjoint(node.inputs[1:]):
                 (replace(call, x=Operand(call.x.dtype, None)) if node.inputs[0] in claimed else call).check_shapes()
+            if call.block_size and not node.domain and opset_of(model) >= _BLOCKS_FROM:
+                node.attributes["block_size"] = ir.AttrInt64("block_size", call.block_size)  # it may be only implied
             _describe_output(node, call)
         if (node.domain and not ours) or bodies(node) or not claimed.isdisjoint(node.inputs):
             claimed.update(node.outputs)

@@ -13,6 +13,7 @@ from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of, upgrade
 from requant.graph.shapes import CONTRIB_PAIR_OPS, forget_inferred_symbols
 from requant.grid import Grid
 
+_ALLOW_ZERO_OPSET = 14
 _RMS_NORM_OPSET = 23
 
 
@@ -77,8 +78,7 @@ def lower(edit: Edit, *, contrib: bool = False) -> None:
     for node in nodes_of(model, BARRIER):
         edit.rebuild(node, edit.at(node).Max(operand(node), operand(node), like=node.outputs[0]))
     split_pairs(edit)
-    # A pass may have written this op, which has no like in ONNX Runtime's own domain.
-    needed = _RMS_NORM_OPSET if list(nodes_of(model, "RMSNormalization")) else 0
+    needed = _opset_for_new_ops(model)
     contrib = contrib and needed <= opset_of(model)
     # Grids divide in float32, as every node did before a newer opset made it say so.
     wide = {name_of(node) for node in nodes_of(model, QUANTIZE)}
@@ -95,6 +95,13 @@ def lower(edit: Edit, *, contrib: bool = False) -> None:
     for node in nodes_of(model, "QuantizeLinear") if opset_of(model) >= DIVIDES_AS_SCALE_FROM else ():
         if not node.domain and name_of(node) in wide and operand(node, 1).dtype != ir.DataType.FLOAT:
             edit.set_attributes(node, precision=ir.DataType.FLOAT)
+
+
+def _opset_for_new_ops(model: ir.Model) -> int:
+    """Passes may write these forms at any opset, and ONNX Runtime's own domain has nothing like them."""
+    if any(nodes_of(model, "RMSNormalization")):
+        return _RMS_NORM_OPSET
+    return _ALLOW_ZERO_OPSET if any("allowzero" in node.attributes for node in nodes_of(model, "Reshape")) else 0
 
 
 def lowered_copy(model: ir.Model) -> ir.Model:

@@ -10,7 +10,7 @@ from requant.errors import RunError
 from requant.frontend.lift import RAW_OPS, read_grid
 from requant.graph.edit import Edit
 from requant.graph.names import values_by_name
-from requant.graph.nodes import CONTRIB, fixed_values, is_float, nodes_of, op_of, operand
+from requant.graph.nodes import CONTRIB, fixed_values, is_float, nodes_of, op_of, operand, static_shape
 from requant.grid import Array
 from requant.ops import Kind, before_moves
 from requant.runtimes.session import Feed, Session, run_all
@@ -58,13 +58,13 @@ class Yardstick:
         return lambda feed: session({name: _nudged(array, rng) for name, array in feed.items()})
 
     def resolution(self, name: str) -> float:
-        """An error that says nothing of a tensor, however faint these inputs leave it: a step of the grid that it
-        lies on, or of 8 bits for a probability."""
+        """An error that says nothing of a tensor, however faint these inputs leave it: the finest step of the grid
+        that it lies on, or of 8 bits for a probability."""
         if (value := self._values.get(name)) is None:
             return 0.0
         node, least = before_moves(value, (Kind.MOVE,)).producer(), _SCORE_STEP * _is_score(value)
         if op_of(node) in RAW_OPS and node is not None and not isinstance(grid := read_grid(node), str):
-            return max(float(np.abs(grid.scale).max()), least)
+            return max(float(np.abs(grid.scale).min()), least)
         return _SCORE_STEP if op_of(node) in _BOUNDED_OPS else least
 
     @cached_property
@@ -86,11 +86,21 @@ def _is_score(value: ir.Value) -> bool:
 def _shake(edit: Edit, node: ir.Node, seed: int) -> None:
     x, build = operand(node), edit.at(node)
     if node.op_type == "QuantizeLinear":
-        step = build.Cast(build.ReduceMean(build.Abs(operand(node, 1)), keepdims=0), to=x.dtype)
+        step = build.Cast(_steps(edit, node), to=x.dtype)
     else:
         step = build.Div(build.Sub(build.ReduceMax(x, keepdims=0), build.ReduceMin(x, keepdims=0)), 255)
     noise = build.RandomUniformLike(x, low=-0.5, high=0.5, seed=float(seed))
     edit.set_input(node, 0, build.Add(x, build.Mul(noise, step)))
+
+
+def _steps(edit: Edit, quantize: ir.Node) -> ir.Value:
+    """The step at each element of a QuantizeLinear's input. Its channels may have very different ones."""
+    build, scale = edit.at(quantize), operand(quantize, 1)
+    if static_shape(scale) in ((), (1,)):
+        return build.Reshape(scale, [])
+    layout = {name: attr for name, attr in quantize.attributes.items() if name in ("axis", "block_size")}
+    ones = build.Expand(np.int8(1), build.Shape(operand(quantize)))
+    return build[op_of(quantize).replace("Quantize", "Dequantize")](ones, scale, dtype=scale.dtype, **layout)
 
 
 def _nudged(array: Array, rng: np.random.Generator) -> Array:

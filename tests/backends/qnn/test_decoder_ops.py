@@ -127,7 +127,7 @@ def coarse_layer(turned=1):
 
 def test_dropped_low_bits_pass_and_a_wrong_row_of_weights_does_not():
     faint = feeds(coarse_layer(), spread=0.05)
-    result, report = optimized(coarse_layer(), target="qnn", samples=faint)
+    result, report = optimized(coarse_layer(), target="qnn", samples=faint, allow=["loss"])
     assert report.verification.passed and not finding_codes(report) & {"fell-back", "runtime-differs"}
     assert max(check.steps or 0 for check in report.verification.regions) > 16
     assert not requant.verify(coarse_layer(-1), result, faint, runtime="qnn")

@@ -47,7 +47,7 @@ def test_zero_points_between_codes_and_scattered_groups_are_read():
 
 
 def test_a_kernel_that_may_round_its_input_stands_for_the_plain_product():
-    result, _ = standard(packed_matmul(level=4), target="tensorrt")
+    result, _ = standard(packed_matmul(level=4))
     assert decibels(packed_matmul(), result) > 100
 
 

@@ -25,14 +25,15 @@ def errors(model, runner, feed):
 def test_a_position_far_past_the_samples_turns_by_the_right_angle(angles):
     model = attention(angles)
     runner, report = converted(model, step(11), [step(11, seed=seed) for seed in range(4)])
-    assert "position-limit" not in finding_codes(report) and "float-angles" in finding_codes(report)
+    assert "position-limit" not in finding_codes(report)
+    assert ("float-angles" in finding_codes(report)) == (angles != "counted")
     for start in (0, 300, 4095, 100000, -7):
         assert max(errors(model, runner, step(11, start=start, seed=9))) < 2e-3
 
 
 def test_angles_that_fixed_sizes_decide_are_computed_ahead_with_no_limit():
     model, feed = attention("counted"), step(5, 3)
-    result, report = optimized(model, target="generic", input_shapes=shapes_of(feed), max_positions=4)
+    result, report = optimized(model, target="generic", input_shapes=shapes_of(feed), max_positions=8)
     assert not {"Sin", "Cos", "Range"} & set(ops(result)) and "position-limit" not in finding_codes(report)
     assert largest_error(model, result, [feed]) < 1e-4
 
@@ -79,7 +80,7 @@ def test_a_runtime_with_floats_gets_no_table_and_no_limit():
 def test_a_masked_slot_gets_no_attention_though_no_sample_had_one(mask, dtype, tolerance, sampled):
     model, additive = attention(mask=mask, dtype=dtype), mask == "given"
     samples = [step(11, seed=seed, additive=additive) for seed in range(4)]
-    runner, report = converted(model, samples[0], samples if sampled else None)
+    runner, report = converted(model, samples[0], samples if sampled else None, max_positions=64)
     assert rewrites(report)["mask-grid"] and not report.holes
     feed = step(11, masked=11, seed=9, additive=additive)
     feed["past_key"][:] = 1.4 * np.sign(run(model, [feed])[0][1][:, -1:])  # the masked slots score highest

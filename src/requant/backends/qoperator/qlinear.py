@@ -127,12 +127,17 @@ class _Writer:
             single = sizes is not None and set(sizes[:-1]) <= {1}
             image = at.Reshape(rows.codes, [1, depth, 1] if single else [1, -1, depth])
             image = image if single else at.Transpose(image, perm=[0, 2, 1])
+            may_be_empty = sizes is None or None in sizes
+            if may_be_empty:  # QLinearConv refuses an image with no pixels
+                image = at.Pad(image, [0, 0, 1, 0, 0, 0])
             flipped = not attribute(self._node, "transB")
             filters = computed(
                 lambda: stored.codes().T if flipped else stored.codes(), stored.grid.storage.dtype, (width, depth, 1)
             )
             weight = Coded(self._edit.constant(filters, f"{name_of(self._right.codes)}_filters"), columns.grid)
             codes = qoperator(at, "QLinearConv", [Coded(image, rows.grid), weight], result, bias)
+            if may_be_empty:
+                codes = at.Slice(codes, [1], [np.iinfo(np.int64).max], [2])
             codes = codes if single else at.Transpose(codes, perm=[0, 2, 1])
         elif layer.op == "Gemm" or rank(layer.input) == 2:
             return qoperator(at, "QGemm", [rows, columns], result, bias)
@@ -142,7 +147,7 @@ class _Writer:
             )
         if sizes is not None and sizes.count(None) <= 1:
             return at.Reshape(codes, [-1 if size is None else size for size in sizes])
-        return at.Reshape(codes, at.Concat(at.Slice(at.Shape(rows.codes), [0], [-1]), [width], axis=0))
+        return at.Reshape(codes, at.Concat(at.Slice(at.Shape(rows.codes), [0], [-1]), [width], axis=0), allowzero=1)
 
     def _write_sums(self) -> list[ir.Value]:
         """For what the QLinear ops cannot say. The sums reach their grid in fixed point, or else become floats."""

@@ -69,7 +69,6 @@ class Harness:
         if self.stand_ins:
             self._cut_out(edit)
         if self.widened:
-            kernels.state_block_sizes(edit)
             for node in nodes_of(model):
                 if (widening := self.widened.get(kernels.signature(node))) is not None:
                     kernels.widen(edit, node, widening)

@@ -6,12 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.errors import RunError
-from requant.frontend.inference import call_of
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import declared_constant
 from requant.graph.edit import Edit
-from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand
-from requant.graph.opset import opset_of
+from requant.graph.nodes import attribute, name_of, op_of, operand
 from requant.runtimes.ort import load_reference
 
 Signature = tuple[str, tuple[ir.DataType | None, ...]]
@@ -80,13 +78,6 @@ def widen(edit: Edit, node: ir.Node, widening: Widening) -> None:
             narrow.meta.update(value.meta)
             value.meta.clear()
             edit.interpose(value, narrow)
-
-
-def state_block_sizes(edit: Edit) -> None:
-    """Some exporters leave them to the shapes, and ONNX Runtime does not."""
-    for node in nodes_of(edit.model, "QuantizeLinear", "DequantizeLinear"):
-        if size := call_of(node, opset_of(edit.model)).block_size:
-            edit.set_attributes(node, block_size=size)
 
 
 def _alone(model: ir.Model, node: ir.Node) -> ir.Model:
