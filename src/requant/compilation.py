@@ -24,11 +24,11 @@ from requant.frontend.load import ModelSource, display_name, load
 from requant.frontend.mend import mending_notes
 from requant.frontend.opening import lift_model
 from requant.graph.caches import cache_pairs
-from requant.graph.edit import copy_of
+from requant.graph.edit import Edit, copy_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface, fix_input_shapes
 from requant.graph.lifted import keep
-from requant.graph.nodes import nodes_of, producer_of
+from requant.graph.nodes import name_of, nodes_of, producer_of
 from requant.graph.shapes import infer_shapes, shape_doubts
 from requant.graph.unrunnable import after_unrunnable, mark_unrunnable
 from requant.options import Options
@@ -39,7 +39,7 @@ from requant.passes.dialects import report_leftovers, standard_form
 from requant.passes.job import Job, Unfixed
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
-from requant.record import Fidelity, Finding, Report, Verification
+from requant.record import Fidelity, Finding, Report, Rewrite, Verification
 from requant.report.units import count
 from requant.runtimes.fitted_samples import fitted_samples
 from requant.runtimes.samples import Samples, SampleSource
@@ -145,7 +145,12 @@ class Compilation:
 
     def lifted(self) -> Editor:
         model = self.original if self.reference is None else copy_of(self.original)
-        editor = lift_model(model, self.options, self._new_report(self._read))
+        report = self._new_report(self._read)
+        if self.reference and self.backend.runtime.has_reference_kernels and not self.options.exact:
+            for node in self.reference.harness.make_loadable(Edit(model)):
+                cause = "ONNX Runtime has no kernel for its type"
+                report.rewrites.append(Rewrite("widen-type", Fidelity.BOUNDED, name_of(node), cause))
+        editor = lift_model(model, self.options, report)
         for node in self._unrunnable(editor.model):
             mark_unrunnable(node)
             editor.has_unrunnable = not self.options.accepts_loss
@@ -244,6 +249,8 @@ class _Untouched(OnnxArtifact):
             infer_shapes(twin := copy_of(self.model), shape_doubts(baseline.original))
             infer_operators(twin)
             reference = baseline.reference
+            if baseline.must_load and not reference.harness.input_loads:
+                baseline.runtime.load(self.model)
             written = self.model if reference.harness.input_loads else twin
             run_whole(Verification("passed"), reference, baseline.fit(written), baseline.runtime, reference.cases)
             return compare(reference, twin, baseline.runtime)

@@ -2,10 +2,11 @@
 
 import contextlib
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from graphs import codes, floats, graph, grid, largest_error, ops, rewrites
+from graphs import codes, feeds, floats, graph, grid, largest_error, ops, rewrites, run
 
 import requant
 from requant.errors import RunError
@@ -119,11 +120,24 @@ def test_an_op_with_no_kernel_for_its_type_runs_in_a_wider_one(dtype, op):
     model.opset_import[0].version = 22
     assert_checked(model, ("c", "c2"))
     assert not Reference.of(open_model(model), None).harness.stand_ins
+    result = requant.optimize(model)
+    assert all(np.isfinite(y).all() for y in run(result.model, feeds(model))[0])
+
+
+def test_a_standard_op_that_the_runtime_loads_in_no_type_is_refused():
+    small = np.ones((8, 8), ml_dtypes.float4_e2m1fn)
+    model = with_vendor(
+        "(float[2,8] x) => (float[2,8] y) { w = DequantizeLinear(f, s)  y = MatMul(x, w) }", 23, f=small, s=0.5
+    )
+    with pytest.raises(requant.VerificationError, match="runs neither the input model nor the result"):
+        requant.optimize(model)
+    assert requant.optimize(model, target="generic").report.verification.passed
 
 
 def test_an_ir_version_that_is_newer_than_the_runtime():
     (model := around("v = Relu(p)")).ir_version = onnx.IR_VERSION
     assert_checked(model)
+    assert all(np.isfinite(y).all() for y in run(requant.optimize(model).model, feeds(model))[0])
 
 
 def test_an_invalid_op_gets_no_stand_in():

@@ -61,6 +61,12 @@ class Baseline:
         return self.reference.harness.fit(model)
 
     @property
+    def must_load(self) -> bool:
+        """Whether the result must load as it is written, and not only in its harness."""
+        harness = self.reference.harness
+        return harness.input_loads or (self.runtime is not REFERENCE and not harness.has_custom_ops)
+
+    @property
     def needed_db(self) -> float:
         asked_for = any(rewrite.name in ("round-weights", "scale-table") for rewrite in self.lossy)
         return USABLE_DB if asked_for or not rounds_activations(self.original) else FAITHFUL_DB
@@ -109,7 +115,7 @@ def new_record(reference: Reference, runtime: str) -> Verification:
 def check_onnx(baseline: Baseline, result: ir.Model, record: Verification, cases: Cases) -> Cases:
     """Gives the cases that the runtime takes."""
     runtime, written, result = baseline.runtime, result, baseline.fit(result)
-    if result is not written and baseline.reference.harness.input_loads:
+    if result is not written and baseline.must_load:
         runtime.load(written)
     try:
         cases, runs = run_whole(record, baseline.reference, result, runtime, cases)

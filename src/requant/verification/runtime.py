@@ -51,6 +51,8 @@ class Runtime:
     threaded: bool = False
     """Whether its kernels take another path on one thread."""
     load_file: Callable[[Path, int], Session] | None = None
+    has_reference_kernels: bool = False
+    """Whether it lacks the same kernels as the reference does."""
     has_cpu_fallback: bool = False
     """Whether it is the consumer itself, and runs on the CPU what breaks the target's limits."""
 

@@ -82,6 +82,7 @@ RUNTIME = Runtime(
     timed=True,
     takes_empty=True,
     threaded=True,
+    has_reference_kernels=True,
     load_file=ort.load_file,
 )
 

@@ -53,6 +53,23 @@ class Harness:
         lacking = [each for each in self.stand_ins if op_of(each.node) not in _MAP_OPS]
         return not (lacking or self.widened or self.ir_version)
 
+    @property
+    def has_custom_ops(self) -> bool:
+        """Whether the model needs a library of the user's to load."""
+        return any(each.node.domain and op_of(each.node) not in _MAP_OPS for each in self.stand_ins)
+
+    def make_loadable(self, edit: Edit) -> list[ir.Node]:
+        """Compute in other types what ONNX Runtime has no kernel for, where that is safe. Gives those nodes."""
+        edit.model.ir_version = self.ir_version or edit.model.ir_version
+        widened = {}
+        for node in nodes_of(edit.model) if self.widened else ():
+            widening = self.widened.get(signature := kernels.signature(node))
+            if widening is not None and kernels.keeps_values(widening, signature):
+                widened[node] = widening
+        for node, widening in widened.items():
+            kernels.widen(edit, node, widening)
+        return list(widened)
+
     def fit(self, model: ir.Model) -> ir.Model:
         """A copy that runs, or the model itself if that needs nothing."""
         if self == Harness() and not odd_ports(model):

@@ -57,6 +57,11 @@ def widening_for(model: ir.Model, node: ir.Node) -> Widening | None:
     return None
 
 
+def keeps_values(widening: Widening, signature: Signature) -> bool:
+    """False where large integers would wrap or be rounded. A double loses only digits that no quantized value has."""
+    return all(each.bitwidth < 32 or each == _TYPE.DOUBLE for each in signature[1] if each and each in widening)
+
+
 def widen(edit: Edit, node: ir.Node, widening: Widening) -> None:
     """Cast a node's inputs up and its outputs back. An Identity needs no kernel, and is passed over."""
     if op_of(node) == "Identity" and not node.outputs[0].is_graph_output():
