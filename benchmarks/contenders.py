@@ -10,7 +10,7 @@ import onnxruntime
 from onnxruntime.quantization import QuantType, quantize_static
 
 import requant
-from requant.runtimes.openvino import compile_file
+from requant.backends.openvino.runtime import compile_file
 
 _LAYERS = ["Conv", "Gemm", "MatMul"]
 _ON_INPUTS = {"OpTypesToExcludeOutputQuantization": _LAYERS, "AddQDQPairToWeight": True, "QuantizeBias": False}

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from requant.graph.caches import cache_pairs
+from requant.decoders.caches import cache_pairs
 
 
 class Decoder:

@@ -8,7 +8,7 @@ from contenders import in_onnxruntime
 
 from requant.frontend.opening import open_model
 from requant.graph.nodes import static_shape
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 
 _IMAGE, _FILTERS = (1, 48, 48, 256), (256, 256, 3, 3)
 PRODUCT_SIZE = math.prod(_IMAGE[:3] + _FILTERS)

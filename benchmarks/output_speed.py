@@ -7,8 +7,8 @@ import onnx
 from contenders import DIALECTS, REWRITERS, RUNNERS, in_onnxruntime, quantize
 from limit import PRODUCT_SIZE, best_product, multiplications
 
-from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.session import time_in_turns
+from requant.execution.metrics import sqnr_db
+from requant.execution.session import time_in_turns
 
 COLUMNS = [*RUNNERS, *REWRITERS, "Speed against OpenVINO", "Share of the limit"]
 

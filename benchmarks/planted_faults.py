@@ -10,21 +10,21 @@ from onnx import TensorProto, helper, numpy_helper
 
 import requant
 from requant import compilation
+from requant.execution.metrics import same_bits
+from requant.execution.ort import load_reference
+from requant.execution.session import run_all
 from requant.frontend.opening import lift_model, open_model
 from requant.graph.constants import Stored, values_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.lower import lowered_copy
 from requant.graph.nodes import nodes_of
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.options import Options
 from requant.passes import order
 from requant.passes.layer_edits import set_bias
 from requant.passes.manager import Pass
 from requant.recovery import fallback
-from requant.runtimes.metrics import same_bits
-from requant.runtimes.ort import load_reference
-from requant.runtimes.session import run_all
 
 STAGES = ("simplify", "lossy", "fit")
 SHAPE = (1, 4, 10, 10)

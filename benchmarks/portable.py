@@ -16,7 +16,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 import requant
-from requant.runtimes.session import time_in_turns
+from requant.execution.session import time_in_turns
 from requant.verification.variations import usual_feed
 
 SECONDS = 5

@@ -3,8 +3,8 @@
 import numpy as np
 from graphs import feeds, optimized, run
 
+from requant.execution.metrics import sqnr_db
 from requant.frontend.dialects import READERS
-from requant.runtimes.metrics import sqnr_db
 
 
 def standard(model, **options):

@@ -5,7 +5,7 @@ import onnx
 from graphs import codes, feeds, grid, optimized, run
 from onnx.reference import ReferenceEvaluator
 
-from requant.runtimes.metrics import sqnr_db
+from requant.execution.metrics import sqnr_db
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from requant.errors import InputError, RequantError, VerificationError
+from requant.support.errors import InputError, RequantError, VerificationError
 
 if TYPE_CHECKING:
-    from requant.inspection.evaluate import evaluate
+    from requant.commands.evaluate import evaluate
+    from requant.commands.race import race
+    from requant.commands.verify import verify
     from requant.inspection.examine import inspect
-    from requant.inspection.race import race
-    from requant.inspection.verify import verify
     from requant.pipeline import optimize
     from requant.qdq_ops import dequantize, quantize
     from requant.record import Report, Verification
@@ -43,14 +43,14 @@ __all__ = [
 # Importing onnx takes seconds, so nothing does until it is needed.
 _HOMES = {
     "dequantize": "qdq_ops",
-    "evaluate": "inspection.evaluate",
+    "evaluate": "commands.evaluate",
     "inspect": "inspection.examine",
     "load_report": "report.files",
     "optimize": "pipeline",
     "quantize": "qdq_ops",
-    "race": "inspection.race",
+    "race": "commands.race",
     "save_report": "report.files",
-    "verify": "inspection.verify",
+    "verify": "commands.verify",
     "Report": "record",
     "Result": "result",
     "Verification": "record",

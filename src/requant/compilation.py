@@ -12,18 +12,16 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from requant import progress, tuning
+from requant import tuning
 from requant.analysis.accumulator import may_wrap
 from requant.backends import Format, pass_manager
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
-from requant.collector import collector_paused
-from requant.errors import RunError
+from requant.decoders.caches import cache_pairs
 from requant.frontend.dialects import standardize
 from requant.frontend.inference import infer_operators
 from requant.frontend.load import ModelSource, display_name, load
 from requant.frontend.mend import mending_notes
 from requant.frontend.opening import lift_model
-from requant.graph.caches import cache_pairs
 from requant.graph.edit import Edit, copy_of
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface, fix_input_shapes
@@ -41,8 +39,11 @@ from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
 from requant.record import Fidelity, Finding, Report, Rewrite, Verification
 from requant.report.units import count
-from requant.runtimes.fitted_samples import fitted_samples
-from requant.runtimes.samples import Samples, SampleSource
+from requant.samples.fitted_samples import fitted_samples
+from requant.samples.samples import Samples, SampleSource
+from requant.support import progress
+from requant.support.collector import collector_paused
+from requant.support.errors import RunError
 
 if TYPE_CHECKING:
     from requant.verification.baseline import Baseline

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from requant.execution import ort
+from requant.execution.metrics import sqnr_db
+from requant.execution.session import time_interleaved
 from requant.graph.builder import Input
 from requant.graph.edit import Edit
 from requant.grid import Array
 from requant.ops.qoperators import is_layer, multiplies_codes
 from requant.pipeline import optimize
 from requant.record import Report
-from requant.runtimes import ort
-from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.session import time_interleaved
 
 _SHAPE = (1, 3, 64, 64)
 _WIDTH, _BLOCKS, _CLASSES = 64, 3, 10

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from requant.errors import InputError, unknown_name
+from requant.support.errors import InputError, unknown_name
 
 ALLOWANCES = {
     "calibrate": "measure missing scales on the samples",

@@ -11,19 +11,19 @@ import onnx
 from requant import tuning
 from requant.accuracy import LabelSource, MetricSource
 from requant.backends import find_format, load_backend
-from requant.collector import collector_paused
 from requant.compilation import Compilation
+from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
 from requant.options import Options, one_or_many, parse_allowances
 from requant.passes.cut import cut
 from requant.record import Finding
-from requant.recovery.aims import Aims
+from requant.recovery.goal import Aims
 from requant.recovery.ruin import ruin_of_input
 from requant.recovery.verdict import give_verdict
 from requant.result import Result
-from requant.runtimes.child import serving
-from requant.runtimes.preprocess import PreprocessSource
-from requant.runtimes.sources import SampleSource, open_optional, sample_files
+from requant.samples.preprocess import PreprocessSource
+from requant.samples.sources import SampleSource, open_optional, sample_files
+from requant.support.collector import collector_paused
 
 _NO_GRID = ("no-input-grid", "no-output-grid", "float-weights")
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from requant import progress
 from requant.backends import find_runtime
 from requant.backends.backend import Artifact, Backend
-from requant.errors import InputError, RunError
+from requant.execution.session import Feed, Session, time_interleaved
 from requant.passes.choices import Choices, Site
 from requant.record import Finding
-from requant.runtimes.session import Feed, Session, time_interleaved
+from requant.support import progress
+from requant.support.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from requant.verification.baseline import Baseline

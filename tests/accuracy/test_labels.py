@@ -3,7 +3,7 @@ import pytest
 
 import requant
 from requant.accuracy.labels import read_labels
-from requant.runtimes.sources import open_source
+from requant.samples.sources import open_source
 
 
 def labels(tmp_path, content, files=("0.png", "1.png", "sub/c d.png")):

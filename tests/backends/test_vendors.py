@@ -12,7 +12,7 @@ import pytest
 from graphs import codes, feeds, finding_codes, floats, graph, grid, largest_error, ops, optimized, rewrites, run
 
 from requant.backends import find_runtime
-from requant.runtimes.metrics import sqnr_db
+from requant.execution.metrics import sqnr_db
 
 
 def block(activations, skip="x", between="", add="z2"):
@@ -123,7 +123,7 @@ LAYERS = {
 
 WITHOUT_VNNI = """
 import sys, numpy, onnx_ir
-from requant.runtimes.openvino import load
+from requant.backends.openvino.runtime import load
 for path in sys.argv[1:]:
     numpy.save(path + ".npy", load(onnx_ir.load(path))(dict(numpy.load(path + ".npz")))[0])
 """
@@ -167,7 +167,7 @@ def test_openvino_is_imported_with_its_telemetry_off(tmp_path):
         "import os\nSEEN = os.environ.get('OPENVINO_TELEMETRY_OPTOUT'), os.environ.get('CI')\n"
         "class Core:\n    def set_property(self, settings): pass\n"
     )
-    script = "import os, requant.runtimes.openvino as runtime; runtime._core()\n"
+    script = "import os, requant.backends.openvino.runtime as runtime; runtime._core()\n"
     script += "import openvino; print(*openvino.SEEN, os.environ['CI'])"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"CI": "no"}, capture_output=True, text=True
@@ -189,7 +189,7 @@ QNN_BODIES = {
 @pytest.mark.parametrize("body", QNN_BODIES.values(), ids=QNN_BODIES)
 def test_qnn_runs_every_op_on_integers(body):
     pytest.importorskip("onnxruntime_qnn")
-    from requant.runtimes.qnn import float_ops
+    from requant.backends.qnn.runtime import float_ops
 
     grids = {"g": grid(0.025, 0, np.int8), "h": grid(0.04, 100), "wide": grid(1e-4, 0, np.int16)}
     constants = {"k": floats(3, 1, 1), "v": floats(3, seed=3), "positive": floats(3) ** 2 + 1, "low": -3.0, "high": 3.0}

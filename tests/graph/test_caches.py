@@ -2,7 +2,7 @@ import onnx_ir as ir
 import pytest
 from graphs import graph
 
-from requant.graph.caches import cache_pairs
+from requant.decoders.caches import cache_pairs
 
 
 @pytest.mark.parametrize(

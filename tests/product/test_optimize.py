@@ -8,9 +8,9 @@ from graphs import SHARED, codes, floats, graph, grid, runs_on_integers
 
 import requant
 from requant.cli import main
+from requant.execution import segments, stepper
 from requant.frontend.load import load
 from requant.passes.legalize import bias
-from requant.runtimes import segments, stepper
 
 LAYERS = "".join(f"w{n} = Weight(c, gw)   p{n} = Conv(a{n}, w{n}, b)   a{n + 1} = Pair(p{n}, g)   " for n in range(3))
 

@@ -126,12 +126,12 @@ def test_aimet_encodings_of_other_widths(table):
     ],
 )
 def test_a_bad_table_gets_a_message_that_names_the_cause(table, content, cause):
-    with pytest.raises(requant.errors.InputError, match=cause):
+    with pytest.raises(requant.support.errors.InputError, match=cause):
         read_table(table(content))
 
 
 def test_a_missing_table_is_bad_input(tmp_path):
-    with pytest.raises(requant.errors.InputError, match="cannot read"):
+    with pytest.raises(requant.support.errors.InputError, match="cannot read"):
         read_table(tmp_path / "absent.csv")
 
 
@@ -149,7 +149,7 @@ def test_damaged_tables_are_read_or_refused_and_never_crash(table, onnxruntime_t
             entries = read_table(table(data)).values()
             assert all(entry.finite and entry.low <= entry.high for entry in entries if isinstance(entry, Interval))
             outcomes.add("read")
-        except requant.errors.InputError:
+        except requant.support.errors.InputError:
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
 

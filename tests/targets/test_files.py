@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from requant.backends import find_runtime
-from requant.errors import InputError
+from requant.support.errors import InputError
 from requant.targets import built_in_targets, load_target
 from requant.targets.file import KEYS, RUNTIMES
 

@@ -8,11 +8,11 @@ import pytest
 from graphs import floats, graph, grid, optimized, run
 
 import requant
+from requant.commands.bench import bench
 from requant.frontend.opening import open_model
-from requant.inspection.bench import bench
 from requant.record import Report
 from requant.report.text import summary
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 from requant.verification.reference import Reference
 
 WORDS, WIDTH = 50, 8

@@ -9,8 +9,8 @@ import pytest
 from graphs import codes, feeds, floats, graph, grid, largest_error, ops, rewrites, run
 
 import requant
-from requant.errors import RunError
 from requant.frontend.opening import open_model
+from requant.support.errors import RunError
 from requant.verification.reference import Reference
 from requant.verification.variations import usual_feed
 

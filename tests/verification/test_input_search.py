@@ -6,7 +6,7 @@ from graphs import codes, floats, graph, grid, largest_error, optimized
 
 import requant
 from requant.frontend.opening import open_model
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 from requant.verification.reference import Reference
 
 G = grid(0.03, 128)

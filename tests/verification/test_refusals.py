@@ -7,9 +7,9 @@ import pytest
 from graphs import codes, finding_codes, graph, grid, kernels, optimized, run
 
 from requant.backends.onnxruntime import floats as float_ops
-from requant.errors import RunError
+from requant.execution.ort import load_reference
 from requant.frontend.opening import open_model
-from requant.runtimes.ort import load_reference
+from requant.support.errors import RunError
 from requant.verification.comparison.compare import compare
 from requant.verification.reference import Reference
 from requant.verification.runtime import REFERENCE

@@ -14,10 +14,10 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from requant.accuracy import LabelSource
-from requant.errors import InputError
 from requant.grid import Array
-from requant.runtimes.images import ImageFolder
-from requant.runtimes.sources import Source, as_array, sample_files
+from requant.samples.images import ImageFolder
+from requant.samples.sources import Source, as_array, sample_files
+from requant.support.errors import InputError
 
 _FORMS = "labels are a CSV of `file,label`, an .npy in the order of the samples, or one subfolder per class"
 _HEADINGS = "label labels labelid classid classindex class target category y".split()

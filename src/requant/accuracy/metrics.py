@@ -24,10 +24,10 @@ from requant.accuracy.outputs import (
     token_mask,
     with_both_classes,
 )
-from requant.errors import InputError, unknown_name
+from requant.execution.metrics import differences
 from requant.grid import Array
 from requant.record import Unit
-from requant.runtimes.metrics import differences
+from requant.support.errors import InputError, unknown_name
 
 
 def _ratio(sums: Array) -> Array:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.errors import InputError
+from requant.execution.session import Feed
 from requant.grid import Array
-from requant.runtimes.session import Feed
+from requant.support.errors import InputError
 
 Outputs = dict[str, Array]
 _TINY = 1e-6

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from requant import progress
 from requant.accuracy.labels import Labels
 from requant.accuracy.metrics import Metric, fitting_metric
 from requant.accuracy.outputs import Outputs, Run, class_scores, holds_classes, main_name
-from requant.errors import InputError
+from requant.execution.session import Feed
 from requant.grid import Array
 from requant.record import Score
-from requant.runtimes.samples import Samples
-from requant.runtimes.session import Feed
+from requant.samples.samples import Samples
+from requant.support import progress
+from requant.support.errors import InputError
 
 Predictor = Callable[[int, Feed], Outputs]
 """From a sample's position and feed to outputs, under the first model's names and in its layout."""

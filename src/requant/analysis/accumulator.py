@@ -9,7 +9,7 @@ from requant.graph.constants import declared_constant, read, stored_of
 from requant.graph.lifted import grid_of
 from requant.graph.nodes import attribute, optional_operand, static_shape
 from requant.grid import INT32, Array
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 from requant.ops.qoperators import SIGNATURES
 
 

@@ -8,9 +8,9 @@ from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, QUANTIZE
 from requant.graph.nodes import dims, is_float, op_of, rank
+from requant.kernels.layer import Layer
 from requant.ops import Trait, has_trait, rule_of
 from requant.ops.geometry import reduced_axes
-from requant.ops.layers import Layer
 
 
 def pointwise_sources(nodes: Sequence[ir.Node]) -> dict[ir.Value, ir.Value]:

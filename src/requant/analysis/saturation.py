@@ -4,7 +4,7 @@ import numpy as np
 
 from requant.analysis.ranges import Ranges
 from requant.grid import INT8, INT16
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 
 
 def largest_code(layer: Layer, ranges: Ranges) -> int:

@@ -11,8 +11,8 @@ from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, grid_after, grid_of
 from requant.graph.nodes import attribute, dims, name_of, op_of, operand, readers
 from requant.grid import Grid
+from requant.kernels.layer import Layer
 from requant.ops import Trait, before_moves, has_trait
-from requant.ops.layers import Layer
 from requant.ops.qoperators import multiplies_codes
 from requant.options import Options
 from requant.record import Finding

@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 from requant.backends.backend import Backend, Emitter
 from requant.backends.expand_qdq import cast_boundaries
-from requant.errors import unknown_name
 from requant.passes.dialects import report_leftovers
 from requant.passes.job import Job
 from requant.passes.legalize.float_pairs import spell_out_unfitted_pairs
 from requant.passes.legalize.unmet import report_unmet_limits
 from requant.passes.manager import Hook, PassManager, Run, Step
 from requant.record import Finding
+from requant.support.errors import unknown_name
 from requant.targets import Target
 from requant.targets.settings import read_target
 from requant.verification.runtime import REFERENCE, Runtime
@@ -40,7 +40,7 @@ _RUNTIMES = {
     "onnxruntime": "onnxruntime:RUNTIME",
     "openvino": "openvino:RUNTIME",
     "qnn": "qnn:RUNTIME",
-    "tvm": "relax:TVM",
+    "tvm": "relax.writer:TVM",
 }
 _KEYED: dict[str, Callable[[Target], object]] = {
     "qnn:KEYED": lambda target: target.ties == "up" or target.rescaling != "exact",
@@ -79,10 +79,10 @@ FORMATS = {
     format.name: format
     for format in (
         Format("qdq", "ort-cpu"),
-        Format("integer", "onnx-integer", "qoperator.writer"),
+        Format("integer", "onnx-integer", "onnxruntime.integer.writer"),
         Format("primitives", "generic", "primitives", fits_target=False, falls_back=False),
         Format("float16", "generic", "float16.writer", fits_target=False),
-        Format("relax", "tvm", "relax", suffixes=(".json",)),
+        Format("relax", "tvm", "relax.writer", suffixes=(".json",)),
         Format("tflite", "tflite", "tflite.writer", checks_limits=True, suffixes=(".tflite",)),
         Format("circle", "circle", "tflite.circle", checks_limits=True, suffixes=(".circle",)),
     )

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from requant.analysis.support import KernelSupport
 from requant.backends.kernel_graph import KernelGraph
 from requant.backends.tied_weights import store_equal_weights_once, store_tied_weights_once
-from requant.graph.caches import cache_places
+from requant.decoders.caches import cache_places
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower
@@ -22,7 +22,7 @@ from requant.grid import Grid
 from requant.passes.job import Job
 from requant.passes.manager import Hook, Run, Step
 from requant.record import Verification
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 from requant.targets import Target
 from requant.verification.runtime import Runtime
 

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from requant.backends.openvino import runtime as openvino
+from requant.backends.relax import runtime as relax
 from requant.backends.runnable import Runnable
-from requant.errors import InputError, unknown_name
+from requant.backends.tflite.runtimes import onert
+from requant.execution import ort
+from requant.execution.session import Session
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
-from requant.runtimes import onert, openvino, ort, relax
-from requant.runtimes.session import Session
+from requant.support.errors import InputError, unknown_name
 
 EMULATED = "`qnn` and other chips' runtimes are left out, as an emulator's time says nothing of the chip's"
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from requant.backends import FORMATS, Format, find_format
-from requant.errors import InputError
 from requant.graph.atomic import check_destination, entry_of, same_file
+from requant.support.errors import InputError
 
 _ONNX = ".onnx"
 _FOREIGN = {".ort": "ONNX Runtime's own format"}

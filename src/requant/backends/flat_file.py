@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import InputError, as_run_error
+from requant.execution.child import Remote, call
+from requant.execution.session import Feed, require
 from requant.grid import Array, Grid, Interval, storage_of
-from requant.runtimes.child import Remote, call
-from requant.runtimes.session import Feed, require
+from requant.support.errors import InputError, as_run_error
 
 RUNTIME = "litert"
 _NAME = "LiteRT"

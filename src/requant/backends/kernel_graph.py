@@ -9,9 +9,9 @@ from typing import Protocol
 import onnx_ir as ir
 
 from requant.analysis.support import Cause
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 from requant.record import Arithmetic, Finding, Severity
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 
 
 @dataclass(eq=False)

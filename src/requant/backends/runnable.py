@@ -10,13 +10,13 @@ import onnx_ir as ir
 from requant.accuracy.outputs import Outputs
 from requant.backends import find_runtime
 from requant.backends.flat_file import RUNTIME, FlatModel, is_flat
-from requant.errors import InputError
+from requant.execution.session import Feed, Session
 from requant.frontend.load import ModelSource
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import fits, name_of
 from requant.grid import Array
-from requant.runtimes.session import Feed, Session
+from requant.support.errors import InputError
 from requant.verification.runtime import Runtime
 
 

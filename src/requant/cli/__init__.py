@@ -13,7 +13,7 @@ from typing import Literal
 
 from cyclopts import App, CycloptsError
 
-from requant import InputError, RequantError, __version__, janitor
+from requant import InputError, RequantError, __version__
 from requant.cli.bench import bench
 from requant.cli.demo import demo
 from requant.cli.eval import eval
@@ -24,7 +24,8 @@ from requant.cli.race import race
 from requant.cli.show import show
 from requant.cli.terminal import complain, console_on, say_exactly
 from requant.cli.verify import verify
-from requant.errors import RunError
+from requant.support import janitor
+from requant.support.errors import RunError
 
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
 """What a shell reports for a process that these signals end."""

@@ -8,11 +8,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from requant.cli.terminal import say, say_exactly
-from requant.errors import InputError
 from requant.record import Report
 from requant.report.files import is_html, save_report
 from requant.report.json import to_json
 from requant.report.text import summary
+from requant.support.errors import InputError
 
 Flag = Annotated[bool, Parameter(negative="", show_default=False)]
 Repeated = Annotated[list[str] | None, Parameter(negative="")]

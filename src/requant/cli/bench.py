@@ -4,9 +4,9 @@ from pathlib import Path
 
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
-from requant.errors import InputError
 from requant.options import check_timing
 from requant.record import Report
+from requant.support.errors import InputError
 
 
 def bench(
@@ -39,8 +39,8 @@ def bench(
     check_report_path(report, *models, others=[samples, settings_file(preprocess)])
     shapes = parse_shapes(input_shape)
     with working():
-        from requant.inspection.bench import bench
-        from requant.runtimes.sources import open_optional
+        from requant.commands.bench import bench
+        from requant.samples.sources import open_optional
 
         timings = bench(models, open_optional(samples, preprocess), runtime, threads, seconds, shapes)
     present(Report(timings[0].model, command="bench", timings=timings), report, json=json)

@@ -5,7 +5,7 @@ from pathlib import Path
 import requant
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
-from requant.runtimes import child
+from requant.execution import child
 
 
 def eval(

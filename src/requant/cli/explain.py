@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from requant.cli.terminal import say, working
-from requant.errors import InputError
 from requant.report.pages import index_lines, page_lines, pages
+from requant.support.errors import InputError
 
 
 def explain(subject: str | None = None, name: str | None = None, /, *, target: str = "ort-cpu") -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
+from requant.execution import child
 from requant.report.files import is_html
-from requant.runtimes import child
 
 
 def inspect(

@@ -16,11 +16,11 @@ from requant.cli.arguments import (
     settings_file,
 )
 from requant.cli.terminal import working
-from requant.collector import import_for_good
-from requant.errors import VerificationError
+from requant.execution import child
 from requant.options import Options
 from requant.report.files import is_html
-from requant.runtimes import child
+from requant.support.collector import import_for_good
+from requant.support.errors import VerificationError
 
 
 def optimize(
@@ -92,8 +92,8 @@ def optimize(
         child.start()  # it imports its runtime while this process imports the compiler
     import_for_good("requant.pipeline")
     from requant.backends.destination import check_output, choose_format
-    from requant.inspection.before_after import surveying
-    from requant.runtimes.sources import open_optional, sample_files
+    from requant.commands.before_after import surveying
+    from requant.samples.sources import open_optional, sample_files
 
     chosen = choose_format(format, output)
     source = open_optional(samples, preprocess)

@@ -8,8 +8,8 @@ from cyclopts import Parameter
 import requant
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
-from requant.errors import VerificationError
-from requant.runtimes import child
+from requant.execution import child
+from requant.support.errors import VerificationError
 
 
 def race(

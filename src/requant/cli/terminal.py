@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TextIO
 
-from requant import progress
 from requant.report.layout import WIDTH, printable, shorten, wrap
+from requant.support import progress
 
 if TYPE_CHECKING:
     from rich.console import Console

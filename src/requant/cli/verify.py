@@ -4,9 +4,9 @@ from pathlib import Path
 
 from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
 from requant.cli.terminal import working
-from requant.errors import InputError
+from requant.execution import child
 from requant.record import Report
-from requant.runtimes import child
+from requant.support.errors import InputError
 
 
 def verify(
@@ -39,7 +39,7 @@ def verify(
     check_report_path(report, original, result, others=[samples, settings_file(preprocess)])
     result, shapes = result or original, parse_shapes(input_shape)
     with working():
-        from requant.inspection.verify import verify
+        from requant.commands.verify import verify
 
         record = verify(original, result, samples, runtime, input_shapes=shapes, preprocess=preprocess)
     alike = original.name == result.name and original != result

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.errors import InputError
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import tensor_of
 from requant.graph.nodes import FLOATS, attribute, bodies, nodes_of, op_of, operand, optional_operand
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
 from requant.qdq_ops.signature import Call, Operand
+from requant.support.errors import InputError
 
 _BLOCKS_FROM = 21
 _TYPE_NUMBERS = frozenset(ir.DataType)

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from requant.errors import InputError, RequantError, RunError
 from requant.frontend.mend import mend
 from requant.frontend.parse import parse, refuse_other_formats
 from requant.frontend.validate import AGAIN, check_versions, graphs_of, refuse_if_inconsistent, validate
@@ -22,6 +21,7 @@ from requant.graph.nodes import name_of, nodes_of
 from requant.graph.opset import strip_weights
 from requant.graph.save import serialize
 from requant.ops.weight_choice import read_choices
+from requant.support.errors import InputError, RequantError, RunError
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 

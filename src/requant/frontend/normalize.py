@@ -13,8 +13,8 @@ from requant.graph.names import name_nodes
 from requant.graph.nodes import FLOATS, attribute, bodies, dims, name_of, nodes_of, op_of, operand, static_shape
 from requant.graph.opset import opset_of, upgrade
 from requant.graph.shapes import infer_shapes
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import Trait, has_trait
-from requant.ops.layers import LAYER_OPS
 from requant.ops.qoperators import multiplies_codes
 from requant.record import Finding
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from requant.errors import InputError
 from requant.graph.limits import MOST_NESTING
+from requant.support.errors import InputError
 
 _LARGEST_FILE = 2**31
 _CONVERT = "convert it to ONNX first"

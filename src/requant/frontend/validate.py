@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
-from requant.errors import InputError
 from requant.frontend.mend import first_valid_opset
 from requant.graph.limits import MOST_ELEMENTS, check_nesting, check_node_count, check_size
 from requant.graph.opset import NEWEST_KNOWN_OPSET
-from requant.installed import import_onnxruntime
+from requant.support.errors import InputError
+from requant.support.installed import import_onnxruntime
 
 AGAIN = "export the model again"
 _OLDEST_OPSET = 7

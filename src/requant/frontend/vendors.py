@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from requant.errors import InputError
 from requant.frontend.normalize import OLDEST_OPSET
 from requant.graph.builder import Builder, Input
 from requant.graph.constants import declared_constant, read
@@ -18,6 +17,7 @@ from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of, operand, 
 from requant.graph.opset import opset_of, upgrade
 from requant.graph.shapes import infer_shapes
 from requant.grid import Array
+from requant.support.errors import InputError
 
 VENDORS = {
     **dict.fromkeys(("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"), "QONNX"),

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from requant import janitor
-from requant.errors import InputError
+from requant.support import janitor
+from requant.support.errors import InputError
 
 _NAME_LENGTH = 50
 """How much of a file's name its hidden companions repeat. A name has at most 255 bytes."""

@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from requant.errors import InputError
 from requant.graph.lifted import DEQUANTIZE, node_grid
 from requant.graph.nodes import attribute, dims, operand, produced_by
 from requant.grid import Array, Grid, Storage
+from requant.support.errors import InputError
 
 LAZY_FROM = 1 << 16
 """Tensors with this many elements are computed when they are read, and not kept."""

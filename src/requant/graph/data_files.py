@@ -11,8 +11,8 @@ from pathlib import Path
 
 import onnx
 
-from requant.errors import InputError
 from requant.graph.atomic import commit, draft_of, entry_of, same_file, sole_writer, write_atomically
+from requant.support.errors import InputError
 
 _DIGEST_LENGTH = 10
 _FIRST_BYTE = b"\x08"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from requant.errors import InputError, unknown_name
 from requant.graph.edit import Edit
 from requant.graph.names import name_nodes, values_by_name
 from requant.graph.nodes import dims, name_of
+from requant.support.errors import InputError, unknown_name
 
 
 def fed_inputs(model: ir.Model) -> list[ir.Value]:

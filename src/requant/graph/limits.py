@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from requant.errors import InputError
+from requant.support.errors import InputError
 
 MOST_NODES = 1_000_000
 MOST_NESTING = 24

@@ -6,11 +6,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from requant.errors import InputError
 from requant.graph.maps import hide_maps
 from requant.graph.names import Names, name_nodes, values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, operand
 from requant.graph.save import serialize
+from requant.support.errors import InputError
 
 DIVIDES_AS_SCALE_FROM = 23
 """From this opset on, QuantizeLinear divides in the type of its scale unless its `precision` says otherwise."""

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.errors import InputError
 from requant.graph.atomic import draft_of, write_atomically, writing
 from requant.graph.constants import read
 from requant.graph.data_files import install
 from requant.graph.maps import restore_maps
 from requant.graph.nodes import name_of
+from requant.support.errors import InputError
 
 INLINE_LIMIT = 1_800_000_000
 """Protocol buffers hold at most 2 GB."""

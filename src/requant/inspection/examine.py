@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant import progress
 from requant.analysis.dynamic import dynamic_convolutions
-from requant.analysis.holes import describe_hole, holes_of
 from requant.analysis.ruin import evident_ruin
+from requant.analysis.unquantized import describe_hole, holes_of
 from requant.backends import load_backend, overflow_findings
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
-from requant.errors import RequantError
+from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, refuse_invalid
 from requant.frontend.mend import mending_notes
 from requant.frontend.opening import Shapes, open_model
@@ -28,10 +27,11 @@ from requant.inspection.survey import describe_model, kernel_times
 from requant.passes.job import Job
 from requant.record import Finding, Report
 from requant.recovery.ruin import measured_ruin
-from requant.runtimes.child import serving
-from requant.runtimes.preprocess import PreprocessSource
-from requant.runtimes.samples import Samples, SampleSource
-from requant.runtimes.sources import open_optional
+from requant.samples.preprocess import PreprocessSource
+from requant.samples.samples import Samples, SampleSource
+from requant.samples.sources import open_optional
+from requant.support import progress
+from requant.support.errors import RequantError
 
 
 @serving()

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.analysis.holes import describe_hole
+from requant.analysis.unquantized import describe_hole
 from requant.backends import find_format, load_backend, pass_manager
-from requant.errors import InputError
 from requant.frontend.load import ModelSource, blaming_invalid
 from requant.frontend.opening import open_model
 from requant.graph.constants import is_constant
@@ -22,6 +21,7 @@ from requant.ops.qoperators import CONVERSIONS
 from requant.passes.order import SIMPLIFY
 from requant.report.layout import ELLIPSIS, printable, wrap
 from requant.report.text import diagnostic
+from requant.support.errors import InputError
 
 _MOST_HOPS = 40
 _SOURCES = {

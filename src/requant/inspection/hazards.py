@@ -16,9 +16,9 @@ from requant.graph.edit import copy_of
 from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import name_of, nodes_of, op_of, operand
 from requant.grid import INT8, INT32
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 from requant.record import Finding, Severity
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 from requant.targets import Target
 from requant.verification.baseline import describe
 from requant.verification.comparison.compare import compare

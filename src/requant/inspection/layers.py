@@ -11,7 +11,7 @@ from requant.backends.backend import Backend
 from requant.backends.kernel_graph import Kernel, KernelGraph
 from requant.graph.nodes import name_of, nodes_of
 from requant.inspection import hazards
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.ops.qoperators import is_counted, is_layer
 from requant.ops.unsigned import Overflow
 from requant.ops.weight_choice import chosen_for

@@ -3,16 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.ort import load_reference
+from requant.execution.segments import can_cross
+from requant.execution.stepper import Stepper
 from requant.graph.lifted import PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import is_float, name_of, op_of, operand
 from requant.grid import Array, Grid
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.record import TensorRange
-from requant.runtimes.ort import load_reference
-from requant.runtimes.samples import Samples
-from requant.runtimes.segments import can_cross
-from requant.runtimes.stepper import Stepper
+from requant.samples.samples import Samples
+from requant.support.errors import RunError
 from requant.verification.reference import Reference
 
 

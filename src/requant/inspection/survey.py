@@ -17,7 +17,7 @@ from requant.graph.lifted import PAIR, QUANTIZE, grid_after, grid_of, node_grid
 from requant.graph.nodes import nodes_of, op_of
 from requant.graph.opset import opset_of
 from requant.grid import Grid, storage_of
-from requant.ops.layers import LAYER_OPS, Layer, layers_of
+from requant.kernels.layer import LAYER_OPS, Layer, layers_of
 from requant.ops.qoperators import is_layer, multiplies_codes
 from requant.record import Arithmetic, KernelTime, Survey
 

@@ -18,8 +18,8 @@ from requant.graph.constants import array_of
 from requant.graph.edit import Edit, copy_of
 from requant.graph.lower import tidy
 from requant.graph.nodes import attribute, name_of, nodes_of, operand, produced_by, producer_of
-from requant.installed import import_onnxruntime
 from requant.ops.unsigned import Overflow, SignedWeights, signed_weights_of, unsign_weights
+from requant.support.installed import import_onnxruntime
 
 _MARK = "chooses_weights"
 _DEPTH = 32

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from requant.errors import InputError
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import static_shape
 from requant.passes.job import Job
 from requant.record import Finding
+from requant.support.errors import InputError
 
 _SPARED = "the rewrite cost too much accuracy, or its region fell back"
 _NO_KERNEL = "a Q/DQ pair there would put nothing on a faster kernel"

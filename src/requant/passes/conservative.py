@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from requant.analysis.support import Cause
-from requant.errors import InputError
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, keep
 from requant.graph.nodes import LIFTED, bodies, fixed_values, is_float, name_of, needs, nodes_of, op_of, operand
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
+from requant.support.errors import InputError
 
 _CAUSE = Cause("fell-back", "its region did not verify, and is written as the input has it")
 _ASKED = Cause("kept-float", "`--keep-float` asks for that")

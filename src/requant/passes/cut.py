@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from requant.errors import InputError
 from requant.frontend.opening import open_model
 from requant.graph.edit import Edit
 from requant.graph.lower import tidy
@@ -12,6 +11,7 @@ from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of
 from requant.graph.shapes import forget_inferred_symbols
 from requant.passes.conservative import unmatched
+from requant.support.errors import InputError
 
 
 def cut(model: ir.Model, names: Sequence[str]) -> None:

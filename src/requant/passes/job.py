@@ -10,11 +10,11 @@ from requant.analysis.support import Cause, KernelSupport
 from requant.graph.editor import Editor
 from requant.graph.names import values_by_name
 from requant.grid import Grid
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 from requant.passes.choices import Choices
 from requant.passes.ledger import LayerLedger
 from requant.passes.quantize.rounding import Rounding
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 from requant.tables import Entry
 from requant.targets import Target
 

@@ -3,7 +3,7 @@
 from requant.graph.constants import Stored
 from requant.graph.edit import Edit
 from requant.grid import Array
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 
 
 def set_bias(edit: Edit, layer: Layer, bias: Stored | Array) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from requant.analysis.support import Cause
 from requant.graph.editor import Editor
 from requant.graph.nodes import name_of, op_of
-from requant.ops.layers import LAYER_OPS, Layer
+from requant.kernels.layer import LAYER_OPS, Layer
 from requant.record import LayerStatus
 
 

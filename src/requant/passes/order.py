@@ -1,10 +1,10 @@
 """The order of the passes, for every target. A pass does nothing where the target sets no limit for it to meet."""
 
-from requant.analysis.holes import describe_hole, holes_of
+from requant.analysis.unquantized import describe_hole, holes_of
 from requant.frontend.dialects import READERS
 from requant.graph.nodes import name_of, nodes_of
+from requant.kernels.layer import layers_of
 from requant.ops import Trait, ops_with
-from requant.ops.layers import layers_of
 from requant.ops.qoperators import is_counted
 from requant.passes.dialects import drop_dynamic_rounding, fit_leftovers, report_leftovers
 from requant.passes.job import Job

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from onnx_ir import DataType
 
-from requant.errors import InputError
 from requant.graph.nodes import FLOATS
 from requant.grid import Array
 from requant.grid.linear import dequantize_linear, quantize_linear
 from requant.qdq_ops.signature import Call, Operand, type_name
+from requant.support.errors import InputError
 
 TypeLike = DTypeLike | int
 """A NumPy type, its name, or ONNX's number for it."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from onnx_ir import DataType
 
-from requant.errors import InputError
 from requant.graph.nodes import FLOATS
+from requant.support.errors import InputError
 
 Size = int | str | None
 """A dimension: fixed, symbolic or unknown."""

@@ -8,25 +8,25 @@ from itertools import starmap
 
 import onnx_ir as ir
 
-from requant import progress
 from requant.accuracy.metrics import Metric
 from requant.compilation import Attempt, Compilation, Restraint
-from requant.errors import InputError
 from requant.graph.constants import array_of
 from requant.graph.editor import Editor
 from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 from requant.passes.quantize.rounding import Rounding
 from requant.passes.quantize.weight_grids import fitted_grid
+from requant.passes.search import Rung, Step, shortest_prefix, steps_by_worth
 from requant.record import Budget, Finding, Report, Score, TradeOff
+from requant.recovery.alternatives import Ladders, Plan, Site, Way, plan_after
 from requant.recovery.culprits import Culprit, most_harmful_first
 from requant.recovery.judging import Judge, as_reference, as_shipped
-from requant.recovery.ladders import Ladders, Plan, Site, Way, plan_after
 from requant.report.units import count, drop
-from requant.runtimes.samples import Samples
-from requant.search import Rung, Step, shortest_prefix, steps_by_worth
+from requant.samples.samples import Samples
+from requant.support import progress
+from requant.support.errors import InputError
 from requant.verification.baseline import Baseline
 
 _MOST_CALIBRATED = 64

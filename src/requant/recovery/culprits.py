@@ -7,6 +7,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from requant.compilation import Attempt, Compilation, Restraint
+from requant.execution.metrics import sqnr_db
+from requant.execution.ort import load_reference
+from requant.execution.segments import can_cross
+from requant.execution.session import run_all
+from requant.execution.stepper import reference_session
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR
 from requant.graph.names import values_by_name
@@ -14,11 +19,6 @@ from requant.graph.nodes import fixed_values, is_float, name_of, nodes_of, op_of
 from requant.ops import Kind, rule_of
 from requant.ops.qoperators import is_layer
 from requant.record import Loss, Rewrite
-from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.ort import load_reference
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import run_all
-from requant.runtimes.stepper import reference_session
 from requant.verification.baseline import Baseline
 from requant.verification.gate import losses
 from requant.verification.parts import tensor_of_part

@@ -7,14 +7,14 @@ import onnx_ir as ir
 
 from requant.accuracy.metrics import fitting_metric
 from requant.accuracy.outputs import Run, class_scores, divergences, token_mask
+from requant.execution.session import Feed
 from requant.graph.edit import Edit
 from requant.graph.lower import lowered_copy
 from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.passes.quantize.rounding import Rounding
 from requant.passes.quantize.trial import Switchboard, watched_values
-from requant.runtimes.session import Feed
-from requant.verification.yardstick import Yardstick
+from requant.verification.rounding_noise import Yardstick
 
 _WORST = 10.0
 """Noise says nothing more once it is this much louder than the signal."""

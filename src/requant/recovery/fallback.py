@@ -8,13 +8,13 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from requant.compilation import Attempt, Compilation
-from requant.errors import InputError
 from requant.graph.nodes import LIFTED, name_of, nodes_of
 from requant.ops.qoperators import is_layer
 from requant.passes.conservative import regions_around
 from requant.record import Finding, Severity, Verification
 from requant.recovery.limits import refusals
 from requant.recovery.suspects import in_wrong_regions, suspects
+from requant.support.errors import InputError
 from requant.verification.baseline import describe
 from requant.verification.gate import describe_loss, within_own_noise
 from requant.verification.runtime import REFERENCE

@@ -12,12 +12,12 @@ from requant.accuracy.scoring import Predictor, labels_by_sample, tally
 from requant.backends.flat_file import is_flat
 from requant.backends.runnable import Runnable
 from requant.compilation import Attempt, Compilation
-from requant.errors import InputError, RunError
+from requant.execution.session import Feed
+from requant.execution.stepper import reference_session
 from requant.graph.save import weight_bytes
 from requant.record import Score
-from requant.runtimes.samples import Samples
-from requant.runtimes.session import Feed
-from requant.runtimes.stepper import reference_session
+from requant.samples.samples import Samples
+from requant.support.errors import InputError, RunError
 from requant.verification.reference import MOST_SAMPLES
 from requant.verification.runtime import REFERENCE
 

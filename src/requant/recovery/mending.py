@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from requant import progress
 from requant.compilation import Attempt, Compilation
-from requant.errors import InputError
+from requant.passes.search import fewest
 from requant.record import Fidelity, Finding, Rewrite
 from requant.recovery.culprits import Culprit, after_joins, foreseen_losses, most_harmful_first, zones_of
 from requant.recovery.fallback import conservative_attempts, fall_back, is_faulty
 from requant.recovery.limits import refusals
 from requant.recovery.widening import widened_attempts
 from requant.report.units import count
-from requant.search import fewest
+from requant.support import progress
+from requant.support.errors import InputError
 from requant.verification.gate import findings_of
 
 _MOST_NAMED = 3

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from requant import progress
 from requant.backends.backend import Backend
 from requant.frontend.opening import lift_model
 from requant.graph.edit import Edit, copy_of
@@ -19,14 +18,15 @@ from requant.ops.qoperators import is_layer
 from requant.options import Options
 from requant.passes.conservative import matching_nodes
 from requant.passes.dialects import standard_form
+from requant.passes.search import Rung, Step, fewest, steps_by_worth
 from requant.passes.simplify.constants import fold_constants
 from requant.record import Finding, Repair, Report
-from requant.recovery.ladders import Ladders, Plan, Way, plan_after, roundings_of
+from requant.recovery.alternatives import Ladders, Plan, Way, plan_after, roundings_of
 from requant.recovery.repaired import Repaired
 from requant.recovery.unrounded import Unrounded
 from requant.report.units import count
-from requant.runtimes.samples import Samples
-from requant.search import Rung, Step, fewest, steps_by_worth
+from requant.samples.samples import Samples
+from requant.support import progress
 from requant.verification.gate import USABLE_DB
 
 RUINED = 10 ** (-USABLE_DB / 10)

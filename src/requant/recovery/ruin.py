@@ -9,12 +9,12 @@ import onnx_ir as ir
 from requant.analysis.ruin import REMEDY, evident_ruin
 from requant.backends.backend import Backend
 from requant.compilation import Compilation
-from requant.errors import RequantError
 from requant.frontend.opening import lift_model
 from requant.graph.edit import copy_of
 from requant.options import Options
 from requant.record import Finding, Report
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
+from requant.support.errors import RequantError
 
 
 def ruin_of_input(compilation: Compilation, *, run: bool, repaired: bool) -> list[Finding]:

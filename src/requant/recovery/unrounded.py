@@ -5,17 +5,17 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from requant.execution.observe import observe
+from requant.execution.session import Feed
 from requant.graph.constants import is_constant
 from requant.graph.edit import Edit, copy_of
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import connected, fixed_values, name_of, op_of, operand, producer_of, readers
 from requant.grid import Array, Grid, Interval
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import before_moves, rule_of
-from requant.ops.layers import LAYER_OPS
 from requant.passes.quantize.rounding import Rounding
-from requant.recovery.ladders import Site
-from requant.runtimes.observe import observe
-from requant.runtimes.session import Feed
+from requant.recovery.alternatives import Site
 
 _FEWEST_CODES = 127
 """A network has been trained for a grid with fewer, which is then a part of what it means."""

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from requant.backends.backend import Backend
-from requant.errors import VerificationError
 from requant.options import Options
 from requant.record import Finding, Report
 from requant.recovery.limits import only_costs_speed, refusals
 from requant.report.units import drop
+from requant.support.errors import VerificationError
 
 _ANYWAY = "`--no-verify` writes the result anyway"
 _WIDEN = "give a wider `--max-drop`, or a target with more bits or a float unit"

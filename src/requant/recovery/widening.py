@@ -4,16 +4,16 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from requant import progress
 from requant.compilation import Attempt, Compilation, Restraint
-from requant.errors import InputError
 from requant.grid import INT16
+from requant.passes.search import fewest
 from requant.record import Finding
 from requant.recovery.culprits import Culprit, foreseen_losses, zones_of
 from requant.recovery.fallback import fall_back
 from requant.recovery.limits import refusals
 from requant.report.units import count
-from requant.search import fewest
+from requant.support import progress
+from requant.support.errors import InputError
 from requant.targets import Target
 
 

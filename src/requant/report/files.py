@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from requant.errors import InputError
 from requant.record import Report
 from requant.report.json import from_json, to_json
+from requant.support.errors import InputError
 
 _HTML = (".html", ".htm")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from requant.errors import InputError
 from requant.record import Report
+from requant.support.errors import InputError
 
 SCHEMA_VERSION = 1
 """It rises only when a field changes its meaning, and then `from_json` learns to convert the older records."""

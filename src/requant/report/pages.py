@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator
 from importlib import resources
 
-from requant.errors import unknown_name
 from requant.report.layout import wrap
+from requant.support.errors import unknown_name
 
 
 def source() -> str:

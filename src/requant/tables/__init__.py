@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from requant.errors import InputError
+from requant.support.errors import InputError
 from requant.tables.entry import Encoding, Entries, Entry, Unusable
 
 __all__ = ["Encoding", "Entry", "Unusable", "holds_signed_maxima", "read_table"]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from requant.errors import InputError
 from requant.grid import STORAGES, Array, Grid, Storage
+from requant.support.errors import InputError
 from requant.tables.entry import Encoding, Entries, Entry, Unusable, checked_range, number, shown
 
 SECTIONS = ("activation_encodings", "param_encodings", "encodings")

@@ -3,7 +3,7 @@
 import re
 import struct
 
-from requant.errors import InputError
+from requant.support.errors import InputError
 from requant.tables.entry import Entries, number, shown, symmetric_range
 
 _HEADER = re.compile(r"^\s*TRT-\w+-\w+\s*$")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from requant.errors import InputError
+from requant.support.errors import InputError
 from requant.tables.entry import Entries, checked_range, shown, symmetric_range
 from requant.tables.numerals import decimal_mark, is_numeral, parse_numeral
 

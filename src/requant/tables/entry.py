@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from requant.errors import InputError
 from requant.grid import Grid, Interval
+from requant.support.errors import InputError
 
 _LARGEST = 1e38
 

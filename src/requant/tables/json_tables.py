@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from requant.errors import InputError
 from requant.grid import Interval
+from requant.support.errors import InputError
 from requant.tables import aimet
 from requant.tables.entry import Entries, checked_range, number, shown, symmetric_range
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from requant.errors import InputError
+from requant.support.errors import InputError
 from requant.tables.entry import shown
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})

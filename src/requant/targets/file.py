@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import onnx.defs
 
-from requant.errors import InputError
 from requant.grid import STORAGES, Grid
 from requant.options import ALLOWANCES
+from requant.support.errors import InputError
 from requant.targets.target import Target, middle_code
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from requant.errors import InputError, unknown_name
+from requant.support.errors import InputError, unknown_name
 from requant.targets.file import RUNTIMES, check_together, read_settings
 from requant.targets.target import Target
 

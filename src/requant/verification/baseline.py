@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.metrics import same_bits
+from requant.execution.session import Feed, run_all
+from requant.execution.stepper import reference_session
 from requant.graph.lower import lowered_copy
 from requant.grid import Array
 from requant.record import RegionCheck, Rewrite, Verification
-from requant.runtimes.metrics import same_bits
-from requant.runtimes.session import Feed, run_all
-from requant.runtimes.stepper import reference_session
+from requant.support.errors import RunError
 from requant.verification.branches import by_branch
 from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
 from requant.verification.reading import Reading
@@ -23,9 +23,9 @@ from requant.verification.refusals import refusing_regions
 from requant.verification.regions import anchors_of, changed_regions, check_regions
 from requant.verification.replay import Column
 from requant.verification.rounding import more_than_rounding
+from requant.verification.rounding_noise import rounds_activations
 from requant.verification.runtime import REFERENCE, Runtime
 from requant.verification.whole import Refusal, run_whole
-from requant.verification.yardstick import rounds_activations
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
+from requant.execution.session import Feed
 from requant.graph.edit import Edit, copy_of
 from requant.graph.nodes import attribute, name_of, op_of, operand
-from requant.runtimes.session import Feed
 
 
 def by_branch(

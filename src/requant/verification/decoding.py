@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from requant.errors import RunError
+from requant.decoders.feeding import Decoder
+from requant.execution.session import Feed, Session
 from requant.graph.nodes import name_of
 from requant.grid import Array
-from requant.runtimes.decoder import Decoder
-from requant.runtimes.session import Feed, Session
+from requant.support.errors import RunError
 from requant.verification.variations import PROMPT_LENGTH, Case, Variations
 
 _FAR = "far positions"

@@ -8,10 +8,10 @@ from functools import cached_property, partial
 
 import onnx_ir as ir
 
+from requant.execution.session import Feed
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import attribute, name_of, op_of, optional_operand, rank, readers
 from requant.ops import Kind, Trait, has_trait, rule_of
-from requant.runtimes.session import Feed
 from requant.verification.size_solver import Sizes, SizeSolver
 
 Relation = Callable[[Sizes], Sizes]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from requant.errors import RunError
+from requant.execution.metrics import differences, sqnr_db
+from requant.execution.session import Session
 from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.record import DecoderCheck, Finding, Loss, Severity, Verification
-from requant.runtimes.metrics import differences, sqnr_db
-from requant.runtimes.session import Session
+from requant.support.errors import RunError
 from requant.verification.decoding import USES
 from requant.verification.kinds import after_decisions, holds_amounts
 from requant.verification.reference import Cases, Reference

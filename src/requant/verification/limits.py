@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from requant.execution.metrics import differences, sqnr_db
 from requant.frontend.codes import same_step
 from requant.frontend.lift import RAW_OPS, read_grid
 from requant.graph.constants import tensor_of
@@ -24,10 +25,9 @@ from requant.graph.nodes import (
     producer_of,
 )
 from requant.grid import Grid
-from requant.ops.layers import LAYER_OPS
+from requant.kernels.layer import LAYER_OPS
 from requant.ops.qoperators import is_layer
 from requant.record import RegionCheck
-from requant.runtimes.metrics import differences, sqnr_db
 from requant.verification.kinds import after_decisions, measure_of
 from requant.verification.replay import Anchor, Column, Measure, judge
 from requant.verification.runtime import Tolerance

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.session import Feed, run_all
+from requant.execution.stepper import reference_session
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant, values_of
 from requant.graph.edit import Edit
@@ -15,8 +16,7 @@ from requant.graph.lower import tidy
 from requant.graph.nodes import is_float, name_of, op_of, operand, static_shape
 from requant.grid import Array
 from requant.ops import Kind, Trait, has_trait, rule_of
-from requant.runtimes.session import Feed, run_all
-from requant.runtimes.stepper import reference_session
+from requant.support.errors import RunError
 from requant.verification.replay import Column
 
 _MOST_PARTS = 64

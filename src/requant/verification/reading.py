@@ -6,13 +6,13 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.segments import can_cross
 from requant.frontend.lift import read_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import CONTRIB, fixed_values, name_of, needs, nodes_of, produced_by
 from requant.grid import Grid
 from requant.record import Fidelity, RegionCheck, Rewrite
-from requant.runtimes.segments import can_cross
+from requant.support.errors import RunError
 from requant.verification.reference import Reference
 from requant.verification.regions import changed_regions, check_regions
 from requant.verification.replay import Anchor

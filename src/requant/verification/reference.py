@@ -7,20 +7,20 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.session import Feed, Session
 from requant.frontend.inference import infer_operators
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.graph.shapes import infer_shapes
 from requant.grid import Array
-from requant.runtimes.samples import Samples
-from requant.runtimes.session import Feed, Session
+from requant.samples.samples import Samples
+from requant.support.errors import RunError
 from requant.verification.decoding import Decoding, Rollout
 from requant.verification.harness.harness import Harness, fitted_feed, harnesses
 from requant.verification.replay import Column
+from requant.verification.rounding_noise import Yardstick
 from requant.verification.variations import Case, Variations
 from requant.verification.watcher import Watcher
-from requant.verification.yardstick import Yardstick
 
 MOST_SAMPLES = 4
 

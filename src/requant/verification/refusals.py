@@ -6,13 +6,13 @@ from functools import partial
 
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.segments import Segment, region
+from requant.execution.session import Feed, Session
 from requant.graph.edit import Edit
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of, op_of, static_shape
 from requant.record import RegionCheck
-from requant.runtimes.segments import Segment, region
-from requant.runtimes.session import Feed, Session
+from requant.support.errors import RunError
 from requant.verification.limits import culprit
 from requant.verification.regions import anchors_of
 from requant.verification.replay import Anchor, Column, Part, replay

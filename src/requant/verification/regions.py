@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.segments import can_cross
+from requant.execution.session import Feed
 from requant.frontend.lift import RAW_OPS, read_grid
 from requant.graph.constants import LAZY_FROM, array_of, read, tensor_of
 from requant.graph.edit import Edit
@@ -15,8 +16,7 @@ from requant.graph.names import values_by_name
 from requant.graph.nodes import bodies, is_float, name_of, op_of
 from requant.ops import before_moves
 from requant.record import RegionCheck
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed
+from requant.support.errors import RunError
 from requant.verification.kinds import jumps
 from requant.verification.limits import RegionJudge
 from requant.verification.replay import Anchor, replay_onnx

@@ -15,16 +15,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from requant import progress
+from requant.execution.metrics import differences, largest_error, sqnr_db
+from requant.execution.ort import load_reference
+from requant.execution.segments import plan
+from requant.execution.session import Feed, Loader
+from requant.execution.stepper import Stepper
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.grid import Array, Grid
 from requant.record import RegionCheck
-from requant.runtimes.metrics import differences, largest_error, sqnr_db
-from requant.runtimes.ort import load_reference
-from requant.runtimes.segments import plan
-from requant.runtimes.session import Feed, Loader
-from requant.runtimes.stepper import Stepper
+from requant.support import progress
 from requant.verification.runtime import Tolerance
 
 Column = list[Array]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.runtimes.ort import load_reference
-from requant.runtimes.session import Session
+from requant.execution.ort import load_reference
+from requant.execution.session import Session
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.decoders.feeding import Decoder
+from requant.execution.child import survives_crashes
+from requant.execution.session import Feed, Session
+from requant.execution.stepper import reference_session
 from requant.graph.edit import Edit
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import is_float, name_of
 from requant.graph.save import weight_bytes
 from requant.grid import Array
-from requant.runtimes.child import survives_crashes
-from requant.runtimes.decoder import Decoder
-from requant.runtimes.fitted_samples import resized
-from requant.runtimes.generate import compared_with, expected_range, generate, is_switch
-from requant.runtimes.guesses import Guesses, full_lengths, guessed, guesses
-from requant.runtimes.samples import Samples
-from requant.runtimes.session import Feed, Session
-from requant.runtimes.stepper import reference_session
+from requant.samples.fitted_samples import resized
+from requant.samples.generate import compared_with, expected_range, generate, is_switch
+from requant.samples.guesses import Guesses, full_lengths, guessed, guesses
+from requant.samples.samples import Samples
+from requant.support.errors import RunError
 from requant.verification.free_sizes import MOST_SYMBOLS, SMALL_ENOUGH, FreeSizes, ways_to_size
 from requant.verification.harness.loops import limit_loops, open_loops
 from requant.verification.size_solver import Sizes

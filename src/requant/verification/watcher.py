@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.segments import can_cross
+from requant.execution.session import Feed
+from requant.execution.stepper import reference_session
 from requant.frontend.lift import RAW_OPS
 from requant.frontend.normalize import OLDEST_OPSET
 from requant.graph.edit import Edit
@@ -16,9 +18,7 @@ from requant.graph.nodes import attribute, name_of, needs, nodes_of, op_of, oper
 from requant.grid import Array
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed
-from requant.runtimes.stepper import reference_session
+from requant.support.errors import RunError
 
 
 class Watcher:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.metrics import same_bits
+from requant.execution.session import Feed, Session, run_all
 from requant.graph.save import weight_bytes
 from requant.grid import Array
 from requant.record import Verification
-from requant.runtimes.metrics import same_bits
-from requant.runtimes.session import Feed, Session, run_all
+from requant.support.errors import RunError
 from requant.verification.reference import Cases, Reference
 from requant.verification.replay import Column
 from requant.verification.runtime import Runtime

@@ -7,7 +7,7 @@ from graphs import SHARED, feeds, finding_codes, floats, graph, grid, optimized,
 from halves import decibels, factors, float32_ops, halved, stacked, tensors, weight, wide
 
 import requant
-from requant.errors import InputError
+from requant.support.errors import InputError
 
 ONES = np.ones(8, np.float32)
 PLAIN = """(float[4,8] x) => (float[4,8] y) {

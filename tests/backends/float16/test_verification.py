@@ -12,13 +12,13 @@ import requant
 from requant.backends.float16 import conversion, planner, strip, windows
 from requant.backends.float16.analysis import Extents, overflow_findings
 from requant.backends.float16.arithmetic import rounding_every_op
-from requant.errors import VerificationError
 from requant.frontend.lift import lift
 from requant.frontend.load import load
 from requant.graph.editor import Editor
 from requant.graph.shapes import infer_shapes
 from requant.options import Options
 from requant.record import Report
+from requant.support.errors import VerificationError
 
 RMS_NORM = "s = Pow(h, two)  v = ReduceMean(s, last)  e = Add(v, eps)  r = Sqrt(e)  y = Div(h, r)"
 NUMBERS = {"two": 2.0, "last": np.array([-1]), "eps": 1e-6, "ones": np.ones(8, np.float32)}

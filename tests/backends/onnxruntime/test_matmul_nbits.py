@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from graphs import codes, feeds, floats, graph, grid, ops, optimized, rewrites, run
 
-from requant.runtimes.metrics import sqnr_db
+from requant.execution.metrics import sqnr_db
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8])

@@ -7,8 +7,8 @@ from flat_cases import convert, float_kinds, ints, kinds, layer
 from graphs import codes, feeds, floats, graph, grid, run
 
 import requant
+from requant.backends.tflite.runtimes import litert
 from requant.grid import INT8, Grid
-from requant.runtimes import litert
 
 pytest.importorskip("ai_edge_litert")
 pytest.importorskip("circle_schema")

@@ -6,7 +6,7 @@ import pytest
 from flat_cases import convert, ints
 from graphs import floats, graph, grid, run
 
-from requant.runtimes import litert
+from requant.backends.tflite.runtimes import litert
 
 pytest.importorskip("ai_edge_litert")
 

@@ -14,7 +14,7 @@ import requant
 from requant.backends.tflite.builder import Builder
 from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.layout import View
-from requant.runtimes import litert
+from requant.backends.tflite.runtimes import litert
 
 interpreter = pytest.importorskip("ai_edge_litert.interpreter")
 

@@ -7,8 +7,8 @@ from flat_cases import CASES, build, convert, kinds, samples
 from graphs import SHARED, codes, finding_codes, floats, graph, grid, run
 
 import requant
+from requant.backends.tflite.runtimes import tflite_micro
 from requant.report.json import from_json, to_json
-from requant.runtimes import tflite_micro
 
 pytest.importorskip("ai_edge_litert")
 pytest.importorskip("tflite_micro")
@@ -127,7 +127,7 @@ def test_a_target_file_picks_the_accelerator_and_float_ports(tmp_path):
 
 def test_without_the_extras_the_notes_say_what_did_not_run(monkeypatch):
     for module in ("tflite_micro", "vela"):
-        monkeypatch.setattr(f"requant.runtimes.{module}.is_installed", lambda: False)
+        monkeypatch.setattr(f"requant.backends.tflite.runtimes.{module}.is_installed", lambda: False)
     record = convert(build("conv", "int8"), target="ethos-u")[0].report.verification
     assert (record.runtime, record.npu) == ("litert", None)
     assert sum("not installed" in note for note in record.notes) == 2

@@ -10,7 +10,7 @@ from detectors import detector, images
 from flat_cases import convert, float_kinds, ints, kinds
 from graphs import SHARED, codes, floats, graph, grid, run
 
-from requant.runtimes import litert
+from requant.backends.tflite.runtimes import litert
 
 pytest.importorskip("ai_edge_litert")
 pytest.importorskip("circle_schema")

@@ -10,9 +10,9 @@ from graphs import graph, grid
 import requant
 from requant.backends.tflite import artifact
 from requant.backends.tflite.dialect import CIRCLE, TFLITE
+from requant.backends.tflite.runtimes import litert, onert
 from requant.backends.tflite.serialize import ALIGNMENT
 from requant.backends.tflite.verifier import violations
-from requant.runtimes import litert, onert
 from requant.targets import load_target
 
 pytest.importorskip("ai_edge_litert")

@@ -17,9 +17,9 @@ from graphs import (
 )
 
 import requant
+from requant.execution import ort
 from requant.frontend import dialects
 from requant.ops.unsigned import Overflow
-from requant.runtimes import ort
 
 X, Y = "xq, g_s, g_z", "h_s, h_z"
 CASES = {

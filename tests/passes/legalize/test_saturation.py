@@ -10,7 +10,7 @@ from requant.frontend.lift import lift
 from requant.frontend.load import load
 from requant.graph.editor import Editor
 from requant.graph.shapes import infer_shapes
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.options import Options
 from requant.record import Report
 

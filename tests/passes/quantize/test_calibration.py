@@ -7,8 +7,8 @@ import pytest
 from graphs import codes, feeds, finding_codes, floats, graph, grid, optimized, rewrites, run, runs_on_integers
 from structure import Structure
 
+from requant.execution.metrics import sqnr_db
 from requant.passes.quantize.histogram import Histogram
-from requant.runtimes.metrics import sqnr_db
 
 WEIGHTS = {"k": codes(4, 4, 1, 1), "k2": codes(4, 4, 1, 1, seed=1), "h": grid(0.01, 0, np.int8)}
 IMAGES = {"x": floats(16, 4, 8, 8)}

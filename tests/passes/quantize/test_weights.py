@@ -9,7 +9,7 @@ from structure import Structure, exactly
 
 import requant.pipeline
 from requant.backends import load_backend
-from requant.runtimes.metrics import sqnr_db
+from requant.execution.metrics import sqnr_db
 
 LAYERS = {
     "conv": ("1,4,5,5", "Conv(p, w)", (6, 4, 3, 3), 0),

@@ -5,15 +5,15 @@ from collections.abc import Container
 import numpy as np
 import onnx_ir as ir
 
+from requant.execution.ort import load_reference
+from requant.execution.segments import can_cross
+from requant.execution.session import Feed
+from requant.execution.stepper import Stepper, reference_session
 from requant.frontend.lift import RAW_OPS, read_grid
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import fixed_values, is_float, name_of, op_of, operand
 from requant.grid import Array, Grid, Interval
-from requant.runtimes.generate import expected_range
-from requant.runtimes.ort import load_reference
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed
-from requant.runtimes.stepper import Stepper, reference_session
+from requant.samples.generate import expected_range
 from requant.verification.variations import Case
 
 _WORTHWHILE = 4.0

@@ -9,7 +9,7 @@ from requant.backends.float16.planner import Plan
 from requant.backends.float16.windows import Windows
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE
 from requant.graph.nodes import connected, name_of, op_of
-from requant.ops.layers import LAYER_OPS
+from requant.kernels.layer import LAYER_OPS
 from requant.passes.job import Job
 from requant.record import Finding
 

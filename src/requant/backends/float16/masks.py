@@ -5,11 +5,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.masks import MASKING, Mask, holds_fill, masks_of
 from requant.backends.float16.analysis.extents import Extents
 from requant.backends.float16.analysis.ops import STRIPPED, is_float32
 from requant.backends.float16.analysis.weights import Weights
 from requant.backends.float16.peaks import measure
+from requant.decoders.masks import MASKING, Mask, holds_fill, masks_of
 from requant.graph.constants import as_tensor, computed, is_constant, read, shape_of, stored_of, values_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, rank

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from requant.backends.float16.analysis.extents import Seen
 from requant.backends.float16.analysis.ops import is_float32
+from requant.execution.observe import observe
 from requant.graph.constants import is_constant
 from requant.graph.nodes import name_of
-from requant.runtimes.observe import observe
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 
 
 def measure(model: ir.Model, values: Iterable[ir.Value], samples: Samples | None) -> dict[ir.Value, Seen]:

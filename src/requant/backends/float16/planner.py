@@ -18,8 +18,8 @@ from requant.backends.float16.windows import FARTHEST, Groups, Window, Windows
 from requant.graph.constants import is_constant
 from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import SIZE_OPS, nodes_of, op_of, operand
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import Kind, Scaling, Trait, has_trait, rule_of
-from requant.ops.layers import LAYER_OPS
 from requant.ops.patterns import SpelledNorm, power_of
 
 _UNSCALED = Window(0, 0)

@@ -15,6 +15,11 @@ from requant.backends.float16.analysis.extents import Extent
 from requant.backends.float16.analysis.ops import STRIPPED, is_float32
 from requant.backends.float16.arithmetic import rounding_every_op
 from requant.backends.float16.driving import driven_to_stated_ranges
+from requant.execution.metrics import sqnr_db
+from requant.execution.ort import load_reference
+from requant.execution.segments import can_cross
+from requant.execution.session import Feed, run_all
+from requant.execution.stepper import Stepper, reference_session
 from requant.graph.constants import array_of, is_constant
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.lower import lowered_copy
@@ -24,11 +29,6 @@ from requant.grid import Array, Grid
 from requant.ops import Trait, ops_with
 from requant.ops.qoperators import QUANTIZERS
 from requant.record import RegionCheck, Verification
-from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.ort import load_reference
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed, run_all
-from requant.runtimes.stepper import Stepper, reference_session
 from requant.verification.baseline import Baseline, add_checks
 from requant.verification.gate import fail
 from requant.verification.reference import Cases

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-from requant import progress
 from requant.backends.backend import Artifact, OnnxArtifact
 from requant.backends.float16.analysis import Extents
 from requant.backends.float16.analysis.ops import is_float32
@@ -18,13 +17,14 @@ from requant.backends.float16.spelling import respell
 from requant.backends.float16.strip import strip_pairs
 from requant.backends.float16.verification import Conversion, check_float16
 from requant.backends.float16.windows import Windows
-from requant.errors import InputError
 from requant.graph.interface import Interface
 from requant.graph.lower import lower
 from requant.graph.nodes import name_of
 from requant.passes.job import Job
 from requant.passes.simplify.constants import fold_constants
 from requant.record import Verification
+from requant.support import progress
+from requant.support.errors import InputError
 from requant.verification.baseline import Baseline
 
 

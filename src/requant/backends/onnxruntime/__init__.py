@@ -19,6 +19,14 @@ from requant.backends.onnxruntime.channel_factors import fold_channel_factors
 from requant.backends.onnxruntime.empty_sums import pad_empty_sums
 from requant.backends.onnxruntime.float_ops import add_masks_as_biases, shape_float_ops, unflatten_softmaxes
 from requant.backends.onnxruntime.floats import prepare_float_ops
+from requant.backends.onnxruntime.integer.embeddings import gather_before_dequantizing
+from requant.backends.onnxruntime.integer.movement import move_codes
+from requant.backends.onnxruntime.integer.pointwise import (
+    collapse_scale_ops,
+    drop_idle_ops,
+    match_constant_types,
+    requantize_by_table,
+)
 from requant.backends.onnxruntime.layout import sink_clips
 from requant.backends.onnxruntime.linear_maps import gate_on_integers, map_codes_linearly
 from requant.backends.onnxruntime.matmul_nbits import pack_small_tables, pack_small_weights, round_inputs_at_run_time
@@ -39,15 +47,8 @@ from requant.backends.onnxruntime.versions import report_version, serve_oldest, 
 from requant.backends.onnxruntime.wide_inputs import claim_byte_products
 from requant.backends.onnxruntime.widen import widen_half_precision
 from requant.backends.onnxruntime.zero_points import center_weights, halve_wide_weights
-from requant.backends.qoperator.embeddings import gather_before_dequantizing
-from requant.backends.qoperator.movement import move_codes
-from requant.backends.qoperator.pointwise import (
-    collapse_scale_ops,
-    drop_idle_ops,
-    match_constant_types,
-    requantize_by_table,
-)
 from requant.backends.tied_weights import store_equal_weights_once, store_tied_weights_once
+from requant.execution import ort
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower, split_pairs
@@ -61,8 +62,7 @@ from requant.passes.legalize.weight_codes import encode_weights
 from requant.passes.legalize.weights import regrid_weights
 from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.simplify.fold import matmuls_to_gemms
-from requant.runtimes import ort
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
 from requant.targets import Target
 from requant.verification.runtime import Runtime
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from requant.backends.backend import OnnxArtifact
-from requant.errors import RunError
+from requant.execution import ort
 from requant.frontend.dialects import standardize
 from requant.frontend.opening import lift_model, open_model
 from requant.graph.constants import stored_of
@@ -20,11 +20,11 @@ from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, grid_of, node_grid, origin_of
 from requant.graph.nodes import name_of, operand, produced_by, producer_of, readers, sole_reader
 from requant.grid import INT8, UINT8, Grid
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.options import Options
 from requant.passes.job import Job
 from requant.record import RegionCheck, Report, Verification
-from requant.runtimes import ort
+from requant.support.errors import RunError
 
 if TYPE_CHECKING:
     from requant.verification.baseline import Baseline

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from requant import progress
 from requant.analysis.support import Cause
 from requant.backends.kernel_graph import Kernel, layer_finding
 from requant.backends.onnxruntime.optimized_graph import OptimizedGraph
@@ -16,12 +15,13 @@ from requant.graph.constants import stored_of, tensor_of
 from requant.graph.lifted import PAIR, QUANTIZE, grid_after, grid_of
 from requant.graph.nodes import is_float, name_of, op_of, readers, sole_reader
 from requant.grid import INT32
+from requant.kernels.layer import Layer
 from requant.ops import affine_of, clamp_limits, rule_of
-from requant.ops.layers import Layer
 from requant.ops.qoperators import QLINEAR_FORMS
 from requant.ops.weight_choice import host_overflow
 from requant.record import Finding
-from requant.runtimes.samples import Samples
+from requant.samples.samples import Samples
+from requant.support import progress
 from requant.targets import Target
 
 _MOVE_CODES = frozenset(

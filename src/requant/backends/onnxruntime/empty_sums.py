@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.graph.lifted import Origin, grid_of
 from requant.graph.nodes import name_of, operand, sizes_of
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 
 

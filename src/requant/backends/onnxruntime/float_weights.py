@@ -5,7 +5,7 @@ from collections.abc import Container
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.qoperator.pointwise import reads_coded_constants
+from requant.backends.onnxruntime.integer.pointwise import reads_coded_constants
 from requant.graph.constants import Stored, stored_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE

@@ -5,9 +5,9 @@ import math
 import onnx_ir as ir
 
 from requant.backends.onnxruntime.float_weights import FEW_WEIGHTS, dequantize_ahead
+from requant.backends.onnxruntime.integer.codes import coded, fence, has_kernels, may_end_empty, quantizer_of
 from requant.backends.onnxruntime.matmul_nbits import pack_small_weights
 from requant.backends.onnxruntime.pooling import has_integer_pool
-from requant.backends.qoperator.codes import coded, fence, has_kernels, may_end_empty, quantizer_of
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
@@ -23,9 +23,9 @@ from requant.graph.nodes import (
     rank,
     readers,
 )
+from requant.kernels.layer import LAYER_OPS, Layer, layers_of
 from requant.ops import before_moves, rule_of
 from requant.ops.geometry import Window
-from requant.ops.layers import LAYER_OPS, Layer, layers_of
 from requant.ops.qoperators import QLINEAR_FORMS
 from requant.passes.job import Job
 

@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.onnxruntime.versions import first_with, serves
-from requant.backends.qoperator.codes import (
+from requant.backends.onnxruntime.integer.codes import (
     Coded,
     between_codes,
     coded,
@@ -14,6 +13,7 @@ from requant.backends.qoperator.codes import (
     ties_agree,
     write_kernel,
 )
+from requant.backends.onnxruntime.versions import first_with, serves
 from requant.graph.edit import Edit
 from requant.graph.lifted import node_grid
 from requant.graph.nodes import attribute, count_along, name_of, nodes_of, operand, sole_reader

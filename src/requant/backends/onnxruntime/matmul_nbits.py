@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from requant.backends.onnxruntime.integer.codes import coded
+from requant.backends.onnxruntime.integer.matrix import row_bias
 from requant.backends.onnxruntime.versions import PACKED_BITS, first_with, serves
 from requant.backends.onnxruntime.wide_inputs import is_plain
-from requant.backends.qoperator.codes import coded
-from requant.backends.qoperator.matrix import row_bias
 from requant.graph.builder import Input
 from requant.graph.constants import Stored, array_of, computed, read, stored_of
 from requant.graph.edit import Edit
@@ -14,7 +14,7 @@ from requant.graph.lifted import grid_of
 from requant.graph.lower import parameters
 from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of, operand
 from requant.grid import Array
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.accumulator import bias_joins_accumulator
-from requant.backends.onnxruntime.wide_inputs import Bytes, is_plain, write_byte_products
-from requant.backends.qoperator.codes import (
+from requant.backends.onnxruntime.integer.codes import (
     Coded,
     between_codes,
     coded,
@@ -17,14 +16,15 @@ from requant.backends.qoperator.codes import (
     source_of,
     write_kernel,
 )
-from requant.backends.qoperator.matrix import columns_of, float_product, row_bias
+from requant.backends.onnxruntime.integer.matrix import columns_of, float_product, row_bias
+from requant.backends.onnxruntime.wide_inputs import Bytes, is_plain, write_byte_products
 from requant.graph.builder import Builder
 from requant.graph.constants import computed, is_constant, stored_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import QUANTIZE, node_grid
 from requant.graph.nodes import CONTRIB, dims, name_of, nodes_of, operand, producer_of, static_shape
 from requant.grid import INT8, INT32, UINT8
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 
 _ROWS_FOR_CONV = 24

@@ -16,8 +16,8 @@ from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
 from requant.graph.nodes import count_along, dims, name_of, producer_of, sizes_of, sole_reader
 from requant.grid import INT8, Array, Grid
+from requant.kernels.layer import Layer, layers_of
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 
 _WIDEST = 128

@@ -13,11 +13,11 @@ import onnx
 import onnx_ir as ir
 
 from requant.backends.kernel_graph import Kernel
-from requant.errors import RunError
+from requant.execution import ort
 from requant.graph.nodes import name_of, nodes_of
 from requant.ops.qoperators import CONVERSIONS, is_layer, multiplies_codes
 from requant.record import Arithmetic
-from requant.runtimes import ort
+from requant.support.errors import RunError
 
 _SERIAL = re.compile(r"@(\d+)@")
 _SEARCH_LIMIT = 24

@@ -5,16 +5,23 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.qoperator.averages import write_even_pool
-from requant.backends.qoperator.codes import Coded, between_codes, is_windowed, source_of, ties_agree, write_kernel
+from requant.backends.onnxruntime.integer.averages import write_even_pool
+from requant.backends.onnxruntime.integer.codes import (
+    Coded,
+    between_codes,
+    is_windowed,
+    source_of,
+    ties_agree,
+    write_kernel,
+)
 from requant.graph.editor import Editor
 from requant.graph.lifted import node_grid
 from requant.graph.nodes import attribute, dims, is_float, name_of, nodes_of, operand, rank, sizes_of
 from requant.grid import INT8, Grid
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import affine_of
 from requant.ops.depthwise import scaling_layer
 from requant.ops.geometry import Window, reduced_axes
-from requant.ops.layers import LAYER_OPS
 from requant.ops.scaling import SCALE_OPS
 from requant.passes.job import Job
 

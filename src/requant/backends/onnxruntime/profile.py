@@ -11,11 +11,11 @@ from typing import Any
 
 from requant.backends.kernel_graph import Kernel
 from requant.backends.onnxruntime.optimized_graph import OptimizedGraph
-from requant.runtimes import ort
-from requant.runtimes.child import call
-from requant.runtimes.ort_child import NAME, Loaded, Settings
-from requant.runtimes.samples import Samples
-from requant.runtimes.scratch import scratch_folder
+from requant.execution import ort
+from requant.execution.child import call
+from requant.execution.ort_child import NAME, Loaded, Settings
+from requant.execution.scratch import scratch_folder
+from requant.samples.samples import Samples
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 15
 _MOST_EVENTS = 60_000

@@ -11,7 +11,7 @@ from requant.graph.constants import declared_constant, stored_of
 from requant.graph.lifted import grid_after
 from requant.graph.nodes import attribute, is_float
 from requant.grid import Grid
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.ops.qoperators import SIGNATURES, is_layer
 from requant.options import Options
 from requant.passes.job import Job

@@ -11,8 +11,8 @@ from requant.graph.constants import Stored
 from requant.graph.edit import Edit
 from requant.graph.lifted import grid_of
 from requant.graph.nodes import count_along, name_of, producer_of, rank, sizes_of
+from requant.kernels.layer import Layer, layers_of
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 
 _FEWEST_CHANNELS = 8

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from requant.backends.qoperator.codes import Coded, may_end_empty, qoperator
+from requant.backends.onnxruntime.integer.codes import Coded, may_end_empty, qoperator
 from requant.graph.edit import Edit
 from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of, operand
 from requant.graph.opset import opset_of
 from requant.grid import UINT8, Grid
-from requant.installed import onnxruntime_minor
 from requant.ops.unsigned import ADDS_BYTES, BYTE_SUMS_OPSET, unsign_weights
 from requant.passes.job import Job
 from requant.record import Finding
+from requant.support.installed import onnxruntime_minor
 from requant.targets import Target
 
 OLDEST = 18

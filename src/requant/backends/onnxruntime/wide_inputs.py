@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
-from requant.backends.qoperator.codes import Coded, source_of
-from requant.backends.qoperator.matrix import columns_of, float_product, row_bias
+from requant.backends.onnxruntime.integer.codes import Coded, source_of
+from requant.backends.onnxruntime.integer.matrix import columns_of, float_product, row_bias
 from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, grid_of
 from requant.graph.nodes import attribute, name_of, op_of, operand, producer_of
 from requant.grid import UINT8, Grid
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")

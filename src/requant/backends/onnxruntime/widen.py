@@ -8,7 +8,7 @@ from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import LIFTED, attribute, bodies, name_of, nodes_of, op_of
 from requant.grid import Grid
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 
 _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT

@@ -7,7 +7,7 @@ from requant.graph.constants import Stored
 from requant.graph.lifted import Origin, grid_after
 from requant.graph.nodes import rank, sizes_of
 from requant.grid import INT8
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 from requant.targets.target import middle_code
 

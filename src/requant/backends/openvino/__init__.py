@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from requant.backends.backend import Backend
+from requant.backends.openvino import runtime as openvino
 from requant.backends.openvino.emulation import protect_emulated_pairs
 from requant.backends.openvino.faults import (
     keep_dequantization_in_place,
@@ -25,7 +26,6 @@ from requant.passes.legalize.padding import (
     trim_overhanging_windows,
 )
 from requant.passes.manager import Hook, Step
-from requant.runtimes import openvino
 from requant.verification.runtime import Runtime
 
 # It takes a Q and a DQ for one op.

@@ -2,7 +2,7 @@
 
 from requant.graph.lifted import PAIR, grid_of, node_grid
 from requant.graph.nodes import name_of, nodes_of, operand
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 
 

@@ -25,8 +25,8 @@ from requant.graph.nodes import (
     static_shape,
 )
 from requant.grid import Grid, Interval
+from requant.kernels.layer import Layer, layers_of
 from requant.ops import Kind, Trait, affine_of, before_moves, clamp_limits, has_trait, rule_of
-from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.padding import counts_padding
 from requant.targets.target import middle_code

@@ -10,8 +10,8 @@ from requant.analysis.saturation import PairSums, largest_code
 from requant.graph.constants import Stored
 from requant.graph.lifted import Origin
 from requant.graph.nodes import dims
+from requant.kernels.layer import Layer
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer
 from requant.passes.job import Job
 from requant.passes.legalize.repeated_channels import (
     CHANNEL_BLOCK,

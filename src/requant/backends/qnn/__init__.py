@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from requant.backends.backend import Backend
+from requant.backends.qnn import runtime as qnn
 from requant.backends.qnn.faults import (
     avoid_faulty_extrema,
     respell_float_ops,
@@ -25,7 +26,6 @@ from requant.passes.legalize.padding import state_transposed_padding
 from requant.passes.manager import Hook, Pass, Step
 from requant.passes.simplify.constants import fold_constants
 from requant.passes.simplify.propagate import propagate
-from requant.runtimes import qnn
 from requant.verification.runtime import Runtime, Tolerance
 
 # The NPU evaluates curves from tables, holds its multipliers in few bits, and computes floats in half precision.

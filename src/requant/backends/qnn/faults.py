@@ -10,7 +10,7 @@ from requant.graph.constants import is_constant, values_of
 from requant.graph.lifted import Origin, grid_after, grid_of
 from requant.graph.nodes import dims, is_float, name_of, nodes_of, op_of, operand, rank
 from requant.grid import quantize_bias
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 from requant.passes.legalize.bias import by_slot, rescaled

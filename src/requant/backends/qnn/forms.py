@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, rank, static_shape
+from requant.kernels.layer import Layer
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer
 from requant.ops.sampling import resize_places, sample_places
 from requant.passes.decompose import decompose
 from requant.passes.decompose.expansion import Expansion, Recipe, Results, expand

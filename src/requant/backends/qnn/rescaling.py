@@ -9,7 +9,7 @@ from requant.graph.constants import Stored
 from requant.graph.lifted import grid_after
 from requant.graph.nodes import attribute, sole_reader
 from requant.grid import Array, Grid
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 

@@ -26,7 +26,7 @@ from requant.graph.edit import Edit
 from requant.graph.lifted import Origin
 from requant.graph.nodes import dims, name_of, producer_of
 from requant.grid import INT16, Array, Grid
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 from requant.passes.quantize.trial import Trial

@@ -1,7 +1,7 @@
 """Keep 4-bit weights only where the NPU multiplies with them. Elsewhere int8 holds the same values."""
 
 from requant.grid import INT8
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.weight_codes import recoded_for
 

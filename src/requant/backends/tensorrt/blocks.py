@@ -9,7 +9,7 @@ from requant.graph.constants import Stored, stored_of
 from requant.graph.lifted import DEQUANTIZE
 from requant.graph.nodes import name_of, nodes_of, op_of
 from requant.grid import INT8, STORAGES, Grid
-from requant.ops.layers import LAYER_OPS, Layer
+from requant.kernels.layer import LAYER_OPS, Layer
 from requant.passes.job import Job
 
 _INT4 = STORAGES["int4"]

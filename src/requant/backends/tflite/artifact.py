@@ -16,7 +16,8 @@ from requant.backends.tflite.regions import Run, check_operators
 from requant.backends.tflite.serialize import read, serialize
 from requant.backends.tflite.translate import Translated, has_no_translation, translate
 from requant.backends.tflite.verifier import violations
-from requant.errors import RunError
+from requant.execution.session import Feed, run_all
+from requant.execution.stepper import reference_session
 from requant.graph.atomic import write_atomically
 from requant.graph.interface import Interface
 from requant.graph.lifted import release
@@ -26,8 +27,7 @@ from requant.grid import Array
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.record import Finding, Verification
-from requant.runtimes.session import Feed, run_all
-from requant.runtimes.stepper import reference_session
+from requant.support.errors import RunError
 from requant.verification.baseline import Baseline, add_checks, add_regions
 from requant.verification.reference import Cases
 from requant.verification.runtime import REFERENCE

@@ -14,8 +14,8 @@ from requant.backends.tflite.kernels import CLAMPS, LARGEST_GAIN, LAYERS
 from requant.backends.tflite.layout import View, ordered
 from requant.backends.tflite.model import FLOAT, INDEX, Model, Operator, Shape, Size, Tensor
 from requant.backends.tflite.serialize import type_code
-from requant.errors import InputError
 from requant.grid import Grid
+from requant.support.errors import InputError
 
 MOST_AXES = 6
 """LiteRT's kernels abort the process beyond this."""

@@ -7,12 +7,12 @@ from requant.backends.tflite.artifact import FlatArtifact, Runner
 from requant.backends.tflite.dialect import CIRCLE
 from requant.backends.tflite.kernels import LAYERS
 from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
+from requant.backends.tflite.runtimes import litert, onert
 from requant.backends.tflite.serialize import serialize
 from requant.backends.tflite.simulate import SIMULATED, run_simulated
 from requant.graph.interface import Interface
 from requant.grid import Array
 from requant.passes.job import Job
-from requant.runtimes import litert, onert
 
 _MIXED = ("int16", "int8")
 

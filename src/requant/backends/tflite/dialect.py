@@ -6,8 +6,8 @@ from typing import Any
 
 from requant.backends.tflite.kernels import KERNELS, SEGMENTS
 from requant.backends.tflite.model import Operator
+from requant.execution.session import require
 from requant.grid import Storage
-from requant.runtimes.session import require
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact
 from requant.backends.tflite.dialect import ETHOS_U
 from requant.backends.tflite.micro import runners
-from requant.errors import RunError
+from requant.backends.tflite.runtimes import vela
 from requant.graph.interface import Interface
 from requant.passes.job import Job
 from requant.record import Finding, Verification
 from requant.report.units import count
-from requant.runtimes import vela
+from requant.support.errors import RunError
 from requant.verification.baseline import Baseline
 from requant.verification.gate import fail
 

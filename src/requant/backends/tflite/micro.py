@@ -7,12 +7,12 @@ from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact, Runner
 from requant.backends.tflite.dialect import MICRO, TFLITE
 from requant.backends.tflite.model import Model
+from requant.backends.tflite.runtimes import litert, tflite_micro
 from requant.backends.tflite.serialize import serialize
 from requant.backends.tflite.simulate import SIMULATED, run_simulated
 from requant.graph.interface import Interface
 from requant.grid import Array
 from requant.passes.job import Job
-from requant.runtimes import litert, tflite_micro
 
 _SCRATCH = 8
 """Bytes for each element of a result: a kernel may want an int64 accumulator for each."""

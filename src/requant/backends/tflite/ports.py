@@ -9,12 +9,12 @@ import onnx_ir as ir
 from requant.backends.tflite.layout import View, channels_last, ordered
 from requant.backends.tflite.model import FLOAT, INDEX, Tensor
 from requant.backends.tflite.translation import Translation
-from requant.errors import InputError
 from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of, op_of, rank, readers
 from requant.grid import Array
 from requant.ops import Trait, has_trait
+from requant.support.errors import InputError
 
 _REORDERING_OPS = frozenset("Flatten Gather Gemm MatMul Reshape Squeeze Transpose Unsqueeze".split())
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.analysis.positions import WAVES
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import FLOAT, Operator, Tensor
 from requant.backends.tflite.translation import Translation
-from requant.errors import InputError
+from requant.decoders.positions import WAVES
 from requant.graph.lifted import PAIR
 from requant.graph.nodes import is_float, name_of, needs, op_of
 from requant.passes.simplify.rotary import ASK_FOR_TABLES
+from requant.support.errors import InputError
 
 _GRIDS = "`--samples FILE` measures missing scales"
 _ELSEWHERE = "cut the model before that node or replace it; `--target tflite` has more operators, and floats"

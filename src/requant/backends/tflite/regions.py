@@ -10,12 +10,12 @@ from requant.backends.tflite.kernels import KERNELS, LAYERS, PLUMBING
 from requant.backends.tflite.model import Model, Operator, Tensor
 from requant.backends.tflite.ports import Port
 from requant.backends.tflite.translate import Translated
+from requant.execution.session import Feed
 from requant.frontend.lift import RAW_OPS
 from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of, produced_by
 from requant.grid import Array
 from requant.record import RegionCheck
-from requant.runtimes.session import Feed
 from requant.verification.kinds import after_decisions, measure_of
 from requant.verification.replay import Anchor, Column, Measure, Part, judge, replay
 from requant.verification.runtime import Tolerance

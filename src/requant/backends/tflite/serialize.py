@@ -11,8 +11,8 @@ from requant.backends.tflite.dialect import Dialect
 from requant.backends.tflite.kernels import KERNELS, LAYERS
 from requant.backends.tflite.model import Model, Operator, Tensor
 from requant.backends.tflite.versions import version_of
-from requant.errors import InputError
 from requant.grid import INT32, STORAGES, Array, Grid, storage_of
+from requant.support.errors import InputError
 
 ALIGNMENT = 16
 """Kernels read weights in place, with vector loads."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from requant.backends.tflite.builder import Builder
 from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
+from requant.backends.tflite.runtimes import litert
 from requant.backends.tflite.serialize import serialize
 from requant.grid import INT8, Array
-from requant.runtimes import litert
 
 SIMULATED = "the file was read back, and its operators were run in float between Q/DQ pairs, in LiteRT"
 _UNCHANGED = ("CAST", "SHAPE", "DEQUANTIZE", "GATHER", "TOPK_V2")

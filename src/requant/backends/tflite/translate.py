@@ -17,16 +17,16 @@ from requant.backends.tflite.refusals import Refusals
 from requant.backends.tflite.substitutes import substitute_operators
 from requant.backends.tflite.ties import round_ties_to_even
 from requant.backends.tflite.translation import Translation
-from requant.errors import InputError
 from requant.graph.constants import stored_of
 from requant.graph.interface import Interface
 from requant.graph.lifted import PAIR, grid_after, node_grid
 from requant.graph.nodes import is_float, is_read, name_of, op_of
 from requant.grid import Grid
+from requant.kernels.layer import Layer
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer
 from requant.passes.job import Job
+from requant.support.errors import InputError
 
 _OPTION = "fusedActivationFunction"
 

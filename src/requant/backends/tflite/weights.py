@@ -13,7 +13,7 @@ from requant.backends.tflite.translation import Translation
 from requant.graph.constants import Stored, stored_of, values_of
 from requant.graph.nodes import attribute
 from requant.grid import INT8, INT16, INT32, STORAGES, UINT8, Array, Grid, Storage, quantize_bias
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 
 Arrange = Callable[[Array], Array]
 """From ONNX's layout of a weight to the kernel's. It may add zeros."""

@@ -4,10 +4,10 @@ from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact, Runner
 from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.model import Model
+from requant.backends.tflite.runtimes import litert
 from requant.backends.tflite.serialize import serialize
 from requant.graph.interface import Interface
 from requant.passes.job import Job
-from requant.runtimes import litert
 
 
 def emit(job: Job, interface: Interface) -> Artifact:

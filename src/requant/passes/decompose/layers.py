@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from requant.graph.constants import Stored, values_of
 from requant.graph.nodes import attribute, name_of, producer_of, static_shape
+from requant.kernels.layer import Layer
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer
 from requant.passes.decompose.expansion import Expansion, Recipe, Results
 
 

@@ -8,7 +8,7 @@ from requant.analysis.downstream_tolerance import downstream_tolerance, finest_s
 from requant.graph.constants import Stored
 from requant.graph.nodes import attribute
 from requant.grid import INT8, INT32, Array, Grid, quantize_bias
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.ops.unsigned import SAFE_CODE
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias

@@ -9,8 +9,8 @@ from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, grid_of, node_grid
 from requant.graph.nodes import is_float, name_of, op_of, operand, readers
 from requant.grid import Grid, Interval, Storage, grid_for_range
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import Kind, rule_of
-from requant.ops.layers import LAYER_OPS
 from requant.passes.job import Job
 from requant.targets import Target
 from requant.targets.target import middle_code

@@ -16,8 +16,8 @@ from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid, origin_of
 from requant.graph.nodes import LIFTED, is_float, nodes_of, op_of, readers, sole_reader
 from requant.graph.opset import opset_of
 from requant.grid import UINT8, Grid, Interval, grid_for_range
+from requant.kernels.layer import LAYER_OPS, Layer
 from requant.ops import Trait, has_trait, rule_of
-from requant.ops.layers import LAYER_OPS, Layer
 from requant.passes.job import Job
 from requant.passes.legalize.edges import (
     activation_grids,

@@ -10,8 +10,8 @@ from requant.graph.constants import Stored, is_constant, stored_of, values_of
 from requant.graph.lifted import grid_of
 from requant.graph.nodes import LIFTED, is_float, name_of, nodes_of, op_of, operand
 from requant.grid import INT32, UINT8, Array, Grid, Interval, grid_for_range
+from requant.kernels.layer import LAYER_OPS, layers_of
 from requant.ops import Kind, rule_of
-from requant.ops.layers import LAYER_OPS, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.activations import shifted
 from requant.passes.legalize.edges import activation_grids, is_narrow_factor, reader_grids, widened, widest

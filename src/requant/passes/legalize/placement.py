@@ -8,8 +8,8 @@ from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, Origin, grid_of, node_grid
 from requant.graph.nodes import is_float, name_of, nodes_of, op_of, operand, produced_by, readers, sole_reader
+from requant.kernels.layer import LAYER_OPS, Layer, layers_of
 from requant.ops import rule_of
-from requant.ops.layers import LAYER_OPS, Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.edges import overhang, round_edge, target_origin
 

@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
+from requant.execution.observe import observe
 from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
 from requant.graph.nodes import name_of, nodes_of, operand
 from requant.grid import STORAGES, Grid, Interval, grid_for_range
 from requant.passes.job import Job
-from requant.runtimes.observe import observe
 from requant.targets import Target
 from requant.targets.target import middle_code
 

@@ -12,7 +12,7 @@ from requant.graph.edit import Edit
 from requant.graph.lifted import Origin
 from requant.graph.nodes import attribute
 from requant.grid import INT8, Array, Grid
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 from requant.passes.job import Job
 
 CHANNEL_BLOCK = 4

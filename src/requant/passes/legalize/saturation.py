@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from requant.analysis.ranges import Ranges
 from requant.analysis.saturation import PairSums, largest_code
 from requant.grid import INT8, UINT8
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.errors import InputError
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid
 from requant.graph.nodes import LIFTED, SIZE_OPS, dims, is_float, name_of, nodes_of, op_of, readers
+from requant.kernels.layer import LAYER_OPS, Layer
 from requant.ops import rule_of
-from requant.ops.layers import LAYER_OPS, Layer
 from requant.passes.job import Job
 from requant.record import Finding, Severity
+from requant.support.errors import InputError
 from requant.targets import Target
 
 _LIMITS = {

@@ -4,7 +4,7 @@ import numpy as np
 
 from requant.graph.constants import Stored
 from requant.grid import STORAGES, Storage
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 from requant.targets import Target
 

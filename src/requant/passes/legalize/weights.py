@@ -5,7 +5,7 @@ import numpy as np
 from requant.graph.constants import Stored, stored_of
 from requant.graph.nodes import name_of
 from requant.grid import INT8, Grid, Interval, grid_for_range
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.legalize.weight_codes import holder, recoded_for
 from requant.record import Finding

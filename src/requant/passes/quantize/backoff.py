@@ -9,7 +9,7 @@ import onnx_ir as ir
 from requant.grid import INT16, Grid
 from requant.passes.job import Job
 from requant.passes.quantize.trial import Trial
-from requant.search import shortest_prefix
+from requant.passes.search import shortest_prefix
 
 _SELECTION_MARGIN_DB = 3.0
 """A subset that was picked on the samples does less well on other inputs."""

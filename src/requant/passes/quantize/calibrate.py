@@ -5,19 +5,21 @@ import statistics
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.attention import masked_values
 from requant.analysis.downstream_tolerance import downstream_tolerance
-from requant.analysis.holes import leaders_of, wanted_holes
-from requant.analysis.positions import positional_values
 from requant.analysis.ranges import Ranges
+from requant.analysis.unquantized import leaders_of, wanted_holes
+from requant.decoders.mask_ranges import masked_values
+from requant.decoders.positions import positional_values
+from requant.execution.observe import observe
+from requant.execution.subgraph_probes import with_probes
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
 from requant.graph.unrunnable import after_unrunnable
 from requant.grid import INT16, Array, Grid, Storage
+from requant.kernels.layer import layers_of
 from requant.ops import rule_of
-from requant.ops.layers import layers_of
 from requant.passes.job import Job, Offer
 from requant.passes.legalize.edges import is_narrow_factor
 from requant.passes.quantize.activation_curve import activation_curve
@@ -28,9 +30,7 @@ from requant.passes.quantize.histogram import Histogram
 from requant.passes.simplify.leaky import leak_after
 from requant.record import Finding
 from requant.report.units import count
-from requant.runtimes.observe import observe
-from requant.runtimes.samples import Samples
-from requant.runtimes.subgraph_probes import with_probes
+from requant.samples.samples import Samples
 
 _COUNTED = 1 << 17
 """How many values of a tensor min-max counts in each sample. It needs their spread only roughly."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from requant.analysis.holes import is_hole, leaders_of
+from requant.analysis.unquantized import is_hole, leaders_of
 from requant.graph.lifted import PAIR, Origin, node_grid
 from requant.graph.nodes import name_of, nodes_of
 from requant.grid import STORAGES, Storage

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from requant.analysis.attention import FILL, attention_masks, masked_spans
 from requant.analysis.demands import demand_on
-from requant.analysis.masks import Mask
-from requant.analysis.positions import Extent
+from requant.decoders.mask_ranges import FILL, attention_masks, masked_spans
+from requant.decoders.masks import Mask
+from requant.decoders.positions import Extent
 from requant.graph.constants import is_constant, values_of
 from requant.graph.lifted import Origin, grid_of
 from requant.graph.nodes import op_of, operand

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.analysis.holes import wanted_holes
+from requant.analysis.unquantized import wanted_holes
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, node_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import fixed_values, name_of, nodes_of, operand, producer_of
 from requant.grid import Interval, grid_for_range
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 from requant.passes.job import Job
 from requant.passes.quantize.fill import eight_bit_storage
 from requant.passes.quantize.rounding import Rounding

@@ -4,9 +4,9 @@ import math
 
 import onnx_ir as ir
 
-from requant.analysis.attention import masked_values
-from requant.analysis.holes import wanted_holes
-from requant.analysis.positions import Extent, positional_values
+from requant.analysis.unquantized import wanted_holes
+from requant.decoders.mask_ranges import masked_values
+from requant.decoders.positions import Extent, positional_values
 from requant.graph.lifted import Origin
 from requant.graph.nodes import readers
 from requant.grid import Grid, Storage, grid_for_range

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
-from requant.analysis.holes import holes_of, is_hole, leaders_of, wanted_holes
 from requant.analysis.ranges import Ranges
+from requant.analysis.unquantized import holes_of, is_hole, leaders_of, wanted_holes
 from requant.graph.constants import Stored, is_constant, tensor_of
 from requant.graph.lifted import Origin
 from requant.graph.names import values_by_name
 from requant.graph.nodes import dims, is_float, name_of, op_of
 from requant.grid import Grid, Interval, grid_for_range
-from requant.ops.layers import LAYER_OPS, Layer
+from requant.kernels.layer import LAYER_OPS, Layer
 from requant.passes.job import Job, Offer
 from requant.passes.quantize.fill import usual_storage
 from requant.record import Finding

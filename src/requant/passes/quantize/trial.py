@@ -7,19 +7,19 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from requant.execution.metrics import sqnr_db
+from requant.execution.ort import load_reference, open_session
+from requant.execution.ort_child import Settings
+from requant.execution.session import Feed
 from requant.graph.edit import Edit
 from requant.graph.lower import lower
 from requant.graph.names import values_by_name
 from requant.graph.nodes import is_float, name_of, needs, operand, producer_of
 from requant.graph.unrunnable import is_unrunnable
 from requant.grid import Array, Grid
+from requant.kernels.layer import layers_of
 from requant.ops import Trait, has_trait
-from requant.ops.layers import layers_of
 from requant.passes.quantize.rounding import Rounding
-from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.ort import load_reference, open_session
-from requant.runtimes.ort_child import Settings
-from requant.runtimes.session import Feed
 
 _MOST_AHEAD = 1 << 28
 """Weights."""

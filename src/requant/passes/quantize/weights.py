@@ -9,8 +9,8 @@ from requant.graph.constants import Stored, read, shape_of, tensor_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import is_float, name_of, nodes_of, operand, rank
 from requant.grid import Array, Grid
+from requant.kernels.layer import Layer, layers_of
 from requant.ops import Trait, ops_with
-from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.quantize.weight_grids import channel_peaks, fitted_grid, hidden_grid, symmetric_grid, weight_storage
 

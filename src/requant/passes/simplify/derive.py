@@ -6,7 +6,7 @@ from requant.analysis.ranges import Ranges
 from requant.analysis.support import takes_weight
 from requant.graph.lifted import PAIR, Origin
 from requant.graph.nodes import name_of, op_of, readers
-from requant.ops.layers import layers_of
+from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 
 

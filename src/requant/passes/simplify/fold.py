@@ -7,10 +7,10 @@ from requant.graph.constants import Stored, computed, is_constant, read, shape_o
 from requant.graph.lifted import PAIR, grid_of, node_grid
 from requant.graph.nodes import attribute, name_of, operand, produced_by, rank, sole_reader
 from requant.grid import Array
+from requant.kernels.layer import Layer, layers_of
 from requant.ops import affine_of, rule_of
 from requant.ops.dimensions import pad_widths
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 

@@ -13,7 +13,7 @@ from requant.analysis.support import takes_weight
 from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, op_of, producer_of, rank, sole_reader
 from requant.grid import Array
-from requant.ops.layers import Layer, layers_of
+from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 

@@ -18,9 +18,9 @@ from requant.graph.lower import opset_for
 from requant.graph.nodes import bodies, is_float, name_of, op_of, operand, produced_by, producer_of, readers
 from requant.graph.opset import opset_of
 from requant.grid import Grid
+from requant.kernels.layer import LAYER_OPS, Layer
 from requant.ops import Kind, Rule, affine_of, picks_by_element, rule_of
 from requant.ops.control import body_edges
-from requant.ops.layers import LAYER_OPS, Layer
 from requant.passes.job import Job
 from requant.passes.simplify.pairs import simplify_pairs
 

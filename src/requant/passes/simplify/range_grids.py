@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import Fact, fit_like, usable_grid
-from requant.analysis.holes import is_hole
 from requant.analysis.ranges import Ranges
+from requant.analysis.unquantized import is_hole
 from requant.graph.constants import stored_of
 from requant.graph.lifted import PAIR, QUANTIZE, Origin, grid_after
 from requant.graph.nodes import name_of, nodes_of, op_of, operand, readers

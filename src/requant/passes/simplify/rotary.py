@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.positions import WAVES, WIDE_INTEGERS
-from requant.errors import InputError
+from requant.decoders.positions import WAVES, WIDE_INTEGERS
+from requant.execution.observe import observe
 from requant.frontend.normalize import normalize
 from requant.graph.constants import is_constant, values_of
 from requant.graph.edit import Edit
@@ -30,7 +30,7 @@ from requant.grid import Array
 from requant.ops import Trait, has_trait
 from requant.passes.job import Job
 from requant.record import Finding
-from requant.runtimes.observe import observe
+from requant.support.errors import InputError
 
 ASK_FOR_TABLES = (
     "`--max-positions N`, with the longest context that you will use, makes integer tables of rotary angles"

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
+from requant.execution.segments import can_cross
 from requant.frontend.codes import DQ, Q, same_step
 from requant.graph.lifted import DEQUANTIZE, PAIR, Origin, grid_of, node_grid
 from requant.graph.lower import lowered_copy
@@ -19,7 +20,6 @@ from requant.graph.names import values_by_name
 from requant.graph.nodes import is_float, name_of, needs, op_of, operand, produced_by, producer_of, readers, sole_reader
 from requant.grid import Grid, Interval
 from requant.record import RegionCheck
-from requant.runtimes.segments import can_cross
 from requant.verification.comparison import weights
 from requant.verification.comparison.matching import Clue, base_name, match
 from requant.verification.comparison.version import Version, dequantized

@@ -5,14 +5,14 @@ from functools import partial
 
 import onnx_ir as ir
 
-from requant import progress
-from requant.errors import RunError
+from requant.execution.metrics import sqnr_db
+from requant.execution.session import Feed
 from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of
 from requant.record import RegionCheck, Verification
 from requant.report.units import count
-from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.session import Feed
+from requant.support import progress
+from requant.support.errors import RunError
 from requant.verification.baseline import describe, in_runtime_or_reference, new_record
 from requant.verification.comparison.alignment import Alignment
 from requant.verification.comparison.dialect import as_static_as, spelled_like
@@ -24,9 +24,9 @@ from requant.verification.limits import region_of
 from requant.verification.reference import Reference
 from requant.verification.regions import check_regions
 from requant.verification.replay import Anchor
+from requant.verification.rounding_noise import rounds_activations
 from requant.verification.runtime import REFERENCE, Runtime
 from requant.verification.whole import run_whole
-from requant.verification.yardstick import rounds_activations
 
 _LOOSE_FLOOR_DB = 20.0
 """For a region in which only one of the models rounds. A 10% error in a whole layer scores this."""

@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
+from requant.execution.metrics import sqnr_db
+from requant.execution.ort import load_reference
+from requant.execution.segments import can_cross
+from requant.execution.session import Feed
+from requant.execution.stepper import Stepper
 from requant.frontend.codes import same_step
 from requant.graph.names import values_by_name
 from requant.graph.nodes import name_of
 from requant.grid import Array, Grid
 from requant.record import RegionCheck, Verification
 from requant.report.units import count
-from requant.runtimes.metrics import sqnr_db
-from requant.runtimes.ort import load_reference
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed
-from requant.runtimes.stepper import Stepper
 from requant.targets.target import middle_code
 from requant.verification.comparison.alignment import Alignment, NewGrid
 

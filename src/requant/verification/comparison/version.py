@@ -7,7 +7,7 @@ from requant.frontend.codes import DQ, expose_constants, grids_of
 from requant.frontend.opening import lift_model
 from requant.graph.nodes import fixed_values, name_of, op_of
 from requant.grid import Grid
-from requant.ops.layers import LAYER_OPS, layers_of
+from requant.kernels.layer import LAYER_OPS, layers_of
 from requant.ops.qoperators import WEIGHT_AT
 from requant.options import Options
 from requant.record import Report

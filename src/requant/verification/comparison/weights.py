@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from requant.execution.metrics import sqnr_db
 from requant.frontend.codes import kernel_weight, same_step
 from requant.graph.constants import Stored, computed, read, shape_of, tensor_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR
 from requant.graph.nodes import name_of, op_of, readers, sole_reader
 from requant.grid import Array
+from requant.kernels.layer import Layer
 from requant.ops import affine_of, rule_of
-from requant.ops.layers import Layer
 from requant.record import RegionCheck
-from requant.runtimes.metrics import sqnr_db
 from requant.verification.comparison.version import Version
 
 _STEPS = 1.01

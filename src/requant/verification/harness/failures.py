@@ -4,12 +4,12 @@ import bisect
 
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.segments import can_cross
+from requant.execution.session import Feed
+from requant.execution.stepper import reference_session
 from requant.graph.edit import Edit
 from requant.graph.nodes import name_of, needs
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed
-from requant.runtimes.stepper import reference_session
+from requant.support.errors import RunError
 
 
 def failing_node(model: ir.Model, feed: Feed) -> str | None:

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from requant.errors import InputError, RunError
+from requant.execution.segments import can_cross
+from requant.execution.session import Feed
 from requant.frontend.inference import infer_operators
 from requant.frontend.load import refuse_invalid
 from requant.frontend.normalize import OLDEST_OPSET
@@ -20,8 +21,7 @@ from requant.graph.nodes import bodies, is_read, name_of, nodes_of, op_of
 from requant.graph.opset import upgrade
 from requant.graph.shapes import infer_shapes
 from requant.report.units import count
-from requant.runtimes.segments import can_cross
-from requant.runtimes.session import Feed
+from requant.support.errors import InputError, RunError
 from requant.verification.harness import kernels
 from requant.verification.harness.failures import failing_node
 from requant.verification.harness.kernels import Signature, Widening

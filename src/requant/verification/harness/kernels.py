@@ -5,12 +5,12 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.ort import load_reference
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import declared_constant
 from requant.graph.edit import Edit
 from requant.graph.nodes import attribute, name_of, op_of, operand
-from requant.runtimes.ort import load_reference
+from requant.support.errors import RunError
 
 Signature = tuple[str, tuple[ir.DataType | None, ...]]
 """An op and the types of its inputs, by which a runtime picks a kernel."""

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.segments import can_cross
 from requant.graph.edit import Edit
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of, producer_of
 from requant.grid import Interval, storage_of
-from requant.runtimes.segments import can_cross
+from requant.support.errors import RunError
 
 _FLOAT, _INT64, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
 CONTAINER_OPSET = 16

@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from requant.errors import RunError
+from requant.execution.subgraph_probes import raised
 from requant.graph.constants import declared_constant, read
 from requant.graph.edit import Edit
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import is_read, name_of, op_of, rank
-from requant.runtimes.subgraph_probes import raised
+from requant.support.errors import RunError
 
 _NOISE = 4099
 """So many values are repeated to fill a shape that is known only at run time. A prime keeps the rows different."""

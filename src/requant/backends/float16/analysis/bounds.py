@@ -9,16 +9,16 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.masks import masks_of
 from requant.backends.float16.analysis.ops import is_float32, stated_grid
 from requant.backends.float16.analysis.weights import Weights
+from requant.decoders.masks import masks_of
 from requant.graph.constants import is_constant
 from requant.graph.lifted import DEQUANTIZE, PAIR, node_grid
 from requant.graph.nodes import attribute, count_along, is_float, nodes_of, op_of, operand, sole_reader
 from requant.grid import Interval, storage_of
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import Kind, Rule, rule_of
 from requant.ops.intervals import LIKELY_COUNT, Operands, Spans, symmetric, times
-from requant.ops.layers import LAYER_OPS
 from requant.ops.patterns import spelled_norms
 
 TRUSTED_SLACK = 2.0**10

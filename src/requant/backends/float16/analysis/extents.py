@@ -9,16 +9,16 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import addend_window
-from requant.analysis.masks import is_indicator
 from requant.backends.float16.analysis.bounds import TRUSTED_SLACK, Bounds
 from requant.backends.float16.analysis.ops import is_float32, linear_inputs, scaling_of, stated_grid
 from requant.backends.float16.analysis.weights import Weights
+from requant.decoders.masks import is_indicator
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.lifted import PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import SIZE_OPS, attribute, nodes_of, op_of, operand, optional_operand
 from requant.grid import Interval
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import Kind, Scaling, rule_of
-from requant.ops.layers import LAYER_OPS
 from requant.ops.patterns import power_of
 from requant.options import FLOAT16_MAX
 

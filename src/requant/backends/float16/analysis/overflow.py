@@ -10,7 +10,7 @@ from requant.backends.float16.analysis.ops import is_float32, stated_grid
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR
 from requant.graph.nodes import name_of, nodes_of, op_of, operand
-from requant.ops.layers import LAYER_OPS
+from requant.kernels.layer import LAYER_OPS
 from requant.ops.patterns import power_of
 from requant.options import FLOAT16_MAX
 from requant.record import Finding

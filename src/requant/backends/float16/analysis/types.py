@@ -10,8 +10,8 @@ from requant.graph.constants import is_constant
 from requant.graph.lifted import DEQUANTIZE, PAIR, node_grid
 from requant.graph.nodes import LIFTED, SIZE_OPS, bodies, connected, nodes_of, op_of, operand
 from requant.graph.opset import opset_of
+from requant.kernels.layer import LAYER_OPS
 from requant.ops import Trait, has_trait, rule_of
-from requant.ops.layers import LAYER_OPS
 
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from requant.graph.constants import is_constant, values_of
 from requant.graph.nodes import attribute, op_of, operand, rank
 from requant.grid import Array, Interval
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from requant.backends.tflite.translation import Translation
 from requant.backends.tflite.weights import channel_bias, parameters
 from requant.backends.tflite.windows import image, image_order, image_shape, padded, slides
 from requant.grid import Array
+from requant.kernels.layer import Layer
 from requant.ops.geometry import Window
-from requant.ops.layers import Layer
 
 _STAND_IN = 13
 

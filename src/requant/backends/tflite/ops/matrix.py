@@ -10,7 +10,7 @@ from requant.backends.tflite.weights import Parameters, channel_bias, parameters
 from requant.graph.constants import is_constant
 from requant.graph.nodes import attribute, is_float, operand, rank
 from requant.grid import UINT8, Array
-from requant.ops.layers import Layer
+from requant.kernels.layer import Layer
 
 _MOST_AXES = 5
 

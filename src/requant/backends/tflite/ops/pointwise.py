@@ -9,10 +9,10 @@ from requant.backends.tflite.model import FLOAT, INDEX
 from requant.backends.tflite.ops.formulas import FORMULAS
 from requant.backends.tflite.ops.gates import without_table
 from requant.backends.tflite.translation import Translation, Translator
+from requant.execution.tabulate import tabulate
 from requant.graph.constants import is_constant, values_of
 from requant.graph.nodes import CONTRIB, attribute, is_float, op_of, operand
 from requant.ops import clamp_limits
-from requant.runtimes.tabulate import tabulate
 
 
 def look_up(t: Translation, node: ir.Node) -> bool:

@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.attention import is_masked
 from requant.backends.tflite.builder import product
 from requant.backends.tflite.kernels import FINE_SOFTMAX
 from requant.backends.tflite.layout import Order, View, ordered
 from requant.backends.tflite.model import FLOAT, Tensor
 from requant.backends.tflite.serialize import type_code
 from requant.backends.tflite.translation import Translation, Translator
+from requant.decoders.mask_ranges import is_masked
 from requant.graph.nodes import attribute, name_of, op_of, operand
 from requant.grid import INT8, Grid
 from requant.ops.geometry import reduced_axes

@@ -1,0 +1,1 @@
+"""The vendors' runtimes and compilers that read these files."""

@@ -1,0 +1,1 @@
+"""`verify`, `eval`, `bench` and `race`: the commands that run models and change none."""

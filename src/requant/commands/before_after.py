@@ -1,0 +1,124 @@
+"""Add to the report of `optimize` the model before and after: sizes, times, and what a page shows."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from requant.backends import load_backend
+from requant.execution.session import time_interleaved
+from requant.frontend.load import load
+from requant.frontend.opening import Shapes, file_bytes, open_model
+from requant.frontend.parse import may_have_external_data
+from requant.graph.data_files import usual_names
+from requant.graph.nodes import nodes_of
+from requant.ops.qoperators import is_layer
+from requant.record import Report, Survey
+from requant.result import Result
+from requant.samples.samples import Samples, SampleSource
+from requant.support import progress
+from requant.support.errors import RequantError
+from requant.verification.runtime import Runtime
+
+_RUN_ON_CPUS = ("qdq", "integer")
+_LARGEST_TIMED = 1 << 30
+"""Bytes. Timing holds both models in memory."""
+
+
+@contextlib.contextmanager
+def surveying(
+    result: Result,
+    source: Path,
+    output: Path,
+    samples: SampleSource | None,
+    shapes: Shapes,
+    *,
+    target: str | None,
+    run: bool,
+    page: bool,
+) -> Iterator[None]:
+    """Wraps the saving of the result, which may replace the source. Only a `page` needs nodes, kernels and ranges."""
+    report, chosen = result.report, load_backend(target or result.report.target)
+    is_onnx, size = isinstance(result.model, ir.Model), _size_on_disk(source)[0]
+    report.before, report.after = Survey(source.name, file_bytes=size), Survey("", dialect=report.format)
+    try:
+        if page:
+            from requant.inspection.examine import examine
+
+            before = examine(source, chosen, samples, shapes, profile=run, ranges=run)
+            report.before, report.ranges = before.before, before.ranges
+            if is_onnx:
+                report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
+        quick = report.verification.passed and report.format in _RUN_ON_CPUS and 0 < size < _LARGEST_TIMED
+        # On a generated input, a Loop takes a number of trips that means nothing, and it may never end.
+        timeable = is_onnx and (samples is not None or not any(nodes_of(result.model, "Loop")))
+        if timeable and run and chosen.runtime.timed and (page or quick):
+            _race(report, [open_model(source, shapes), result.model], chosen.runtime, samples, 1 if page else 0.3)
+    except RequantError as error:
+        report.notes.append(f"the models are not compared: {error.message}")
+    yield
+    assert report.after is not None
+    if report.layers:
+        _show_layers(report, report.after)
+    report.after.name = output.name
+    report.after.file_bytes, data = _size_on_disk(output) if is_onnx else (output.stat().st_size, [])
+    if set(data) != set(usual := usual_names(output.name, len(data))):
+        report.notes.append(
+            f"the weights are in {', '.join(data)}, so that {usual[0]} is not overwritten. "
+            "Hugging Face's loaders look only for that name; for them, write to another folder"
+        )
+
+
+def _size_on_disk(path: Path) -> tuple[int, list[str]]:
+    """With its data files, and their names."""
+    if not path.is_file():  # a pipe can be read only once
+        return 0, []
+    if not may_have_external_data(path):
+        return path.stat().st_size, []
+    model = load(path)
+    return file_bytes(path, model), sorted(file.name for file in model.meta["data_files"])
+
+
+def _show_layers(report: Report, survey: Survey) -> None:
+    """The page shows the run's own verdict on each layer, and says so if the runtime was seen to differ."""
+    layers = {layer.node: layer for layer in report.layers}
+    survey.integer_layers = sum(layer.integer for layer in report.layers)
+    survey.float_layers = len(report.layers) - survey.integer_layers
+    for position, node in enumerate(survey.nodes):
+        if (layer := layers.get(node.name)) is not None:
+            survey.nodes[position] = replace(
+                node, arithmetic="integer" if layer.integer else "float", cause=layer.cause
+            )
+            if (
+                survey.evidence == "runtime"
+                and is_layer(node.op)
+                and survey.nodes[position].arithmetic != node.arithmetic
+            ):
+                report.notes.append(f"on this machine, `{node.name}` runs as {node.kernel}")
+
+
+def _race(
+    report: Report, models: list[ir.Model], runtime: Runtime, samples: SampleSource | None, seconds: float
+) -> None:
+    """Two profiles are taken at different moments, so the headline figures come from runs that take turns."""
+    from requant.verification.variations import usual_feed
+
+    progress.step("timing")
+    sessions = [runtime.load(model, threads=1) for model in models]
+    feed = usual_feed(sessions[0], models[0], None if samples is None else Samples(samples, models[0], lazy=True))
+    for survey, times in zip(
+        (report.before, report.after), time_interleaved(sessions, [feed, feed], seconds), strict=True
+    ):
+        assert survey is not None
+        _set_total(survey, statistics.median(times))
+
+
+def _set_total(survey: Survey, seconds: float) -> None:
+    """The profile gives the shares of the kernels, and the race their sum."""
+    factor = seconds / survey.seconds if survey.seconds else 1.0
+    survey.seconds = seconds
+    survey.kernels = [replace(kernel, seconds=kernel.seconds and kernel.seconds * factor) for kernel in survey.kernels]
+    survey.nodes = [replace(node, seconds=node.seconds and node.seconds * factor) for node in survey.nodes]

@@ -1,0 +1,1 @@
+"""Language models: what each input is for, and the masks, positions and caches that samples cannot show."""

@@ -1,0 +1,1 @@
+"""Run a model: whole, in segments or under observation, in a child process that may crash."""

@@ -1,0 +1,1 @@
+"""Which nodes between Q/DQ pairs are one integer kernel. Nothing here changes a graph."""

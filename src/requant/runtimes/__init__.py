@@ -1,1 +1,0 @@
-"""Runtimes behind one small interface; samples; ways to watch and time a model."""

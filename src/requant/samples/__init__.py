@@ -1,0 +1,1 @@
+"""The user's samples, and inputs that are generated where there are none."""
