@@ -34,7 +34,7 @@ from requant.passes.advice import replace_spent_advice, without_spent_remedies
 from requant.passes.choices import Choices
 from requant.passes.conservative import keep_nodes
 from requant.passes.dialects import report_leftovers, standard_form
-from requant.passes.job import Job, Unfixed
+from requant.passes.job import DynamicShapeModel, Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
 from requant.record import Fidelity, Finding, Report, Rewrite, Verification
@@ -50,12 +50,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Restraint:
+class Exclusions:
     """What an attempt must leave alone, by name."""
 
-    spared: frozenset[str] = frozenset()
+    exact_only: frozenset[str] = frozenset()
     """Nodes and tensors that get no rewrite but exact ones."""
-    kept: frozenset[str] = frozenset()
+    unchanged: frozenset[str] = frozenset()
     """Nodes that stay as the input has them."""
     plan: tuple[Rounding, ...] | None = None
     """See `Job.plan`."""
@@ -69,7 +69,7 @@ class Attempt:
     report: Report
     baseline: Baseline | None = None
     """With none, it is not verified."""
-    restraint: Restraint = Restraint()
+    exclusions: Exclusions = Exclusions()
 
     @property
     def record(self) -> Verification:
@@ -95,7 +95,7 @@ class Compilation:
             progress.step("loading")
             self.original = load(source)
             self._untouched = copy_of(self.original) if verify or tune else None
-            self._unfixed = self._left_free(samples) if shapes and samples is not None else None
+            self._dynamic = self._with_dynamic_shapes(samples) if shapes and samples is not None else None
             fix_input_shapes(self.original, shapes)
             self._interface = Interface(self.original, keep_output_shapes=not shapes)
             infer_shapes(self.original)
@@ -106,8 +106,8 @@ class Compilation:
             support = backend.kernel_support(backend.target)
             self.original = standard_form(source_model, support, options, self._read, calibrates=calibrates)
             self._reading: Reading | None = None
-            if self._unfixed is not None:
-                self.samples: Samples | None = fitted_samples(self._unfixed.samples, self.original)
+            if self._dynamic is not None:
+                self.samples: Samples | None = fitted_samples(self._dynamic.samples, self.original)
             else:
                 self.samples = None if samples is None else Samples(samples, self.original)
             self.reference: Reference | None = None
@@ -122,7 +122,7 @@ class Compilation:
                 if self.original is not source_model:
                     self._reading = Reading(source_model, self.reference, self._read.rewrites)
 
-    def _left_free(self, samples: SampleSource) -> Unfixed | None:
+    def _with_dynamic_shapes(self, samples: SampleSource) -> DynamicShapeModel | None:
         if not cache_pairs(self.original.graph):
             return None
         infer_shapes(model := copy_of(self.original))
@@ -130,7 +130,7 @@ class Compilation:
         support = self.backend.kernel_support(self.backend.target)
         model = standard_form(model, support, self.options, Report(), calibrates="calibrate" in self.options.allow)
         given = Samples(samples, model)
-        return Unfixed(lift_model(model, self.options, Report()).model, given)
+        return DynamicShapeModel(lift_model(model, self.options, Report()).model, given)
 
     def _without_wrapping(self, model: ir.Model) -> ir.Model:
         """A kernel whose sums wrap around is no reference. What its op means is."""
@@ -163,14 +163,14 @@ class Compilation:
         names = {each.node.name for each in stand_ins}
         return [node for node in nodes_of(model) if node.name in names] if names else []
 
-    def settle(self, restraint: Restraint) -> tuple[Job, Baseline | None]:
+    def settle(self, exclusions: Exclusions) -> tuple[Job, Baseline | None]:
         """Run the passes that settle which function the result computes."""
         progress.step("rewriting")
         with collector_paused():
-            unfixed = self._unfixed if restraint.plan is None else None  # a budget keeps some samples to judge on
-            job = replace(self.backend.job(self.lifted(), self.samples), plan=restraint.plan, unfixed=unfixed)
-            job, checkpoints = replace(job, widened=restraint.widened), []
-            job.editor.spared = restraint.spared | keep_nodes(job, restraint.kept)
+            dynamic = self._dynamic if exclusions.plan is None else None  # a budget keeps some samples to judge on
+            job = replace(self.backend.job(self.lifted(), self.samples), plan=exclusions.plan, dynamic=dynamic)
+            job, checkpoints = replace(job, widened=exclusions.widened), []
+            job.editor.exact_only = exclusions.exact_only | keep_nodes(job, exclusions.unchanged)
             for node in self._unrunnable(job.model):
                 if not node.domain:  # no run could check a rewrite of it
                     keep(node)
@@ -186,15 +186,15 @@ class Compilation:
             self.reference, self.backend.runtime, checkpoints, lossy, self.options.exact, self._reading
         )
 
-    def attempt(self, restraint: Restraint = Restraint()) -> Attempt:
-        job, baseline = self.settle(restraint)
+    def attempt(self, exclusions: Exclusions = Exclusions()) -> Attempt:
+        job, baseline = self.settle(exclusions)
         if self._tune and baseline is not None:
             choices, finding = tuning.tune(lambda each: self._finish(_trial(job, each)), baseline, verify=self._verify)
             job = replace(job, choices=choices)
             job.editor.find(finding)
         unmeasurable = after_unrunnable(job.model) if job.editor.has_unrunnable else set()
         names = {each.name for value in unmeasurable for each in (value, producer_of(value))}
-        attempt = self._verified(Attempt(self._finish(job), job.editor.report, baseline, restraint))
+        attempt = self._verified(Attempt(self._finish(job), job.editor.report, baseline, exclusions))
         return _unvouched(attempt, names)
 
     def as_it_came(self) -> Attempt:

@@ -17,7 +17,7 @@ from requant.frontend.load import ModelSource, blaming_invalid, display_name, lo
 from requant.options import Options, one_or_many, parse_allowances
 from requant.passes.cut import cut
 from requant.record import Finding
-from requant.recovery.goal import Aims
+from requant.recovery.goal import AccuracyGoal
 from requant.recovery.ruin import ruin_of_input
 from requant.recovery.verdict import give_verdict
 from requant.result import Result
@@ -112,7 +112,7 @@ def optimize(
     if tune:
         tuning.check_tunable(backend, format)
     samples = open_optional(samples, preprocess)
-    aims = Aims.of(samples, metric, labels, max_drop, repair=repair, verify=verify, exact=exact)
+    goal = AccuracyGoal.of(samples, metric, labels, max_drop, repair=repair, verify=verify, exact=exact)
     source, data_files = model, set[Path]()
     if outputs := one_or_many(outputs):
         with blaming_invalid(model):
@@ -120,20 +120,20 @@ def optimize(
         data_files.update(source.meta["data_files"])
     # Verification and repair leave large arrays in cycles. Without them, one collection at the end is enough.
     with blaming_invalid(source), contextlib.nullcontext() if verify or repair or tune else collector_paused():
-        repaired = aims.repaired(source, shapes, backend, options, samples)
+        repaired = goal.repaired(source, shapes, backend, options, samples)
         data_files.update(repaired.ruined.meta["data_files"] if repaired.ruined else ())
         compilation = Compilation(
             repaired.model or source, backend, output, options, samples, shapes, verify=verify, tune=tune
         )
         remarks = list(compilation.samples.findings(labels)) if compilation.samples else []
         remarks += ruin_of_input(compilation, run=verify, repaired=repair)
-        attempt = aims.pursue(compilation, repaired)
+        attempt = goal.compile(compilation, repaired)
     report = attempt.report
     report.model, report.repairs = display_name(model), repaired.report.repairs
     report.rewrites[:0] = repaired.report.rewrites
     findings = [*remarks, *(each for each in repaired.report.findings if each not in report.findings), *report.findings]
     report.findings = [
-        _if_meant(each, attempt.restraint.spared if report.budget else repaired.spared) for each in findings
+        _if_meant(each, attempt.exclusions.exact_only if report.budget else repaired.exact_only) for each in findings
     ]
     if verify and report.verification.status == "skipped":
         refuse_invalid(source)
@@ -147,7 +147,7 @@ def optimize(
     return Result(attempt.artifact, report, as_proto=isinstance(model, onnx.ModelProto), source=model, read=read)
 
 
-def _if_meant(finding: Finding, spared: frozenset[str]) -> Finding:
+def _if_meant(finding: Finding, exact_only: frozenset[str]) -> Finding:
     """A layer that is in float on purpose needs no warning, and no advice."""
-    meant = finding.code == "kept-float" or (finding.node in spared and finding.code in _NO_GRID)
+    meant = finding.code == "kept-float" or (finding.node in exact_only and finding.code in _NO_GRID)
     return replace(finding, severity="note", help="") if meant else finding

@@ -61,7 +61,7 @@ class LayerStatus:
 
 
 @dataclass(frozen=True)
-class Hole:
+class UnquantizedTensor:
     """A float tensor that has no grid, and the node that kept one from reaching it."""
 
     tensor: str
@@ -364,7 +364,7 @@ class Report:
     """Rewrites that applied, but that the options refused."""
     findings: list[Finding] = field(default_factory=list)
     layers: list[LayerStatus] = field(default_factory=list)
-    holes: list[Hole] = field(default_factory=list)
+    holes: list[UnquantizedTensor] = field(default_factory=list)
     verification: Verification = field(default_factory=lambda: Verification("skipped"))
     command: str = "optimize"
     """Which of optimize, inspect, verify, bench, race and eval made the record."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from requant.backends import find_runtime
 from requant.backends.backend import Artifact, Backend
 from requant.execution.session import Feed, Session, time_interleaved
-from requant.passes.choices import Choices, Site
+from requant.passes.choices import Choices, RegionKind
 from requant.record import Finding
 from requant.support import progress
 from requant.support.errors import InputError, RunError
@@ -37,20 +37,20 @@ def tune(build: Callable[[Choices], Artifact], baseline: Baseline, *, verify: bo
         raise InputError("`--tune` cannot time a model that does not run", "give `--samples`, or leave `--tune` out")
     first, load = Choices(), partial(find_runtime("onnxruntime").load, threads=1)
     best = usual = load(baseline.fit(build(first).model))
-    overrides: dict[Site, str] = {}
-    trials = [(site, way) for site, ways in first.offered.items() for way in ways[1:]]
-    for number, (site, way) in enumerate(trials, 1):
+    overrides: dict[RegionKind, str] = {}
+    trials = [(kind, way) for kind, ways in first.offered.items() for way in ways[1:]]
+    for number, (kind, way) in enumerate(trials, 1):
         progress.step(f"tuning {number} of {len(trials)}")
-        candidate = build(Choices({**overrides, site: way}))
+        candidate = build(Choices({**overrides, kind: way}))
         try:
             session = load(baseline.fit(candidate.model))
             faster = all(_ratio(session, best, feeds[0]) < _WORTHWHILE for _ in range(_ROUNDS))
         except RunError:
             continue
         if faster and (not verify or candidate.verify(baseline).status == "passed"):
-            best, overrides[site] = session, way
+            best, overrides[kind] = session, way
     outcome = f"the result takes {_ratio(best, usual, feeds[0]):.2f} of the time" if overrides else "none was faster"
-    notes = tuple(f"{site.tactic} at `{first.places[site][0]}`: {way}" for site, way in overrides.items())
+    notes = tuple(f"{kind.tactic} at `{first.places[kind][0]}`: {way}" for kind, way in overrides.items())
     return Choices(overrides), Finding("tuned", "note", f"timed {len(trials)} alternatives; {outcome}", notes=notes)
 
 

@@ -7,7 +7,7 @@ from requant.frontend.load import load
 from requant.frontend.opening import lift_model
 from requant.graph.shapes import infer_shapes
 from requant.ops.geometry import Window
-from requant.ops.patterns import spelled_activation, spelled_norms
+from requant.ops.patterns import decomposed_activation, decomposed_norms
 from requant.options import Options
 from requant.record import Report
 
@@ -33,7 +33,7 @@ def lifted(body):
     ],
 )
 def test_spelled_activations(body, op, whole):
-    found = spelled_activation(lifted(body).graph.outputs[0].producer())
+    found = decomposed_activation(lifted(body).graph.outputs[0].producer())
     assert (found and found.op, found and found.whole) == (op, whole)
 
 
@@ -41,7 +41,7 @@ def test_spelled_activations(body, op, whole):
 @pytest.mark.parametrize("between", ["Identity(m)", "Pair(m, g)"])
 def test_a_norm_is_found_through_pairs(square, between):
     body = f"s = {square}  m = ReduceMean(s, last)  p = {between}  a = Add(p, eps)  r = Sqrt(a)  y = Div(x, r)"
-    [norm] = spelled_norms(lifted(body.replace("p = Identity(m)  a = Add(p,", "a = Add(m,")))
+    [norm] = decomposed_norms(lifted(body.replace("p = Identity(m)  a = Add(p,", "a = Add(m,")))
     assert (norm.source.name, norm.final.op_type, norm.whole) == ("x", "Div", "Pair" not in between)
     assert norm.epsilon == pytest.approx(1e-5)
 

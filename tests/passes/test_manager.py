@@ -35,7 +35,7 @@ def test_a_fault_between_two_lossy_passes_is_caught(monkeypatch):
         job.editor.exact("fold-scale", conv).set_constant(conv, 2, floats(4, seed=9))
 
     order = requant.compilation.COMPLETE
-    at = order.index(requant.passes.order.offer_measured_grids)
+    at = order.index(requant.passes.order.propose_measured_grids)
     monkeypatch.setattr(requant.compilation, "COMPLETE", (*order[:at], spoil, *order[at:]))
     with pytest.raises(requant.VerificationError) as caught:
         requant.optimize(float_layers(), allow=["all"], samples=SAMPLES)

@@ -1,12 +1,17 @@
 import pytest
 
-from requant.passes.search import Rung, share_out, steps_by_worth
+from requant.passes.search import ScoredOption, share_out, steps_by_worth
 
 
 def test_steps_go_by_harm_removed_for_the_cost():
-    dear = [Rung("a8", 9, 0), Rung("a-needless", 8.9, 2), Rung("a16", 1, 4), Rung("a-float", 0, 10)]
-    cheap = [Rung("b8", 3, 0), Rung("b-worse", 4, 0), Rung("b-float", 0, 1)]
-    assert [step.after.way for step in steps_by_worth([dear, cheap])] == ["b-float", "a16", "a-float"]
+    dear = [
+        ScoredOption("a8", 9, 0),
+        ScoredOption("a-needless", 8.9, 2),
+        ScoredOption("a16", 1, 4),
+        ScoredOption("a-float", 0, 10),
+    ]
+    cheap = [ScoredOption("b8", 3, 0), ScoredOption("b-worse", 4, 0), ScoredOption("b-float", 0, 1)]
+    assert [step.after.option for step in steps_by_worth([dear, cheap])] == ["b-float", "a16", "a-float"]
 
 
 @pytest.mark.parametrize("count", [64, 4096])

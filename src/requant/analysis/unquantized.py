@@ -12,13 +12,13 @@ from requant.graph.lifted import PAIR, QUANTIZE, grid_of
 from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, op_of, readers, sole_reader
 from requant.kernels.layer import LAYER_OPS, Layer, layers_of
 from requant.ops import Kind, Trait, before_moves, has_trait, rule_of
-from requant.ops.patterns import spelled_activation, spelled_norms
+from requant.ops.patterns import decomposed_activation, decomposed_norms
 from requant.ops.qoperators import QLINEAR_FORMS
-from requant.record import Hole
+from requant.record import UnquantizedTensor
 from requant.targets import Target
 
 
-def is_hole(value: ir.Value) -> bool:
+def is_unquantized(value: ir.Value) -> bool:
     if not is_float(value) or grid_of(value) is not None or is_constant(value):
         return False
     if value.is_graph_output():
@@ -27,7 +27,7 @@ def is_hole(value: ir.Value) -> bool:
     return not inner_product and any(op_of(node) not in (PAIR, QUANTIZE) for node in readers(value))
 
 
-def holes_of(model: ir.Model) -> list[ir.Value]:
+def unquantized_tensors(model: ir.Model) -> list[ir.Value]:
     """In running order. Floats that only compute sizes, and constants on their way to a reader, want no grid."""
     nodes = list(nodes_of(model))
     subgraphs = model.graph.subgraphs() if any(map(bodies, nodes)) else ()
@@ -44,39 +44,41 @@ def holes_of(model: ir.Model) -> list[ir.Value]:
         if any(value in mixed and is_float(value) for value in node.outputs):
             mixed.update(value for _, value in rule_of(node).data_inputs(node))
     values = [*inputs, *(value for node in nodes for value in node.outputs)]
-    return [value for value in values if value in varying and value in mixed and is_hole(value)]
+    return [value for value in values if value in varying and value in mixed and is_unquantized(value)]
 
 
-def describe_hole(value: ir.Value) -> Hole:
+def describe_unquantized(value: ir.Value) -> UnquantizedTensor:
     """Names the node that keeps a grid from arriving: the reader if the tensor is an input, else its producer."""
     node = value.producer()
     if node is None:
         reader = next((n for n in readers(value) if op_of(n) not in (PAIR, QUANTIZE)), None)
-        return Hole(name_of(value), "" if reader is None else name_of(reader), "it is an input, and is read unrounded")
+        return UnquantizedTensor(
+            name_of(value), "" if reader is None else name_of(reader), "it is an input, and is read unrounded"
+        )
     rule = rule_of(node)
     if bodies(node):
         reason = f"the bodies of {node.op_type} do not give it one scale and zero point"
     elif not rule.carries_grids:
         reason = f"{node.op_type} computes new values"
-    elif any(is_hole(source) for _, source in rule.data_inputs(node)):
+    elif any(is_unquantized(source) for _, source in rule.data_inputs(node)):
         reason = f"{node.op_type} reads an unquantized tensor"
     else:
         reason = f"no one scale that the target and the options permit holds all that {node.op_type} writes"
-    return Hole(name_of(value), name_of(node), reason)
+    return UnquantizedTensor(name_of(value), name_of(node), reason)
 
 
-def wanted_holes(
+def tensors_to_quantize(
     model: ir.Model, target: Target, *, ports: bool = False, refused: Collection[ir.Value] = ()
 ) -> list[ir.Value]:
-    """The holes that the target gains from filling, in running order, if those that are `refused` stay holes.
+    """The tensors that the target gains from quantizing, in running order, if the `refused` ones stay in float.
 
     `ports` says that the model's inputs and outputs are to be codes.
     """
     if target.complete == "all":
-        holes = [value for value in holes_of(model) if value not in refused]
+        unquantized = [value for value in unquantized_tensors(model) if value not in refused]
         # Squares need twice the bits of their input. On a grid a small variance is 0, and then it is divided by.
-        statistics = {value for norm in spelled_norms(model) for value in norm.inner_values}
-        return [value for value in holes if value not in statistics or value.is_graph_output()]
+        statistics = {value for norm in decomposed_norms(model) for value in norm.inner_values}
+        return [value for value in unquantized if value not in statistics or value.is_graph_output()]
     if paths := target.complete not in ("layers", "none"):
         layers = [x for x in layers_of(model) if _can_be_integer(x, target) or not is_constant(x.weight)]
     else:
@@ -88,16 +90,16 @@ def wanted_holes(
         wanted = on_integer_paths(model, layers, ports=ports)
     else:
         wanted = {*inputs, *outputs, *(_between(model, outputs, inputs) - _silu_gates(model))}
-    wanted = {value for value in wanted if is_hole(value) and value not in refused}
-    return [value for value in holes_of(model) if value in wanted] if wanted else []
+    wanted = {value for value in wanted if is_unquantized(value) and value not in refused}
+    return [value for value in unquantized_tensors(model) if value in wanted] if wanted else []
 
 
-def leaders_of(holes: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
-    """For each hole, in running order, the one whose grid would reach it exactly: itself, if no other's would."""
-    known = set(holes)
+def leaders_of(unquantized: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
+    """For each tensor, in running order, the one whose grid would reach it exactly: itself, if no other's would."""
+    known = set(unquantized)
     upstream: dict[ir.Value, ir.Value] = {}
     downstream: dict[ir.Value, ir.Value] = {}
-    for value in holes:
+    for value in unquantized:
         producer, reader = value.producer(), sole_reader(value)
         sources = _passed_on(producer)
         if len(sources) == 1 and sources[0] in known and sources[0] not in downstream:
@@ -105,9 +107,9 @@ def leaders_of(holes: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:
         elif reader and value in _passed_on(reader) and len(reader.outputs) == 1 and reader.outputs[0] in known:
             downstream[value] = reader.outputs[0]
     leaders: dict[ir.Value, ir.Value] = {}
-    for value in reversed(holes):
+    for value in reversed(unquantized):
         leaders[value] = leaders[downstream[value]] if value in downstream else upstream.get(value, value)
-    return {value: leaders[value] for value in holes}
+    return {value: leaders[value] for value in unquantized}
 
 
 def _passed_on(node: ir.Node | None) -> list[ir.Value]:
@@ -141,7 +143,7 @@ def _between(model: ir.Model, starts: list[ir.Value], ends: list[ir.Value]) -> s
 
 def _silu_gates(model: ir.Model) -> set[ir.Value]:
     """One float kernel for the whole activation is faster than two integer ones, and rounds once less."""
-    activations = filter(None, map(spelled_activation, nodes_of(model, "Mul")))
+    activations = filter(None, map(decomposed_activation, nodes_of(model, "Mul")))
     return {found.gate.outputs[0] for found in activations if found.op == "Swish" and found.whole}
 
 

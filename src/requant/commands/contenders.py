@@ -56,7 +56,7 @@ class Entry:
 
 
 @dataclass
-class Field:
+class Contenders:
     """All that enter one race."""
 
     source: Path

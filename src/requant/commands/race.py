@@ -11,7 +11,7 @@ from pathlib import Path
 from requant.backends.cpu_runtimes import EMULATED, CpuRuntime, cpu_runtimes
 from requant.backends.runnable import Runnable
 from requant.commands.bench import feeds_to_time
-from requant.commands.contenders import FAR_BEHIND, Entry, Field
+from requant.commands.contenders import FAR_BEHIND, Contenders, Entry
 from requant.execution.child import serving
 from requant.execution.scratch import scratch_folder
 from requant.execution.session import time_interleaved
@@ -81,15 +81,15 @@ def race(
         if output is not None:
             files = [runtime.file_name(source) for runtime in chosen]
             _prepare_folder(Path(output), files, [source, *reference.model.meta["data_files"], *sample_files(given)])
-        field = Field(source, reference, feeds, given, shapes, allowed, threads, scratch)
-        _enter_all(field, chosen, name)
-        _time(field, seconds)
-        for entry in field.entries:
+        contenders = Contenders(source, reference, feeds, given, shapes, allowed, threads, scratch)
+        _enter_all(contenders, chosen, name)
+        _time(contenders, seconds)
+        for entry in contenders.entries:
             if output is not None and entry.result is not None:
                 entry.result.save(path := Path(output, entry.record.file))
                 entry.record = replace(entry.record, path=str(path))
-    contenders = sorted((entry.record for entry in field.entries), key=lambda each: each.seconds or math.inf)
-    report.race = Race(contenders, threads, [{key: array.shape for key, array in feed.items()} for feed in feeds])
+    ranking = sorted((entry.record for entry in contenders.entries), key=lambda each: each.seconds or math.inf)
+    report.race = Race(ranking, threads, [{key: array.shape for key, array in feed.items()} for feed in feeds])
     report.notes = _remarks(report.race, chosen) + [EMULATED] * (len(chosen) == len(cpu_runtimes()))
     if (winner := report.race.winner) is None:
         raise VerificationError("no contender is verified to be right", "the report gives each one's cause", report)
@@ -121,22 +121,22 @@ def _prepare_folder(folder: Path, files: Iterable[str], in_use: Sequence[Path]) 
         check_destination(folder / file, in_use)
 
 
-def _enter_all(field: Field, runtimes: Sequence[CpuRuntime], name: str) -> None:
+def _enter_all(contenders: Contenders, runtimes: Sequence[CpuRuntime], name: str) -> None:
     """There is no time limit until there is a right contender to ship."""
     start, limit = time.monotonic(), None
     for runtime in runtimes:
-        field.enter(runtime, name, limit)
-        if limit is None and field.best_lap < math.inf:
+        contenders.enter(runtime, name, limit)
+        if limit is None and contenders.best_lap < math.inf:
             limit = max(_LEAST_PATIENCE, _PATIENCE * (time.monotonic() - start))
 
 
-def _time(field: Field, seconds: float) -> None:
+def _time(contenders: Contenders, seconds: float) -> None:
     """Ratios are to the first contender that runs. Those far behind get a few rounds of their own beside it, or they
     would take all the time."""
     progress.step("timing")
-    while running := [entry for entry in field.entries if entry.session is not None]:
+    while running := [entry for entry in contenders.entries if entry.session is not None]:
         first, *others = running
-        far = [entry for entry in others if entry.lap > FAR_BEHIND * field.best_lap]
+        far = [entry for entry in others if entry.lap > FAR_BEHIND * contenders.best_lap]
         try:
             unit = _take_turns([first, *(entry for entry in others if entry not in far)], seconds)
             if far:
@@ -145,7 +145,7 @@ def _time(field: Field, seconds: float) -> None:
             if not [entry for entry in running if _fails_alone(entry)]:
                 raise
             continue
-        for entry in field.entries:
+        for entry in contenders.entries:
             if entry.session is None and entry.record.seconds is not None:
                 entry.record = replace(entry.record, ratio=entry.record.seconds / unit)
         return

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.graph.constants import Stored, array_of, computed, read, shape_of, tensor_of
 from requant.graph.editor import Editor
-from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, STATED, node_grid
+from requant.graph.lifted import DEQUANTIZE, FROM_MODEL, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import (
     attribute,
     dims,
@@ -143,7 +143,7 @@ def join_pairs(editor: Editor) -> None:
         local = None if source.graph is quantize.graph else quantize
         pairs[quantize] = output = edit.lifted(PAIR, source, node_grid(quantize), before=local)
         pair = producer_of(output)
-        pair.meta["origin"] = STATED
+        pair.meta["origin"] = FROM_MODEL
         edit.rebuild(node, output)
         if quantize.graph is None:
             pair.meta["quantize_names"] = (quantize.name, codes.name)

@@ -19,7 +19,7 @@ class Editor:
         self._edit = Edit(model)
         self._seen: set[Finding | Rewrite] = set()
         self.in_lossy_pass = False
-        self.spared: Container[str] = ()
+        self.exact_only: Container[str] = ()
         """The nodes and tensors that get no rewrite but exact ones."""
         self.has_unrunnable = False
         """Whether a node is marked as one that cannot be run. No lossy pass may rewrite what follows it."""
@@ -40,13 +40,13 @@ class Editor:
     ) -> Edit | None:
         """Begin a rewrite that moves one tensor by at most a step of the next stated grid, if options permit.
         One that does more than reorder arithmetic gives its largest `error`, and that step as the `slack`."""
-        if not error <= slack or name_of(at) in self.spared:
+        if not error <= slack or name_of(at) in self.exact_only:
             return None
         return self._request(Rewrite(name, Fidelity.BOUNDED, name_of(at), detail), not self.options.exact)
 
     def lossy(self, name: str, at: ir.Node | ir.Value, detail: str = "", *, allow: str) -> Edit | None:
         """Begin a rewrite that changes the function. An empty `allow` means that the target or format needs it."""
-        if self.in_lossy_pass and (name_of(at) in self.spared or self._is_unmeasurable(at)):
+        if self.in_lossy_pass and (name_of(at) in self.exact_only or self._is_unmeasurable(at)):
             return None
         permitted = allow in self.options.allow if allow else not self.options.exact
         return self._request(Rewrite(name, Fidelity.LOSSY, name_of(at), detail, allow), permitted)

@@ -47,7 +47,7 @@ def release(model: ir.Model) -> None:
         node.domain, node.op_type = node.meta["kept"]
 
 
-STATED = Origin("stated")
+FROM_MODEL = Origin("stated")
 
 
 def node_grid(node: ir.Node) -> Grid:
@@ -56,7 +56,7 @@ def node_grid(node: ir.Node) -> Grid:
 
 
 def origin_of(node: ir.Node) -> Origin:
-    origin: Origin = node.meta.get("origin", STATED)
+    origin: Origin = node.meta.get("origin", FROM_MODEL)
     return origin
 
 

@@ -47,9 +47,9 @@ def upgrade(model: ir.Model, version: int, as_they_are: Iterable[ir.Node] = ()) 
     skeleton = model.clone()
     inputs = {name_of(value) for value in model.graph.inputs}
     weights = strip_weights(skeleton)
-    spared = {node.name for node in as_they_are}
+    exact_only = {node.name for node in as_they_are}
     for node in nodes_of(skeleton):
-        if not node.domain and (node.name in spared or not onnx.defs.has(node.op_type, old)):
+        if not node.domain and (node.name in exact_only or not onnx.defs.has(node.op_type, old)):
             node.domain, skeleton.opset_imports[_HIDDEN] = _HIDDEN, 1
     shifted = {
         name_of(node.outputs[0]): node

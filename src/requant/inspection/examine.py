@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from requant.analysis.dynamic import dynamic_convolutions
 from requant.analysis.ruin import evident_ruin
-from requant.analysis.unquantized import describe_hole, holes_of
+from requant.analysis.unquantized import describe_unquantized, unquantized_tensors
 from requant.backends import load_backend, overflow_findings
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
@@ -113,7 +113,7 @@ def examine(
     report.findings += mending_notes(model)
     report.findings += _other_findings(model, job, backend, kernels)
     report.findings += feeds.findings() if feeds else ()
-    report.holes = [describe_hole(value) for value in holes_of(job.model)]
+    report.holes = [describe_unquantized(value) for value in unquantized_tensors(job.model)]
     unrounded = any(finding.code == "unrounded-weights" for finding in report.findings)
     report.before = survey = describe_model(source, model, job.editor, unrounded=unrounded)
     survey.integer_layers = sum(layer.integer for layer in report.layers)

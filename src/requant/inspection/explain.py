@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.analysis.unquantized import describe_hole
+from requant.analysis.unquantized import describe_unquantized
 from requant.backends import find_format, load_backend, pass_manager
 from requant.frontend.load import ModelSource, blaming_invalid
 from requant.frontend.opening import open_model
@@ -177,8 +177,8 @@ class _Tracer:
     def _blockers(self, value: ir.Value, after: list[ir.Node]) -> Iterator[tuple[str, str]]:
         yield "not quantized", "no scale is stated, and none follows from the model"
         for position in range(_MOST_HOPS):
-            hole, node = describe_hole(value), value.producer()
-            yield "" if position else "before", f"`{hole.blocked_by}`: {hole.reason}" if node else hole.reason
+            unquantized, node = describe_unquantized(value), value.producer()
+            yield "" if position else "before", f"`{unquantized.blocked_by}`: {unquantized.reason}" if node else unquantized.reason
             if node is None or not rule_of(node).carries_grids:
                 break
             sources = (v for _, v in rule_of(node).data_inputs(node) if is_float(v) and not is_constant(v))

@@ -140,7 +140,7 @@ def _copies(copier: ir.Node) -> int | None:
     return int(scalar_of(parts[2]) or 0) or None
 
 
-class SpelledRotary(NamedTuple):
+class DecomposedRotary(NamedTuple):
     """x * cos + concat(-x2, x1) * sin for the halves of x, with no pair on the way.
 
     Both halves of a head have the same angles, and so have all heads.
@@ -151,7 +151,7 @@ class SpelledRotary(NamedTuple):
     sin: ir.Value
 
 
-def spelled_rotary(last: ir.Node) -> SpelledRotary | None:
+def decomposed_rotary(last: ir.Node) -> DecomposedRotary | None:
     products = [node for value in last.inputs if (node := produced_by(value, "Mul"))] if op_of(last) == "Add" else []
     for straight, crossed in (products, products[::-1]) if len(products) == 2 else ():
         for side in (0, 1):
@@ -162,7 +162,7 @@ def spelled_rotary(last: ir.Node) -> SpelledRotary | None:
                 continue
             cos = operand(straight, int(straight.inputs[0] is source))
             if all(_fits_heads(table, source) and _has_equal_halves(table) for table in (cos, sin)):
-                return SpelledRotary(source, cos, sin)
+                return DecomposedRotary(source, cos, sin)
     return None
 
 

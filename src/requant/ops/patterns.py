@@ -33,7 +33,7 @@ def power_of(node: ir.Node) -> float | None:
 
 
 @dataclass(frozen=True)
-class SpelledNorm:
+class DecomposedNorm:
     """x / sqrt(mean(x * x) + epsilon), or the beginning of it.
 
     LayerNorm, InstanceNorm and GroupNorm are this too, of an x from which its mean was subtracted.
@@ -67,12 +67,12 @@ class SpelledNorm:
         return values if len(values) > 2 else []
 
 
-def spelled_norms(model: ir.Model) -> list[SpelledNorm]:
+def decomposed_norms(model: ir.Model) -> list[DecomposedNorm]:
     squares = (node for node in nodes_of(model, "Pow", "Mul") if power_of(node) == 2)
     return [norm for node in squares if (norm := _norm_from(node)) is not None]
 
 
-def _norm_from(square: ir.Node) -> SpelledNorm | None:
+def _norm_from(square: ir.Node) -> DecomposedNorm | None:
     value = _rounded(square.outputs[0])
     if (reduce := sole_reader(value, "ReduceMean", "ReduceSum")) is None:
         return None
@@ -95,11 +95,11 @@ def _norm_from(square: ir.Node) -> SpelledNorm | None:
         elif op in ("Add", "Max", "Clip") and all(v is None or v is value or is_constant(v) for v in node.inputs):
             plain = False
         elif (degree, op) in ((1, "Div"), (-1, "Mul")) and not (op == "Div" and first) and _same(other, source):
-            return SpelledNorm(source, tuple(steps), node, plain, epsilon, weight, growth)
+            return DecomposedNorm(source, tuple(steps), node, plain, epsilon, weight, growth)
         else:
             break
         steps.append((node, degree))
-    return SpelledNorm(source, tuple(steps), steps[-1][0], False, epsilon, weight, growth)
+    return DecomposedNorm(source, tuple(steps), steps[-1][0], False, epsilon, weight, growth)
 
 
 def _same(one: ir.Value | None, other: ir.Value) -> bool:
@@ -108,7 +108,7 @@ def _same(one: ir.Value | None, other: ir.Value) -> bool:
     return one is other or (first is not None and second is not None and tuple(first.inputs) == tuple(second.inputs))
 
 
-class SpelledActivation(NamedTuple):
+class DecomposedActivation(NamedTuple):
     op: Literal["Gelu", "TanhGelu", "Swish", "HardSwish"]
     source: ir.Value
     gate: ir.Node
@@ -116,7 +116,7 @@ class SpelledActivation(NamedTuple):
     """Whether no pair lies on the way."""
 
 
-def spelled_activation(last: ir.Node) -> SpelledActivation | None:
+def decomposed_activation(last: ir.Node) -> DecomposedActivation | None:
     """x times a gate of x, with the factors in any order, if that ends in this node."""
     for factor in _factors(last.outputs[0])[0] if op_of(last) in ("Mul", "Div") else ():
         gate = _unrounded(factor).producer()
@@ -135,29 +135,31 @@ def spelled_activation(last: ir.Node) -> SpelledActivation | None:
     return None
 
 
-def _gate(gate: ir.Node) -> tuple[SpelledActivation, float] | None:
+def _gate(gate: ir.Node) -> tuple[DecomposedActivation, float] | None:
     """The function that has this gate, and the number that it is multiplied by."""
     op = op_of(gate)
     if op == "Sigmoid":
-        return SpelledActivation("Swish", operand(gate), gate, True), 1.0
+        return DecomposedActivation("Swish", operand(gate), gate, True), 1.0
     if op == "HardSigmoid" and _is(attribute(gate, "alpha", 0.2), 1 / 6) and attribute(gate, "beta", 0.5) == 0.5:
-        return SpelledActivation("HardSwish", operand(gate), gate, True), 1.0
+        return DecomposedActivation("HardSwish", operand(gate), gate, True), 1.0
     if op == "Clip" and list(map(scalar_of, gate.inputs[1:])) == [0, 6]:
         shifted = _unrounded(operand(gate))
         source = _addend(shifted, 3.0)
         return (
-            None if source is None else (SpelledActivation("HardSwish", source, gate, shifted is operand(gate)), 1 / 6)
+            None
+            if source is None
+            else (DecomposedActivation("HardSwish", source, gate, shifted is operand(gate)), 1 / 6)
         )
     term = _addend(gate.outputs[0], 1.0) if op == "Add" else None
     if (tanh := produced_by(term, "Tanh")) is not None and (source := _tanh_gelu_source(operand(tanh))) is not None:
-        return SpelledActivation("TanhGelu", source, gate, True), 0.5
+        return DecomposedActivation("TanhGelu", source, gate, True), 0.5
     if term is None or (erf := produced_by(_unrounded(term), "Erf")) is None:
         return None
     scaled = _unrounded(operand(erf))
     factors, number, _ = _factors(scaled, depth=1)
     whole = term is erf.outputs[0] and scaled is operand(erf)
     return (
-        (SpelledActivation("Gelu", factors[0], gate, whole), 0.5)
+        (DecomposedActivation("Gelu", factors[0], gate, whole), 0.5)
         if len(factors) == 1 and _is(number, 0.5**0.5)
         else None
     )

@@ -51,7 +51,7 @@ def _was_given(job: Job, flag: str) -> bool:
 
 def _reason(job: Job, finding: Finding, flag: str) -> str:
     named = {finding.node, *re.findall(r"`([^`]*)`", " ".join(finding.notes))}
-    if any(name in job.editor.spared for name in named):
+    if any(name in job.editor.exact_only for name in named):
         return _SPARED
     if flag in ("--samples", "--allow calibrate"):
         return next((job.unmeasured[name] for name in sorted(named) if name in job.unmeasured), _NO_KERNEL)

@@ -69,7 +69,7 @@ def keep_nodes(job: Job, fallen: Collection[str]) -> set[str]:
     for layer in layers_of(job.model):
         if layer.node.name in names:
             job.layers.decide(layer, _ASKED if layer.name in asked else _CAUSE)
-    inside, spared = {node for node in nodes if node.domain != LIFTED}, set(names)
+    inside, exact_only = {node for node in nodes if node.domain != LIFTED}, set(names)
     for node in nodes:
         for index, value in enumerate(node.inputs):
             if value is None or not is_float(value):
@@ -78,11 +78,11 @@ def keep_nodes(job: Job, fallen: Collection[str]) -> set[str]:
                 edit.set_constant(node, index, stored.as_floats())
             elif not is_constant(value) and not _joins(value.producer(), node, inside):
                 edit.set_input(node, index, edit.at(node)[BARRIER](value, like=value))
-                spared.add(name_of(operand(node, index)))
+                exact_only.add(name_of(operand(node, index)))
     for node in inside:
         keep(node)
-        spared.update(map(name_of, node.outputs))
-    return spared
+        exact_only.update(map(name_of, node.outputs))
+    return exact_only
 
 
 def _joins(maker: ir.Node | None, reader: ir.Node, inside: Collection[ir.Node]) -> bool:

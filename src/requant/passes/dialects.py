@@ -28,7 +28,7 @@ def standard_form(
 
 
 def drop_dynamic_rounding(job: Job) -> None:
-    """The tensor becomes a hole, which calibration may fill."""
+    """Removes run-time quantization, so that calibration can give the tensor a fixed grid."""
     if job.support.takes_run_time_scales and not job.calibrates:
         return
     allow = "calibrate" if job.support.takes_run_time_scales else ""

@@ -19,14 +19,14 @@ from requant.tables import Entry
 from requant.targets import Target
 
 
-class Offer(NamedTuple):
-    """A grid for a hole, which a lossy pass will place."""
+class ProposedGrid(NamedTuple):
+    """A grid for an unquantized tensor, which a lossy pass will place."""
 
     grid: Grid
     how: Literal["calibrated", "table"]
 
 
-class Unfixed(NamedTuple):
+class DynamicShapeModel(NamedTuple):
     """A lifted decoder with the sizes that its file leaves free, and samples of all sizes."""
 
     model: ir.Model
@@ -39,20 +39,20 @@ class Job:
     support: KernelSupport
     samples: Samples | None = None
     """The user's own samples. Generated inputs never decide a rewrite."""
-    unfixed: Unfixed | None = None
+    dynamic: DynamicShapeModel | None = None
     """What is measured where sizes were fixed, so that the graphs for prefill and decode get the same grids."""
     cache_ports: Sequence[tuple[ir.Value, int]] = ()
     """Each past, and the place of its present among the outputs, whose names do not last."""
     choices: Choices = field(default_factory=Choices)
     layers: LayerLedger = field(default_factory=LayerLedger)
-    offers: dict[ir.Value, Offer] = field(default_factory=dict)
+    proposed: dict[ir.Value, ProposedGrid] = field(default_factory=dict)
     """In running order."""
     scales: dict[str, Entry] = field(default_factory=dict)
     unused_scales: dict[str, str] = field(default_factory=dict)
     """The entries of the scale table that came to nothing, each with the reason."""
 
     unmeasured: dict[str, str] = field(default_factory=dict)
-    """By the name of a hole or of a node beside it, why calibration gave it no grid."""
+    """By the name of an unquantized tensor or of a node beside it, why calibration gave it no grid."""
 
     unfitted: set[str] = field(default_factory=set)
     """The pairs whose grids the target cannot take, and which were spared a new one."""
@@ -84,11 +84,11 @@ class Job:
 
     def measuring(self, values: list[ir.Value]) -> list[tuple[ir.Model, list[ir.Value], Samples]]:
         """The models in which to watch these values, each with its share of them and its samples."""
-        names = values_by_name(self.unfixed.model) if self.unfixed else {}
+        names = values_by_name(self.dynamic.model) if self.dynamic else {}
         shares = [(self.model, [value for value in values if value.name not in names], self.samples)]
-        if self.unfixed:
+        if self.dynamic:
             shares.insert(
-                0, (self.unfixed.model, [value for value in values if value.name in names], self.unfixed.samples)
+                0, (self.dynamic.model, [value for value in values if value.name in names], self.dynamic.samples)
             )
         return [(model, some, samples) for model, some, samples in shares if some and samples is not None]
 

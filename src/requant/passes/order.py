@@ -1,6 +1,6 @@
 """The order of the passes, for every target. A pass does nothing where the target sets no limit for it to meet."""
 
-from requant.analysis.unquantized import describe_hole, holes_of
+from requant.analysis.unquantized import describe_unquantized, unquantized_tensors
 from requant.frontend.dialects import READERS
 from requant.graph.nodes import name_of, nodes_of
 from requant.kernels.layer import layers_of
@@ -24,12 +24,12 @@ from requant.passes.legalize.weight_codes import encode_weights
 from requant.passes.legalize.weights import dequantize_biases, regrid_weights
 from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.quantize.caches import share_cache_grids
-from requant.passes.quantize.calibrate import offer_measured_grids
+from requant.passes.quantize.calibrate import propose_measured_grids
 from requant.passes.quantize.fill import place_leading_grids, place_other_grids
 from requant.passes.quantize.masks import grid_masks, shorten_fills
 from requant.passes.quantize.planned import narrow_activations, place_planned_grids, scale_planned_rows
 from requant.passes.quantize.proved import grid_positional_values
-from requant.passes.quantize.scale_table import apply_encodings, offer_table_ranges, read_scale_table
+from requant.passes.quantize.scale_table import apply_encodings, propose_table_ranges, read_scale_table
 from requant.passes.quantize.weights import recover_weight_grids, round_weights
 from requant.passes.simplify.boundaries import pair_boundaries
 from requant.passes.simplify.constants import fold_constants
@@ -58,13 +58,13 @@ def _decide_layers(job: Job) -> None:
     for node in nodes_of(job.model, *READERS, *ops_with(Trait.RECURRENT)):
         if is_counted(node.op_type):
             job.layers.decided.setdefault(name_of(node), (node.op_type, job.support.operator_cause(node)))
-    job.editor.report.holes = [describe_hole(value) for value in holes_of(job.model)]
+    job.editor.report.holes = [describe_unquantized(value) for value in unquantized_tensors(job.model)]
 
 
 _SPREAD: Step = (simplify_pairs, propagate)
 _DERIVE = Pass(derive_output_grids, then=_SPREAD)
 _FOLD: Step = (fold_into_layers, matmuls_to_gemms, Hook.FOLDED)
-_PLACE_OFFERS: Step = (_lossy(place_leading_grids, then=_SPREAD), _lossy(place_other_grids, then=_SPREAD))
+_PLACE_PROPOSED: Step = (_lossy(place_leading_grids, then=_SPREAD), _lossy(place_other_grids, then=_SPREAD))
 _SPLIT_LEAKY_RELUS = Pass(split_leaky_relus, then=propagate)
 _ADMIT: Step = (
     require_static_shapes,
@@ -100,11 +100,11 @@ COMPLETE: Step = (
     _lossy(round_weights, then=(_FOLD, propagate)),
     scale_planned_rows,
     _lossy(place_planned_grids, then=_SPREAD),
-    Pass((offer_table_ranges, _PLACE_OFFERS), when=lambda job: job.editor.options.scales),
+    Pass((propose_table_ranges, _PLACE_PROPOSED), when=lambda job: job.editor.options.scales),
     Pass((_unmeasured(grid_positional_values), Pass(tabulate_rotations, when=wants_tables)), then=_SPREAD),
     _unmeasured(share_cache_grids, then=_SPREAD),
-    offer_measured_grids,
-    _PLACE_OFFERS,
+    propose_measured_grids,
+    _PLACE_PROPOSED,
     Pass(derive_what_was_not_measured, then=_SPREAD),
     _unmeasured(share_cache_grids, then=_SPREAD),
     _unmeasured(grid_masks, then=(shorten_fills, _SPREAD)),

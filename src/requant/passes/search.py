@@ -13,17 +13,17 @@ K = TypeVar("K", bound=Hashable)
 _MOST_PRUNED = 8
 
 
-class Rung(NamedTuple, Generic[T]):
+class ScoredOption(NamedTuple, Generic[T]):
     """One way to treat one place."""
 
-    way: T
+    option: T
     harm: float
     cost: float
 
 
 class Step(NamedTuple, Generic[T]):
-    before: Rung[T]
-    after: Rung[T]
+    before: ScoredOption[T]
+    after: ScoredOption[T]
 
     @property
     def worth(self) -> float:
@@ -31,16 +31,16 @@ class Step(NamedTuple, Generic[T]):
         return (self.before.harm - self.after.harm) / max(self.after.cost - self.before.cost, 1e-12)
 
 
-def steps_by_worth(ladders: Iterable[Sequence[Rung[T]]]) -> list[Step[T]]:
-    """From each ladder's first rung to its least harmful one, past rungs that are not worth a stop. The steps of one
-    ladder stay in order, so every prefix is a plan: the one with the least harm for its cost."""
+def steps_by_worth(options_by_place: Iterable[Sequence[ScoredOption[T]]]) -> list[Step[T]]:
+    """For each place, the steps from its first option to its least harmful one, past those not worth a stop. One place's
+    steps stay in order, so every prefix is a plan: the one with the least harm for its cost."""
     steps: list[tuple[float, Step[T]]] = []
-    for rung, *others in ladders:
+    for current, *others in options_by_place:
         worth = math.inf
-        while others := [other for other in others if other.harm < rung.harm]:
-            step = max((Step(rung, other) for other in others), key=lambda step: step.worth)
+        while others := [other for other in others if other.harm < current.harm]:
+            step = max((Step(current, other) for other in others), key=lambda step: step.worth)
             steps.append((worth := min(worth, step.worth), step))
-            rung = step.after
+            current = step.after
     return [step for _, step in sorted(steps, key=lambda entry: -entry[0])]
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.unquantized import wanted_holes
+from requant.analysis.unquantized import tensors_to_quantize
 from requant.execution.observe import observe
 from requant.execution.session import Feed
 from requant.graph.constants import array_of, is_constant
@@ -23,8 +23,8 @@ from requant.passes.job import Job
 from requant.passes.quantize.calibrate import measured_grids
 from requant.passes.quantize.fill import eight_bit_storage, usual_storage
 from requant.passes.quantize.rounding import Rounding
-from requant.passes.search import Rung, Step, share_out
-from requant.recovery.damage import Damage
+from requant.passes.search import ScoredOption, Step, share_out
+from requant.recovery.output_noise import OutputNoise
 from requant.samples.samples import Samples
 from requant.support import progress
 
@@ -36,12 +36,12 @@ _GLUE = 8.0
 _NO_FLOAT_UNIT = 20.0
 _MEASURED, _JUDGED, _RANKED = 32, 16, 4
 """How many samples measure ranges, judge a plan, and rank the ways."""
-_MOST_GROUPS, _SPLITS = 64, 24
+_MOST_BATCHES, _SPLITS = 64, 24
 _MOST_VALUES = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class TensorGroup:
     """Tensors that are rounded alike: one and its moved copies, or a layer's weights."""
 
     name: str
@@ -50,8 +50,8 @@ class Site:
     """What it has without them, if that is its only other way."""
 
 
-class Way(NamedTuple):
-    site: Site
+class Option(NamedTuple):
+    group: TensorGroup
     kind: Kind
     roundings: tuple[Rounding, ...] = ()
 
@@ -59,87 +59,106 @@ class Way(NamedTuple):
         return str(self.roundings[0]) if self.roundings else self.kind
 
 
-Plan = dict[Site, Rung[Way]]
+Plan = dict[TensorGroup, ScoredOption[Option]]
 
 
-def plan_after(ladders: Sequence[Sequence[Rung[Way]]], steps: Sequence[Step[Way]]) -> Plan:
-    return {first.way.site: first for first, *_ in ladders} | {step.after.way.site: step.after for step in steps}
+def plan_after(options_by_group: Sequence[Sequence[ScoredOption[Option]]], steps: Sequence[Step[Option]]) -> Plan:
+    return {first.option.group: first for first, *_ in options_by_group} | {
+        step.after.option.group: step.after for step in steps
+    }
 
 
 def roundings_of(plan: Plan) -> list[Rounding]:
-    return [each for rung in plan.values() for each in rung.way.roundings]
+    return [each for scored in plan.values() for each in scored.option.roundings]
 
 
-class Ladders:
-    """`job` has a lifted model in which the sites are not rounded. No ways are sought for the `fixed` layers.
-    With `new`, the sites are grids that were placed because the target gains from them."""
+class Alternatives:
+    """`job` has a lifted model in which the groups are not rounded. No options are sought for the `fixed` layers.
+    With `new`, the groups have grids that were placed because the target gains from them."""
 
     def __init__(
-        self, job: Job, sites: Sequence[Site], samples: Samples, fixed: Container[str] = (), *, new: bool = False
+        self,
+        job: Job,
+        groups: Sequence[TensorGroup],
+        samples: Samples,
+        fixed: Container[str] = (),
+        *,
+        new: bool = False,
     ) -> None:
         self._job, self.values, self._samples = job, values_by_name(job.model), samples
         self._layers = {layer.node: layer for layer in layers_of(job.model) if layer.name not in fixed}
-        placed = (each.tensor for site in sites for each in site.roundings)
-        self._wanted = set(placed if new else map(name_of, wanted_holes(job.model, job.target)))
+        placed = (each.tensor for group in groups for each in group.roundings)
+        self._wanted = set(placed if new else map(name_of, tensors_to_quantize(job.model, job.target)))
         self._work: dict[ir.Node, float] = {}
         self._feeds = _most_varied_first(samples.spread(_JUDGED))
-        self.sites, self._storage = sites, eight_bit_storage(job.target) or usual_storage(job)
+        self.groups, self._storage = groups, eight_bit_storage(job.target) or usual_storage(job)
 
-    def damage_as_it_is(self) -> float:
-        roundings = [each for site in self.sites for each in site.roundings]
-        damage = Damage(self._job.model, roundings, self._feeds)
-        return damage(roundings) if damage.is_finite else math.nan
+    def noise_as_it_is(self) -> float:
+        roundings = [each for group in self.groups for each in group.roundings]
+        noise = OutputNoise(self._job.model, roundings, self._feeds)
+        return noise(roundings) if noise.is_finite else math.nan
 
-    def noisiest(self, count: int) -> list[Site]:
+    def noisiest(self, count: int) -> list[TensorGroup]:
         """By what their roundings do to their own tensors."""
-        noises, _ = self._local_noises([Way(site, "as it is", site.roundings) for site in self.sites])
-        return [way.site for way in sorted(noises, key=noises.__getitem__, reverse=True)[:count]]
+        noises, _ = self._local_noises([Option(group, "as it is", group.roundings) for group in self.groups])
+        return [option.group for option in sorted(noises, key=noises.__getitem__, reverse=True)[:count]]
 
-    def climb(self, enough: float) -> tuple[list[list[Rung[Way]]], Damage]:
-        """A ladder for each site, and the means to try any plan. Costs are parts of the time in float."""
+    def rank(self, enough: float) -> tuple[list[list[ScoredOption[Option]]], OutputNoise]:
+        """The scored options for each group, and the means to try any plan. Costs are parts of the time in float."""
         progress.step("measuring ranges")
-        offered = self._offered()
-        noises, sizes = self._local_noises([way for ways in offered for way in ways])
-        ladders = [[way for way in ways if self._is_worth_trying(way, ways[0], noises)] for ways in offered]
-        tried = [way for ways in ladders for way in ways if way.roundings]
-        damage, done = Damage(self._job.model, (each for way in tried for each in way.roundings), self._feeds), [0]
+        offered = self._options_offered()
+        noises, sizes = self._local_noises([option for options in offered for option in options])
+        options_by_group = [
+            [option for option in options if self._is_worth_trying(option, options[0], noises)] for options in offered
+        ]
+        tried = [option for options in options_by_group for option in options if option.roundings]
+        noise, done = (
+            OutputNoise(self._job.model, (each for option in tried for each in option.roundings), self._feeds),
+            [0],
+        )
 
-        def measure(ways: Sequence[Way]) -> float:
+        def measure(options: Sequence[Option]) -> float:
             done[0] += 1
             progress.step(f"ranking the Q/DQ pairs, trial {done[0]}")
-            return damage([each for way in ways for each in way.roundings], _RANKED)
+            return noise([each for option in options for each in option.roundings], _RANKED)
 
-        harms = share_out(self._groups(tried), noises, measure, _SPLITS, enough)
+        harms = share_out(self._trial_batches(tried), noises, measure, _SPLITS, enough)
         self._work = {node: self._products(layer, sizes) for node, layer in self._layers.items()}
         total = sum(self._work.values()) + _GLUE * sum(sizes.values())
-        costs = {way: self._time(way, sizes) / max(total, 1) for ways in ladders for way in ways}
-        return [[Rung(way, harms.get(way, 0.0), costs[way]) for way in ways] for ways in ladders], damage
+        costs = {
+            option: self._time(option, sizes) / max(total, 1) for options in options_by_group for option in options
+        }
+        return [
+            [ScoredOption(option, harms.get(option, 0.0), costs[option]) for option in options]
+            for options in options_by_group
+        ], noise
 
     def time_of(self, plan: Plan) -> float:
         """An estimate for the layers with weights, over their time in float. The slowest way sets each one's."""
         times = {node: _TIMES["as it is"] for node in self._work if is_constant(node.inputs[1])}
-        for way in (rung.way for rung in plan.values()):
-            for node in self.served(way.site) & times.keys():
-                times[node] = max(times[node], self._factor(way))
+        for option in (scored.option for scored in plan.values()):
+            for node in self.served(option.group) & times.keys():
+                times[node] = max(times[node], self._factor(option))
         total = sum(self._work[node] for node in times)
         return sum(self._work[node] * time for node, time in times.items()) / total if total else 1.0
 
-    def _offered(self) -> list[list[Way]]:
-        places = {site: self._places(site) for site in self.sites}
-        values = [value for site, each in places.items() for value in each if site.otherwise is None]
+    def _options_offered(self) -> list[list[Option]]:
+        places = {group: self._places(group) for group in self.groups}
+        values = [value for group, each in places.items() for value in each if group.otherwise is None]
         grids = measured_grids(self._job, values, self._samples.at_most(_MEASURED), self._storage)
         return [
-            [Way(site, "as it is", site.roundings), *self._others(site, places[site], grids)] for site in self.sites
+            [Option(group, "as it is", group.roundings), *self._others(group, places[group], grids)]
+            for group in self.groups
         ]
 
-    def _places(self, site: Site) -> list[ir.Value]:
+    def _places(self, group: TensorGroup) -> list[ir.Value]:
         """Those of its tensors on which the target gains from a grid."""
-        values = [self.values[each.tensor] for each in site.roundings]
+        values = [self.values[each.tensor] for each in group.roundings]
         return [value for value in values if value.name in self._wanted or _source(value).name in self._wanted]
 
-    def _others(self, site: Site, places: list[ir.Value], grids: dict[ir.Value, Grid]) -> Iterator[Way]:
-        if site.otherwise is not None:
-            yield Way(site, site.otherwise)
+    def _others(self, group: TensorGroup, places: list[ir.Value], grids: dict[ir.Value, Grid]) -> Iterator[Option]:
+        if group.otherwise is not None:
+            yield Option(group, group.otherwise)
             return
         target = self._job.target
         if places and all(value in grids for value in places):
@@ -148,19 +167,19 @@ class Ladders:
             for value in places:
                 span = span.hull(Interval(*grids[value].bounds))
 
-            def way(kind: Kind, span: Interval, storage: Storage) -> Way:
+            def option(kind: Kind, span: Interval, storage: Storage) -> Option:
                 grid = grid_for_range(span, storage, symmetric=target.symmetric(storage), real=real)
                 rows = kind == "run-time scales"
-                return Way(site, kind, tuple(Rounding(name_of(v), grid, products[v], rows) for v in places))
+                return Option(group, kind, tuple(Rounding(name_of(v), grid, products[v], rows) for v in places))
 
-            yield way("refitted", span, self._storage)
+            yield option("refitted", span, self._storage)
             kinds = {op_of(node) for value in places for node in readers(value) if node.name in products[value]}
             if all(products.values()) and kinds == {"MatMul"} and real == np.float32:
-                yield way("run-time scales", Interval(-1.0, 1.0), self._storage)
+                yield option("run-time scales", Interval(-1.0, 1.0), self._storage)
             if real == np.float32 and (wide := self._wide_storage(places)):
                 # So many codes can spare room for what the samples did not show.
-                yield way("16 bits", Interval(2 * span.low, 2 * span.high), wide)
-        yield Way(site, "float")
+                yield option("16 bits", Interval(2 * span.low, 2 * span.high), wide)
+        yield Option(group, "float")
 
     def _matrix_readers(self, value: ir.Value) -> tuple[str, ...]:
         """If its grid is wanted for matrix products alone, those. Other readers can then have it unrounded."""
@@ -172,34 +191,36 @@ class Ladders:
         apart = self._job.target.complete in ("layers", "none") and not _conv_before(value) and (rank(value) or 2) > 1
         return tuple(layer.name for layer in layers) if plain and apart else ()
 
-    def _is_worth_trying(self, way: Way, first: Way, noises: dict[Way, float]) -> bool:
+    def _is_worth_trying(self, option: Option, first: Option, noises: dict[Option, float]) -> bool:
         """A new grid like the old one would only move the noise about, unless it spares other readers."""
-        spares = any(0 < len(each.layers) < len(readers(self.values[each.tensor])) for each in way.roundings)
-        return way.kind != "refitted" or spares or noises[way] < noises[first] / 2
+        spares = any(0 < len(each.layers) < len(readers(self.values[each.tensor])) for each in option.roundings)
+        return option.kind != "refitted" or spares or noises[option] < noises[first] / 2
 
-    def _local_noises(self, ways: Sequence[Way]) -> tuple[dict[Way, float], dict[str, int]]:
+    def _local_noises(self, options: Sequence[Option]) -> tuple[dict[Option, float], dict[str, int]]:
         """What each way does to its own tensors; and the sizes of those, and of what layers read and write."""
-        roundings = [(way, each) for way in ways for each in way.roundings]
+        roundings = [(option, each) for option in options for each in option.roundings]
         values = [self.values[each.tensor] for _, each in roundings]
         values += [value for node in self._layers for value in (operand(node), node.outputs[0])]
         values = [value for value in values if not is_constant(value) and value.graph is self._job.model.graph]
-        noises, sizes = dict.fromkeys(ways, 0.0), {}
+        noises, sizes = dict.fromkeys(options, 0.0), {}
         for tensors in observe(self._job.model, values, self._feeds[:_RANKED]):
             sizes = {name: array.size for name, array in tensors.items()}
-            for way, each in roundings:
+            for option, each in roundings:
                 array = tensors[each.tensor] if each.tensor in tensors else array_of(self.values[each.tensor])
-                noises[way] = max(noises[way], 0.0 if array is None else row_noise(array, each))
+                noises[option] = max(noises[option], 0.0 if array is None else row_noise(array, each))
         return noises, sizes
 
-    def _groups(self, ways: Sequence[Way]) -> list[list[Way]]:
+    def _trial_batches(self, options: Sequence[Option]) -> list[list[Option]]:
         """Blocks repeat, and a tensor is about as delicate as its like in the other blocks."""
         for depth in (2, 1, 0):
-            groups: dict[Hashable, list[Way]] = defaultdict(list)
-            for way in ways:
-                groups[way.kind, _role(self.values[way.site.roundings[0].tensor], depth)].append(way)
-            if len(groups) <= _MOST_GROUPS:
+            batches: dict[Hashable, list[Option]] = defaultdict(list)
+            for option in options:
+                batches[option.kind, _role(self.values[option.group.roundings[0].tensor], depth)].append(option)
+            if len(batches) <= _MOST_BATCHES:
                 break
-        return [[way] for way in ways] if len(ways) <= _MOST_GROUPS + 2 * _SPLITS else list(groups.values())
+        return (
+            [[option] for option in options] if len(options) <= _MOST_BATCHES + 2 * _SPLITS else list(batches.values())
+        )
 
     @staticmethod
     def _products(layer: Layer, sizes: dict[str, int]) -> float:
@@ -210,9 +231,9 @@ class Ladders:
             depth = (dims(layer.input) or [None])[-1] or 64
         return sizes.get(name_of(layer.node.outputs[0]), 0) * depth
 
-    def served(self, site: Site) -> set[ir.Node]:
-        """The layers that need the site's grid: those that read it, and the Convs that write it."""
-        values = [self.values[each.tensor] for each in site.roundings]
+    def served(self, group: TensorGroup) -> set[ir.Node]:
+        """The layers that need the group's grid: those that read it, and the Convs that write it."""
+        values = [self.values[each.tensor] for each in group.roundings]
         makers = {node for value in values if (node := _conv_before(value))}
         for value in values:
             values += [
@@ -220,10 +241,10 @@ class Ladders:
             ]
         return {*makers, *(node for value in values for node in readers(value))} & self._layers.keys()
 
-    def _factor(self, way: Way) -> float:
-        if way.kind == "16 bits" and not self._wide_storage(self._places(way.site)):
+    def _factor(self, option: Option) -> float:
+        if option.kind == "16 bits" and not self._wide_storage(self._places(option.group)):
             return _TIMES["float"]
-        return _TIMES.get(way.kind, _TIMES["as it is"])
+        return _TIMES.get(option.kind, _TIMES["as it is"])
 
     def _wide_storage(self, places: list[ir.Value]) -> Storage | None:
         """Without 16-bit kernels, a matrix product can still take the two bytes apart."""
@@ -231,15 +252,15 @@ class Ladders:
         splits = all(map(self._matrix_readers, places)) and target.complete == "layers" and not target.saturating_pairs
         return target.activation_storage(INT16) or (UINT16 if splits else None)
 
-    def _time(self, way: Way, sizes: dict[str, int]) -> float:
-        """Of the layers that the site serves, and of the ops beside it that could stay on integers."""
-        # A product of two activations needs two sites, and gains less.
+    def _time(self, option: Option, sizes: dict[str, int]) -> float:
+        """The time of the layers that the group serves, and of the ops beside it that could stay on integers."""
+        # A product of two activations needs two groups, and gains less.
         products = sum(
-            self._work[node] * (1 if is_constant(node.inputs[1]) else 0.25) for node in self.served(way.site)
+            self._work[node] * (1 if is_constant(node.inputs[1]) else 0.25) for node in self.served(option.group)
         )
-        glue = _GLUE * sum(sizes.get(name_of(value), 0) for value in self._places(way.site))
-        slow = way.kind == "float" and self._job.target.integer_only
-        return (products + glue) * (_NO_FLOAT_UNIT if slow else self._factor(way))
+        glue = _GLUE * sum(sizes.get(name_of(value), 0) for value in self._places(option.group))
+        slow = option.kind == "float" and self._job.target.integer_only
+        return (products + glue) * (_NO_FLOAT_UNIT if slow else self._factor(option))
 
 
 def row_noise(array: Array, rounding: Rounding) -> float:

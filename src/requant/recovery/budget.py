@@ -9,7 +9,7 @@ from itertools import starmap
 import onnx_ir as ir
 
 from requant.accuracy.metrics import Metric
-from requant.compilation import Attempt, Compilation, Restraint
+from requant.compilation import Attempt, Compilation, Exclusions
 from requant.graph.constants import array_of
 from requant.graph.editor import Editor
 from requant.graph.names import values_by_name
@@ -18,9 +18,9 @@ from requant.kernels.layer import layers_of
 from requant.passes.job import Job
 from requant.passes.quantize.rounding import Rounding
 from requant.passes.quantize.weight_grids import fitted_grid
-from requant.passes.search import Rung, Step, shortest_prefix, steps_by_worth
+from requant.passes.search import ScoredOption, Step, shortest_prefix, steps_by_worth
 from requant.record import Budget, Finding, Report, Score, TradeOff
-from requant.recovery.alternatives import Ladders, Plan, Site, Way, plan_after
+from requant.recovery.alternatives import Alternatives, Option, Plan, TensorGroup, plan_after
 from requant.recovery.culprits import Culprit, most_harmful_first
 from requant.recovery.judging import Judge, as_reference, as_shipped
 from requant.report.units import count, drop
@@ -40,7 +40,7 @@ _FEWEST_FLIPS = 3
 
 
 @dataclass(frozen=True)
-class Allowance:
+class AccuracyBudget:
     """A budget, and the samples that it is judged on."""
 
     metric: Metric
@@ -49,10 +49,10 @@ class Allowance:
     judging: Samples
 
     @staticmethod
-    def of(metric: Metric, max_drop: float, samples: Samples) -> "Allowance":
+    def of(metric: Metric, max_drop: float, samples: Samples) -> "AccuracyBudget":
         calibrating = samples.at_most(min(max(len(samples) // 2, 1), _MOST_CALIBRATED))
         others = set(samples.positions) - set(calibrating.positions)
-        return Allowance(metric, max_drop, calibrating, samples.only(others) if others else samples)
+        return AccuracyBudget(metric, max_drop, calibrating, samples.only(others) if others else samples)
 
     def drop(self, score: Score) -> float:
         return (
@@ -72,154 +72,160 @@ class Allowance:
 
 def within_budget(
     compilation: Compilation,
-    start: Restraint,
-    allowance: Allowance,
+    start: Exclusions,
+    budget: AccuracyBudget,
     judge: Judge,
-    finish: Callable[[Restraint], Attempt],
+    finish: Callable[[Exclusions], Attempt],
 ) -> Attempt:
     """`finish` compiles and verifies. If no plan holds, the attempt is the most careful one, and its budget says so."""
-    compilation.samples = allowance.calibrating
-    search = _Search(compilation, replace(start, plan=()), allowance, judge)
+    compilation.samples = budget.calibrating
+    search = _Search(compilation, replace(start, plan=()), budget, judge)
     size, stride = search.fewest_steps(), 1
     while True:
-        attempt = finish(search.restraint(size))
+        attempt = finish(search.exclusions(size))
         if not attempt.record.passed and (not attempt.record.losses or size == len(search.rank())):
             return attempt
-        scores = judge.scores(as_shipped(compilation, attempt), allowance.judging, final=True)
-        met = attempt.record.passed and allowance.holds(scores[-1], with_margin=False)
+        scores = judge.scores(as_shipped(compilation, attempt), budget.judging, final=True)
+        met = attempt.record.passed and budget.holds(scores[-1], with_margin=False)
         if met or size == len(search.rank()):
             break
         # The runtime rounds a little otherwise than the reference did.
         size, stride = min(size + stride, len(search.steps)), 4 * stride
     attempt.report.scores, attempt.report.budget = scores, search.record(size, scores[-1], met)
-    attempt.report.findings += _doubts(allowance, scores[-1])
+    attempt.report.findings += _doubts(budget, scores[-1])
     return attempt
 
 
 class _Search:
-    def __init__(self, compilation: Compilation, start: Restraint, allowance: Allowance, judge: Judge) -> None:
-        self._compilation, self._start, self._allowance, self._judge = compilation, start, allowance, judge
+    def __init__(self, compilation: Compilation, start: Exclusions, budget: AccuracyBudget, judge: Judge) -> None:
+        self._compilation, self._start, self._budget, self._judge = compilation, start, budget, judge
         self._job, baseline = compilation.settle(start)
         assert baseline is not None
         self._baseline: Baseline = baseline
         self._scores = {0: self._score(baseline)}
-        self._ladders: list[list[Rung[Way]]] = []
-        self._zones: dict[Site, frozenset[str]] = {}
+        self._options_by_group: list[list[ScoredOption[Option]]] = []
+        self._zones: dict[TensorGroup, frozenset[str]] = {}
         self._earlier: list[TradeOff] = []
-        self._study: Ladders | None = None
-        self.steps: list[Step[Way]] = []
+        self._alternatives: Alternatives | None = None
+        self.steps: list[Step[Option]] = []
 
     def fewest_steps(self) -> int:
-        if self._allowance.holds(self._scores[0]) or not self.rank():
+        if self._budget.holds(self._scores[0]) or not self.rank():
             return 0
         if not (size := shortest_prefix(self.steps, self._suffices)):
             return self._most_careful()
-        if size == 1 or self._allowance.drop(self._scores[size]) > _ROOM * self._allowance.max_drop:
+        if size == 1 or self._budget.drop(self._scores[size]) > _ROOM * self._budget.max_drop:
             return size
         # The last step was a long one. With it first, some of those before it may not be needed.
-        last, site = self.steps[size - 1], self.steps[size - 1].after.way.site
-        before = [step for step in self.steps[: size - 1] if step.after.way.site is not site]
+        last, group = self.steps[size - 1], self.steps[size - 1].after.option.group
+        before = [step for step in self.steps[: size - 1] if step.after.option.group is not group]
         self._earlier = [self._point(tried, score) for tried, score in self._scores.items() if tried != size]
         self._scores = {len(before) + 1: self._scores[size]}
         self.steps = [last, *before, *self.steps[size:]]
         return shortest_prefix(self.steps[: len(before) + 1], self._suffices)
 
-    def rank(self) -> list[Step[Way]]:
+    def rank(self) -> list[Step[Option]]:
         """Only once the fastest plan has proved not to do."""
-        if self._study is None and self._baseline.checkpoints:
+        if self._alternatives is None and self._baseline.checkpoints:
             progress.step("ranking the lossy rewrites")
             lossless, culprits = self._baseline.checkpoints[0], most_harmful_first(self._baseline)
-            sites = _sites(self._job, lossless, culprits)
-            self._zones = {site: culprit.zone for culprit, site in zip(culprits, sites, strict=True)}
+            groups = _tensor_groups(self._job, lossless, culprits)
+            self._zones = {group: culprit.zone for culprit, group in zip(culprits, groups, strict=True)}
             job = replace(self._job, editor=Editor(lossless, self._job.editor.options, Report()))
-            tried = [site for site in sites if site.roundings]
-            self._study = Ladders(job, tried, self._allowance.calibrating, self._job.editor.spared, new=True)
-            self._ladders = self._study.climb(_ENOUGH)[0] if tried else []
+            tried = [group for group in groups if group.roundings]
+            self._alternatives = Alternatives(
+                job, tried, self._budget.calibrating, self._job.editor.exact_only, new=True
+            )
+            self._options_by_group = self._alternatives.rank(_ENOUGH)[0] if tried else []
             # The others cannot be switched on and off, so the noise beside them stands for their harm.
             cost = 1 / max(len(list(layers_of(lossless))), 1)
-            self._ladders += [
+            self._options_by_group += [
                 [
-                    Rung(Way(site, "as it is"), 10 ** (-min(max(each.decibels, 0), 200) / 10), 0),
-                    Rung(Way(site, "left out"), 0, cost),
+                    ScoredOption(Option(group, "as it is"), 10 ** (-min(max(each.decibels, 0), 200) / 10), 0),
+                    ScoredOption(Option(group, "left out"), 0, cost),
                 ]
-                for each, site in zip(culprits, sites, strict=True)
-                if not site.roundings
+                for each, group in zip(culprits, groups, strict=True)
+                if not group.roundings
             ]
-            self.steps = steps_by_worth(self._ladders)
+            self.steps = steps_by_worth(self._options_by_group)
         return self.steps
 
-    def restraint(self, size: int) -> Restraint:
-        ways = [rung.way for rung in self._plan(size).values() if rung.way.kind != "as it is"]
-        spared = self._start.spared.union(*(self._zone(way) for way in ways if not way.roundings))
-        return replace(self._start, spared=spared, plan=tuple(each for way in ways for each in way.roundings))
+    def exclusions(self, size: int) -> Exclusions:
+        options = [scored.option for scored in self._plan(size).values() if scored.option.kind != "as it is"]
+        exact_only = self._start.exact_only.union(*(self._zone(option) for option in options if not option.roundings))
+        return replace(
+            self._start, exact_only=exact_only, plan=tuple(each for option in options for each in option.roundings)
+        )
 
     def record(self, size: int, score: Score, met: bool) -> Budget:
-        allowance, others = self._allowance, (each for each in self._scores.items() if each[0] != size)
+        budget, others = self._budget, (each for each in self._scores.items() if each[0] != size)
         points = [*self._earlier, *starmap(self._point, others), replace(self._point(size, score), chosen=True)]
         points.sort(key=lambda point: (point.time or 0, point.steps))
-        ways = Counter[str](rung.way.kind for rung in self._plan(size).values() if rung.way.kind != "as it is")
-        counts = len(allowance.calibrating), len(allowance.judging)
-        return Budget(allowance.max_drop, allowance.drop(score), met, *counts, dict(ways), points)
+        options = Counter[str](
+            scored.option.kind for scored in self._plan(size).values() if scored.option.kind != "as it is"
+        )
+        counts = len(budget.calibrating), len(budget.judging)
+        return Budget(budget.max_drop, budget.drop(score), met, *counts, dict(options), points)
 
     def _point(self, size: int, score: Score) -> TradeOff:
-        time = self._study.time_of(self._plan(size)) if self._study else None
-        return TradeOff(size, time, self._allowance.drop(score), score.error)
+        time = self._alternatives.time_of(self._plan(size)) if self._alternatives else None
+        return TradeOff(size, time, self._budget.drop(score), score.error)
 
     def _plan(self, size: int) -> Plan:
-        return plan_after(self._ladders, self.steps[:size])
+        return plan_after(self._options_by_group, self.steps[:size])
 
-    def _zone(self, way: Way) -> frozenset[str]:
+    def _zone(self, option: Option) -> frozenset[str]:
         """A layer that loses its grid keeps its weights too, and is not rounded in another way."""
-        layers = self._study.served(way.site) if self._study and way.kind == "float" else ()
-        return self._zones[way.site].union(map(name_of, layers))
+        layers = self._alternatives.served(option.group) if self._alternatives and option.kind == "float" else ()
+        return self._zones[option.group].union(map(name_of, layers))
 
-    def _suffices(self, steps: Sequence[Step[Way]]) -> bool:
+    def _suffices(self, steps: Sequence[Step[Option]]) -> bool:
         if len(steps) not in self._scores:
             progress.step(f"trying {count(len(steps), 'step')} back")
-            _, baseline = self._compilation.settle(self.restraint(len(steps)))
+            _, baseline = self._compilation.settle(self.exclusions(len(steps)))
             assert baseline is not None
             self._scores[len(steps)] = self._score(baseline)
-        return self._allowance.holds(self._scores[len(steps)])
+        return self._budget.holds(self._scores[len(steps)])
 
     def _most_careful(self) -> int:
         """With no room for chance, a plan may still be within the budget."""
-        within = (size for size, score in self._scores.items() if self._allowance.holds(score, with_margin=False))
+        within = (size for size, score in self._scores.items() if self._budget.holds(score, with_margin=False))
         return min(within, default=len(self.steps))
 
     def _score(self, baseline: Baseline) -> Score:
-        return self._judge.scores(as_reference(baseline.intended), self._allowance.judging)[-1]
+        return self._judge.scores(as_reference(baseline.intended), self._budget.judging)[-1]
 
 
-def _sites(job: Job, lossless: ir.Model, culprits: Sequence[Culprit]) -> list[Site]:
+def _tensor_groups(job: Job, lossless: ir.Model, culprits: Sequence[Culprit]) -> list[TensorGroup]:
     """One for each lossy rewrite, with the rounding that stands for it, if one does."""
-    values, layers, sites = values_by_name(lossless), {layer.name: layer for layer in layers_of(lossless)}, []
+    values, layers, groups = values_by_name(lossless), {layer.name: layer for layer in layers_of(lossless)}, []
     for rewrite in (culprit.rewrite for culprit in culprits):
         name, layer = rewrite.node, layers.get(rewrite.node)
         weights = array_of(layer.weight) if layer is not None and rewrite.name == "round-weights" else None
         if layer is not None and weights is not None:
             rounding = Rounding(name_of(layer.weight), fitted_grid(weights, layer.weight_axis, job.target))
-            sites.append(Site(name, (rounding,), "float"))
+            groups.append(TensorGroup(name, (rounding,), "float"))
         elif name in job.placed and name in values and values[name].graph is lossless.graph:
             otherwise = {"calibrate": None, "narrow-grid": "16 bits"}.get(rewrite.name, "float")
-            sites.append(Site(name, (Rounding(name, job.placed[name]),), otherwise))  # type: ignore[arg-type]
+            groups.append(TensorGroup(name, (Rounding(name, job.placed[name]),), otherwise))  # type: ignore[arg-type]
         else:
-            sites.append(Site(name, ()))
-    return sites
+            groups.append(TensorGroup(name, ()))
+    return groups
 
 
-def _doubts(allowance: Allowance, score: Score) -> list[Finding]:
-    budget, error = drop(allowance.max_drop, score.unit), score.error
-    if allowance.judging.positions == allowance.calibrating.positions:
+def _doubts(budget: AccuracyBudget, score: Score) -> list[Finding]:
+    limit, error = drop(budget.max_drop, score.unit), score.error
+    if budget.judging.positions == budget.calibrating.positions:
         why = "with one sample, it is judged on what it was calibrated on"
     elif error is None:
         why = "one row gives no standard error"
-    elif 2 * error > allowance.max_drop + 1e-9:
+    elif 2 * error > budget.max_drop + 1e-9:
         why = f"the standard error of the drop is {drop(error, score.unit)}"
-    elif score.unit == "share" and 0 < score.count * allowance.max_drop < _FEWEST_FLIPS:
+    elif score.unit == "share" and 0 < score.count * budget.max_drop < _FEWEST_FLIPS:
         why = f"one row alone is {drop(1 / score.count, score.unit)}"
     else:
         return []
-    message = f"{count(score.count, 'sample')} cannot tell whether {score.metric} drops by {budget}"
+    message = f"{count(score.count, 'sample')} cannot tell whether {score.metric} drops by {limit}"
     return [Finding("too-few-samples", "warning", message, notes=(why,), help="give more samples, or a wider budget")]
 
 

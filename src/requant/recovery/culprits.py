@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from requant.compilation import Attempt, Compilation, Restraint
+from requant.compilation import Attempt, Compilation, Exclusions
 from requant.execution.metrics import sqnr_db
 from requant.execution.ort import load_reference
 from requant.execution.segments import can_cross
@@ -37,9 +37,9 @@ def zones_of(culprits: Iterable[Culprit]) -> frozenset[str]:
     return frozenset(name for each in culprits for name in each.zone)
 
 
-def foreseen_losses(compilation: Compilation, first: Attempt, restraint: Restraint) -> Iterator[Loss]:
-    """Those that an attempt under this restraint would have in the reference. Nothing is written or verified."""
-    _, baseline = compilation.settle(restraint)
+def foreseen_losses(compilation: Compilation, first: Attempt, exclusions: Exclusions) -> Iterator[Loss]:
+    """The losses that an attempt with these exclusions would have in the reference. Nothing is written or verified."""
+    _, baseline = compilation.settle(exclusions)
     assert baseline is not None and first.baseline is not None
     cases = baseline.reference.cases
     outputs = run_all(reference_session(baseline.intended), cases.feeds[: cases.typical])

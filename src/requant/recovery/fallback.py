@@ -75,25 +75,25 @@ def _conservative_attempts(
     """Each with what it keeps, in words."""
     if not compilation.output.falls_back:
         return
-    kept = failed.restraint.kept
+    unchanged = failed.exclusions.unchanged
     everything = frozenset(map(name_of, nodes_of(lifted)))
     for _ in range(_MOST_ROUNDS):
-        more = regions_around(lifted, suspects(failed.record)) - kept
-        if not more or (attempt := _tried(compilation, failed, kept := kept | more)) is None:
+        more = regions_around(lifted, suspects(failed.record)) - unchanged
+        if not more or (attempt := _tried(compilation, failed, unchanged := unchanged | more)) is None:
             break
-        ops = [node for node in nodes_of(lifted) if node.name in kept]
+        ops = [node for node in nodes_of(lifted) if node.name in unchanged]
         first, number = next((n for n in ops if n.domain != LIFTED), ops[0]), sum(n.domain != LIFTED for n in ops)
         yield attempt, f"`{first.name}` {f'and {number - 1} more nodes are' if number > 1 else 'is'}"
         failed = attempt
     if compilation.output.name == "qdq":
         yield untouched(), "the whole model is"
-    if kept != everything and (attempt := _tried(compilation, failed, everything)) is not None:
+    if unchanged != everything and (attempt := _tried(compilation, failed, everything)) is not None:
         yield attempt, "the whole model is"
 
 
-def _tried(compilation: Compilation, failed: Attempt, kept: frozenset[str]) -> Attempt | None:
+def _tried(compilation: Compilation, failed: Attempt, unchanged: frozenset[str]) -> Attempt | None:
     try:
-        return compilation.attempt(replace(failed.restraint, kept=kept))
+        return compilation.attempt(replace(failed.exclusions, unchanged=unchanged))
     except InputError:  # the format cannot hold these nodes in float
         return None
 

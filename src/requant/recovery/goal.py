@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from requant.accuracy import LabelSource, MetricSource
 from requant.backends.backend import Backend
-from requant.compilation import Attempt, Compilation, Restraint
+from requant.compilation import Attempt, Compilation, Exclusions
 from requant.frontend.load import ModelSource
 from requant.frontend.opening import Shapes, open_model
 from requant.options import Options
@@ -27,11 +27,11 @@ from requant.support.errors import InputError
 if TYPE_CHECKING:
     from requant.accuracy.labels import Labels
     from requant.accuracy.metrics import Metric
-    from requant.recovery.budget import Allowance
+    from requant.recovery.budget import AccuracyBudget
 
 
 @dataclass(frozen=True)
-class Aims:
+class AccuracyGoal:
     metric: Metric | None
     labels: Labels | None
     max_drop: float | None
@@ -47,10 +47,10 @@ class Aims:
         repair: bool,
         verify: bool,
         exact: bool,
-    ) -> Aims:
+    ) -> AccuracyGoal:
         """It refuses what cannot go together, before any work."""
         if metric is None and labels is None and max_drop is None and not repair:
-            return Aims(None, None, None, False)
+            return AccuracyGoal(None, None, None, False)
         from requant.accuracy.labels import read_labels
         from requant.accuracy.metrics import find_metric
         from requant.recovery.budget import check_budget
@@ -66,7 +66,7 @@ class Aims:
         if repair and exact:
             raise InputError("`--exact` refuses the changes that `--repair` makes", "give only one of them")
         needs_labels = labels is not None or (found is not None and found.name in ("top1", "top5"))
-        return Aims(found, read_labels(labels, samples) if needs_labels else None, max_drop, repair)
+        return AccuracyGoal(found, read_labels(labels, samples) if needs_labels else None, max_drop, repair)
 
     def repaired(
         self, source: ModelSource, shapes: Shapes, backend: Backend, options: Options, given: Source | None
@@ -74,45 +74,47 @@ class Aims:
         if not self.repair or given is None:
             return Repaired(Report())
         from requant.recovery.judging import Judge
-        from requant.recovery.repair import Accepts, Patient, repair_grids
+        from requant.recovery.repair import Accepts, RepairContext, repair_grids
 
         samples = Samples(given, model := open_model(source, shapes))
-        if (allowance := self._allowance(samples)) is None:
-            return repair_grids(Patient.of(model, backend, options, samples))
+        if (budget := self._budget(samples)) is None:
+            return repair_grids(RepairContext.of(model, backend, options, samples))
 
         def test(reference: ir.Model) -> Accepts:
-            return allowance.test(Judge(reference, samples, self.metric, self.labels))
+            return budget.test(Judge(reference, samples, self.metric, self.labels))
 
-        return repair_grids(Patient.of(model, backend, options, allowance.calibrating), test)
+        return repair_grids(RepairContext.of(model, backend, options, budget.calibrating), test)
 
-    def pursue(self, compilation: Compilation, repaired: Repaired) -> Attempt:
+    def compile(self, compilation: Compilation, repaired: Repaired) -> Attempt:
         """The result, verified and mended; and with samples, scored."""
-        start, samples = Restraint(repaired.spared), compilation.samples
+        start, samples = Exclusions(repaired.exact_only), compilation.samples
         if samples is None:
-            return _mended(compilation, start)
+            return _recovered(compilation, start)
         from requant.recovery.budget import within_budget
         from requant.recovery.judging import Judge, add_scores
 
         standard = repaired.reference or compilation.original
         judge = partial(Judge, standard, samples, self.metric, self.labels, repaired.ruined)
-        if (allowance := self._allowance(samples)) is not None:
-            return within_budget(compilation, start, allowance, judge(), partial(_mended, compilation))
-        add_scores(compilation, attempt := _mended(compilation, start), judge, asked=self.metric is not None)
+        if (budget := self._budget(samples)) is not None:
+            return within_budget(compilation, start, budget, judge(), partial(_recovered, compilation))
+        add_scores(compilation, attempt := _recovered(compilation, start), judge, asked=self.metric is not None)
         return attempt
 
-    def _allowance(self, samples: Samples) -> Allowance | None:
-        from requant.recovery.budget import Allowance
+    def _budget(self, samples: Samples) -> AccuracyBudget | None:
+        from requant.recovery.budget import AccuracyBudget
 
         return (
-            None if self.metric is None or self.max_drop is None else Allowance.of(self.metric, self.max_drop, samples)
+            None
+            if self.metric is None or self.max_drop is None
+            else AccuracyBudget.of(self.metric, self.max_drop, samples)
         )
 
 
-def _mended(compilation: Compilation, restraint: Restraint) -> Attempt:
-    if (attempt := within_limits(compilation, restraint)).baseline is None:
+def _recovered(compilation: Compilation, exclusions: Exclusions) -> Attempt:
+    if (attempt := within_limits(compilation, exclusions)).baseline is None:
         return attempt
     from requant.recovery.fallback import fall_back
-    from requant.recovery.mending import mend_losses, spare_joins
+    from requant.recovery.losses import recover_losses, spare_joins
 
     attempt = fall_back(compilation, spare_joins(compilation, attempt))
-    return mend_losses(compilation, attempt, budgeted=restraint.plan is not None)
+    return recover_losses(compilation, attempt, budgeted=exclusions.plan is not None)

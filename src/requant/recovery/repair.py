@@ -18,10 +18,10 @@ from requant.ops.qoperators import is_layer
 from requant.options import Options
 from requant.passes.conservative import matching_nodes
 from requant.passes.dialects import standard_form
-from requant.passes.search import Rung, Step, fewest, steps_by_worth
+from requant.passes.search import ScoredOption, Step, fewest, steps_by_worth
 from requant.passes.simplify.constants import fold_constants
 from requant.record import Finding, Repair, Report
-from requant.recovery.alternatives import Ladders, Plan, Way, plan_after, roundings_of
+from requant.recovery.alternatives import Alternatives, Option, Plan, plan_after, roundings_of
 from requant.recovery.repaired import Repaired
 from requant.recovery.unrounded import Unrounded
 from requant.report.units import count
@@ -43,28 +43,28 @@ Accepts = Callable[[ir.Model], bool]
 
 
 @dataclass
-class Patient:
+class RepairContext:
     """A model and its lifted copy, beside what it would compute with activations unrounded."""
 
     model: ir.Model
     interface: Interface
     editor: Editor
     unrounded: Unrounded
-    ladders: Ladders
-    damage: float = field(init=False)
+    options_by_group: Alternatives
+    noise: float = field(init=False)
 
     def __post_init__(self) -> None:
-        self.damage = self.ladders.damage_as_it_is() if self.unrounded.sites else 0.0
+        self.noise = self.options_by_group.noise_as_it_is() if self.unrounded.groups else 0.0
 
     @staticmethod
-    def of(model: ir.Model, backend: Backend, options: Options, samples: Samples) -> "Patient":
+    def of(model: ir.Model, backend: Backend, options: Options, samples: Samples) -> "RepairContext":
         progress.step("running the model with activations unrounded")
         standard = standard_form(model, backend.kernel_support(backend.target), options, report := Report())
         interface, editor = Interface(model), lift_model(copy_of(standard), options, report)
         fold_constants(backend.job(editor))
         unrounded, fixed = Unrounded(editor.model, samples.spread(4)), matching_nodes(editor.model, options.keep_float)
         job = backend.job(Editor(unrounded.model, options, Report()))
-        return Patient(model, interface, editor, unrounded, Ladders(job, unrounded.sites, samples, fixed))
+        return RepairContext(model, interface, editor, unrounded, Alternatives(job, unrounded.groups, samples, fixed))
 
     def lowered(self, model: ir.Model) -> ir.Model:
         lower(edit := Edit(model), contrib=True)
@@ -72,102 +72,108 @@ class Patient:
         return model
 
 
-def repair_grids(patient: Patient, judge: Callable[[ir.Model], Accepts] | None = None) -> Repaired:
+def repair_grids(context: RepairContext, judge: Callable[[ir.Model], Accepts] | None = None) -> Repaired:
     """`judge` makes of the reference a further test that the repaired model must pass."""
-    if not patient.damage > HEALTHY:
-        return _left_alone(patient.damage)
-    ladders, damage = patient.ladders.climb(_GROSS)
-    steps = steps_by_worth([first, *(_dearer(rung, first) for rung in others)] for first, *others in ladders)
-    reference = patient.lowered(copy_of(patient.unrounded.model))
-    accepts, seen = judge(reference) if judge else None, dict[frozenset[Way], float]()
+    if not context.noise > HEALTHY:
+        return _left_alone(context.noise)
+    options_by_group, noise = context.options_by_group.rank(_GROSS)
+    steps = steps_by_worth(
+        [first, *(_dearer(scored, first) for scored in others)] for first, *others in options_by_group
+    )
+    reference = context.lowered(copy_of(context.unrounded.model))
+    accepts, seen = judge(reference) if judge else None, dict[frozenset[Option], float]()
 
-    def harm(some: Sequence[Step[Way]]) -> float:
-        plan = plan_after(ladders, some)
-        if (key := frozenset(rung.way for rung in plan.values())) not in seen:
+    def harm(some: Sequence[Step[Option]]) -> float:
+        plan = plan_after(options_by_group, some)
+        if (key := frozenset(scored.option for scored in plan.values())) not in seen:
             progress.step(f"trying {count(len(some), 'change')}")
-            seen[key] = damage(roundings_of(plan))
+            seen[key] = noise(roundings_of(plan))
         return seen[key]
 
-    def suffices(some: Sequence[Step[Way]], goal: float) -> bool:
-        return harm(some) <= goal and (accepts is None or accepts(_applied(patient, plan_after(ladders, some))[0]))
+    def suffices(some: Sequence[Step[Option]], goal: float) -> bool:
+        return harm(some) <= goal and (
+            accepts is None or accepts(_applied(context, plan_after(options_by_group, some))[0])
+        )
 
     gross = [step for step in steps if step.before.harm > _GROSS]
-    if not gross and patient.damage <= RUINED:
-        return _left_alone(patient.damage)
+    if not gross and context.noise <= RUINED:
+        return _left_alone(context.noise)
     # If a few grids are to blame, the model is as good as its quantizer makes them once those are mended.
-    if gross and (harm(gross) <= HEALTHY or patient.damage <= RUINED):
+    if gross and (harm(gross) <= HEALTHY or context.noise <= RUINED):
         chosen = fewest(gross, lambda some: suffices(some, max(_GOAL, 1.1 * harm(gross))))
     else:
         chosen = []
     ranked = [*gross, *(step for step in steps if step.before.harm <= _GROSS)]
     chosen = chosen or fewest(ranked, lambda some: suffices(some, _GOAL)) or ranked
-    model, report, spared = _applied(patient, plan := plan_after(ladders, chosen))
-    changed = [(first, plan[first.way.site]) for first, *_ in ladders if plan[first.way.site] is not first]
+    model, report, exact_only = _applied(context, plan := plan_after(options_by_group, chosen))
+    changed = [
+        (first, plan[first.option.group]) for first, *_ in options_by_group if plan[first.option.group] is not first
+    ]
     report.repairs = [_record(*each) for each in sorted(changed, key=lambda each: -each[0].harm)]
-    message = f"{len(changed)} of the {count(len(ladders), 'Q/DQ pair')} did harm, and are replaced or removed"
-    note = f"against the same weights with activations unrounded, the outputs kept {decibels_of(patient.damage):.1f} dB"
+    message = f"{len(changed)} of the {count(len(options_by_group), 'Q/DQ pair')} did harm, and are replaced or removed"
+    note = f"against the same weights with activations unrounded, the outputs kept {decibels_of(context.noise):.1f} dB"
     after = f"now they keep {decibels_of(harm(chosen)):.1f} dB" if harm(chosen) else "now they are the same"
     report.findings.append(Finding("repaired", "note", message, notes=(f"{note}; {after}",)))
-    return Repaired(report, model, reference, patient.model, spared)
+    return Repaired(report, model, reference, context.model, exact_only)
 
 
-def _dearer(rung: Rung[Way], first: Rung[Way]) -> Rung[Way]:
-    return rung._replace(cost=max(rung.cost, first.cost) + _CHANGE)
+def _dearer(scored: ScoredOption[Option], first: ScoredOption[Option]) -> ScoredOption[Option]:
+    return scored._replace(cost=max(scored.cost, first.cost) + _CHANGE)
 
 
-def _left_alone(damage: float) -> Repaired:
-    if math.isnan(damage):
+def _left_alone(noise: float) -> Repaired:
+    if math.isnan(noise):
         finding = Finding("not-repaired", "warning", "with activations unrounded, the model gives NaN on the samples")
     else:
         kept = (
-            f"its Q/DQ pairs leave the outputs {decibels_of(damage):.1f} dB"
-            if damage
+            f"its Q/DQ pairs leave the outputs {decibels_of(noise):.1f} dB"
+            if noise
             else "rounding activations costs it nothing"
         )
         finding = Finding("not-repaired", "note", f"the model needs no repair: on the samples, {kept}")
     return Repaired(Report(findings=[finding]))
 
 
-def _applied(patient: Patient, plan: Plan) -> tuple[ir.Model, Report, frozenset[str]]:
+def _applied(context: RepairContext, plan: Plan) -> tuple[ir.Model, Report, frozenset[str]]:
     """The model in plain ONNX, the record of the changes, and the names of what is left in float."""
-    editor = Editor(copy_of(patient.editor.model), patient.editor.options, Report())
+    editor = Editor(copy_of(context.editor.model), context.editor.options, Report())
     editor.report.findings, editor.report.rewrites = (
-        list(patient.editor.report.findings),
-        list(patient.editor.report.rewrites),
+        list(context.editor.report.findings),
+        list(context.editor.report.rewrites),
     )
-    values, spared, copies = values_by_name(editor.model), set[str](), list[ir.Value]()
-    changes = [rung.way for rung in plan.values() if rung.way.kind != "as it is"]
-    for way in changes:
-        pairs = [producer_of(values[each.tensor]) for each in way.site.roundings]
-        edit = editor.lossy("repair-grid", operand(pairs[0]), f"{way.site.roundings[0]} to {way}", allow="")
+    values, exact_only, copies = values_by_name(editor.model), set[str](), list[ir.Value]()
+    changes = [scored.option for scored in plan.values() if scored.option.kind != "as it is"]
+    for option in changes:
+        pairs = [producer_of(values[each.tensor]) for each in option.group.roundings]
+        edit = editor.lossy("repair-grid", operand(pairs[0]), f"{option.group.roundings[0]} to {option}", allow="")
         assert edit is not None
         for pair in pairs:
             name = name_of(pair.outputs[0])
-            values[name] = new = patient.unrounded.unround(edit, pair)
+            values[name] = new = context.unrounded.unround(edit, pair)
             copies.append(new)
     edit = editor.respell()
-    for way in changes:
-        for each in way.roundings:
+    for option in changes:
+        for each in option.roundings:
             each.place(edit, each.scale_rows(edit, values[each.tensor]) if each.by_row else values[each.tensor])
-    for way in (way for way in changes if way.kind == "float"):
-        for value in (values[each.tensor] for each in way.site.roundings):
-            spared.update(map(name_of, [value, operand(producer_of(value))]))
-            spared.update(name_of(node) for node in readers(value) if is_layer(node.op_type))
+    for option in (option for option in changes if option.kind == "float"):
+        for value in (values[each.tensor] for each in option.group.roundings):
+            exact_only.update(map(name_of, [value, operand(producer_of(value))]))
+            exact_only.update(name_of(node) for node in readers(value) if is_layer(node.op_type))
     for value in copies:
         if (copy := produced_by(value, "Identity")) is not None and copy.graph is not None:
             edit.replace(value, operand(copy))
-    spared.update(name for name, value in _outputs(patient, editor.model).items() if value.name in spared)
-    return patient.lowered(editor.model), editor.report, frozenset(spared)
+    exact_only.update(name for name, value in _outputs(context, editor.model).items() if value.name in exact_only)
+    return context.lowered(editor.model), editor.report, frozenset(exact_only)
 
 
-def _outputs(patient: Patient, model: ir.Model) -> Mapping[str, ir.Value]:
+def _outputs(context: RepairContext, model: ir.Model) -> Mapping[str, ir.Value]:
     """By the names that they will get back."""
-    return dict(zip(patient.interface.output_names, model.graph.outputs, strict=True))
+    return dict(zip(context.interface.output_names, model.graph.outputs, strict=True))
 
 
-def _record(before: Rung[Way], after: Rung[Way]) -> Repair:
-    site = before.way.site
-    return Repair(site.name, str(site.roundings[0]), str(after.way), decibels_of(before.harm))
+def _record(before: ScoredOption[Option], after: ScoredOption[Option]) -> Repair:
+    group = before.option.group
+    return Repair(group.name, str(group.roundings[0]), str(after.option), decibels_of(before.harm))
 
 
 def decibels_of(harm: float) -> float:

@@ -17,5 +17,5 @@ class Repaired:
     """The same weights with activations unrounded."""
     ruined: ir.Model | None = None
     """The model as it came."""
-    spared: frozenset[str] = frozenset()
+    exact_only: frozenset[str] = frozenset()
     """What now has no grid, and must not be given one again."""

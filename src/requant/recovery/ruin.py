@@ -29,11 +29,11 @@ def ruin_of_input(compilation: Compilation, *, run: bool, repaired: bool) -> lis
 
 
 def measured_ruin(model: ir.Model, backend: Backend, samples: Samples) -> Iterator[Finding]:
-    from requant.recovery.repair import RUINED, Patient, decibels_of
+    from requant.recovery.repair import RUINED, RepairContext, decibels_of
 
-    patient = Patient.of(model, backend, Options(), samples.at_most(4))
-    if patient.damage > RUINED:
-        message = f"the model's activation scales leave its outputs {decibels_of(patient.damage):.1f} dB"
-        worst = ", ".join(f"`{site.name}`" for site in patient.ladders.noisiest(3))
+    context = RepairContext.of(model, backend, Options(), samples.at_most(4))
+    if context.noise > RUINED:
+        message = f"the model's activation scales leave its outputs {decibels_of(context.noise):.1f} dB"
+        worst = ", ".join(f"`{group.name}`" for group in context.options_by_group.noisiest(3))
         notes = ("that is against the same weights with activations unrounded", f"the coarsest scales are on {worst}")
         yield Finding("ruinous-grid", "warning", message, notes=notes, help=REMEDY)

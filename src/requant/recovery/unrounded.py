@@ -15,7 +15,7 @@ from requant.grid import Array, Grid, Interval
 from requant.kernels.layer import LAYER_OPS
 from requant.ops import before_moves, rule_of
 from requant.passes.quantize.rounding import Rounding
-from requant.recovery.alternatives import Site
+from requant.recovery.alternatives import TensorGroup
 
 _FEWEST_CODES = 127
 """A network has been trained for a grid with fewer, which is then a part of what it means."""
@@ -36,8 +36,8 @@ class Unrounded:
             idle = [pair for pair in idle if _is_within(tensors[name_of(operand(pair))], self._clamp(pair), pair)]
         self.clamps |= {name_of(pair.outputs[0]): Interval() for pair in idle}
         self.model = self._without(model)
-        self.sites = [
-            Site(name_of(operand(group[0])), tuple(Rounding(name_of(p.outputs[0]), node_grid(p)) for p in group))
+        self.groups = [
+            TensorGroup(name_of(operand(group[0])), tuple(Rounding(name_of(p.outputs[0]), node_grid(p)) for p in group))
             for group in connected(pairs, _tied)
         ]
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from requant.compilation import Attempt, Compilation, Restraint
+from requant.compilation import Attempt, Compilation, Exclusions
 from requant.grid import INT16
 from requant.passes.search import fewest
 from requant.record import Finding
@@ -28,19 +28,19 @@ def widened_attempts(
     # A kernel reads and writes one width, so conversions must go where 8 and 16 bits meet.
     mixed = _retargeted(compilation, replace(target, mixed_types=False))
 
-    def restraint(culprits: Sequence[Culprit]) -> Restraint:
-        return replace(first.restraint, widened=zones_of(culprits))
+    def exclusions(culprits: Sequence[Culprit]) -> Exclusions:
+        return replace(first.exclusions, widened=zones_of(culprits))
 
     def suffices(culprits: Sequence[Culprit]) -> bool:
         progress.step(f"trying 16 bits for {count(len(culprits), 'tensor')}")
-        return not any(foreseen_losses(mixed, first, restraint(culprits)))
+        return not any(foreseen_losses(mixed, first, exclusions(culprits)))
 
     if chosen := fewest([each for each in ranked if each.rewrite.name == "calibrate"], suffices):
         what = f"`{chosen[0].rewrite.node}`" + f" and {count(len(chosen) - 1, 'more tensor')}" * (len(chosen) > 1)
-        yield from _attempt(mixed, restraint(chosen), what, reason)
+        yield from _attempt(mixed, exclusions(chosen), what, reason)
     progress.step("trying 16 bits throughout")
     whole = _retargeted(compilation, replace(target, activation_types=(wide.name,)))
-    yield from _attempt(whole, first.restraint, "every activation", reason)
+    yield from _attempt(whole, first.exclusions, "every activation", reason)
 
 
 def _retargeted(compilation: Compilation, target: Target) -> Compilation:
@@ -49,10 +49,10 @@ def _retargeted(compilation: Compilation, target: Target) -> Compilation:
     return twin
 
 
-def _attempt(compilation: Compilation, restraint: Restraint, what: str, reason: str) -> Iterator[Attempt]:
+def _attempt(compilation: Compilation, exclusions: Exclusions, what: str, reason: str) -> Iterator[Attempt]:
     """Nothing if the consumer cannot take it."""
     try:
-        attempt = fall_back(compilation, compilation.attempt(restraint))
+        attempt = fall_back(compilation, compilation.attempt(exclusions))
     except InputError:  # an op has no 16-bit kernel
         return
     if not refusals(attempt.report, compilation.backend):

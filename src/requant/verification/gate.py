@@ -67,16 +67,18 @@ def losses(reference: Reference, gots: list[Column], needed_db: float) -> Iterat
         wants, got = wants[: cases.typical], gots[at][: cases.typical]
         if np.asarray(wants[0]).dtype.kind in "OU" or sqnr_db(wants, got) == math.inf:
             continue
-        judge = functools.partial(_judged, reference, at, wants, got, lambda: reference.yardstick.shaken, needed_db)
+        judge = functools.partial(
+            _judged, reference, at, wants, got, lambda: reference.rounding_noise.dithered, needed_db
+        )
         lost_parts = [loss for part in _parts(reference, at) if (loss := judge(part)[1])]
         yield from lost_parts or filter(None, [judge()[1]])
 
 
 def within_own_noise(reference: Reference, record: Verification) -> bool:
     """Whether each output is faithful, or about as near to the reference as another rounding of the model is."""
-    cases, shaken = reference.cases, reference.yardstick.shaken
+    cases, dithered = reference.cases, reference.rounding_noise.dithered
     for at, (value, wants) in enumerate(zip(reference.model.graph.outputs, cases.wants, strict=True)):
-        own_db = math.inf if shaken is None else sqnr_db(wants[: cases.typical], shaken[at])
+        own_db = math.inf if dithered is None else sqnr_db(wants[: cases.typical], dithered[at])
         if record.outputs_db.get(name_of(value), -math.inf) < min(FAITHFUL_DB, own_db - _MARGIN_DB):
             return False
     return not record.has_loss
@@ -87,7 +89,7 @@ def _judged(
     position: int,
     wants: Column,
     gots: Column,
-    shake: Callable[[], list[Column] | None],
+    dither: Callable[[], list[Column] | None],
     needed_db: float,
     part: tuple[str, list[Array]] | None = None,
 ) -> tuple[float, Loss | None]:
@@ -96,11 +98,13 @@ def _judged(
     name, masks = part or ("", [np.ones(want.shape, bool) for want in wants])
     discrete = wants[0].dtype.kind in "biu" and not holds_amounts(value)
     # A part is known no better than the output that holds it.
-    floor = max(map(reference.yardstick.resolution, (name, name_of(value)))) if wants[0].dtype.kind == "f" else 1.0
+    floor = max(map(reference.rounding_noise.resolution, (name, name_of(value)))) if wants[0].dtype.kind == "f" else 1.0
     decibels, size = _clarity(wants, gots, masks, floor, discrete)
     if decibels >= (min(needed_db, USABLE_DB) if discrete else needed_db):
         return decibels, None
-    own_db = math.inf if (shaken := shake()) is None else _clarity(wants, shaken[position], masks, 0.0, discrete)[0]
+    own_db = (
+        math.inf if (dithered := dither()) is None else _clarity(wants, dithered[position], masks, 0.0, discrete)[0]
+    )
     # Few elements say little, either way.
     if decibels >= own_db - _MARGIN_DB - 12 / math.sqrt(size):
         return decibels, None
@@ -112,13 +116,13 @@ def _judged(
 
 def _uses(reference: Reference, cases: Cases, gots: list[Column], needed_db: float) -> Iterator[DecoderCheck]:
     """Each use of a decoder on its own: among the many tokens of a prompt, a wrong step would be drowned."""
-    shaken = functools.cache(reference.yardstick.shaken_session)
+    dithered = functools.cache(reference.rounding_noise.dithered_session)
 
     def check(name: str, steps: Sequence[Case], rows: Rows, run: Callable[[Session], Rows]) -> DecoderCheck:
         @functools.cache
-        def shake() -> list[Column] | None:
+        def dither() -> list[Column] | None:
             try:
-                return _by_output(run(shaken()))
+                return _by_output(run(dithered()))
             except RunError:
                 return None
 
@@ -126,7 +130,7 @@ def _uses(reference: Reference, cases: Cases, gots: list[Column], needed_db: flo
         sides = zip(_by_output([step.outputs for step in steps]), _by_output(rows), strict=True)
         for at, (value, (wants, got)) in enumerate(zip(reference.model.graph.outputs, sides, strict=True)):
             if wants[0].dtype.kind not in "OU":
-                found.append(DecoderCheck(name, name_of(value), *_judged(reference, at, wants, got, shake, needed_db)))
+                found.append(DecoderCheck(name, name_of(value), *_judged(reference, at, wants, got, dither, needed_db)))
         return min(found, key=_gravity)
 
     for name in dict.fromkeys(case.name for case in cases.all if case.name):
@@ -152,7 +156,7 @@ def _gravity(check: DecoderCheck) -> tuple[bool, bool, float]:
 
 def _parts(reference: Reference, position: int) -> Iterator[tuple[str, list[Array]]]:
     """The faintest first: if it is lost, so it is named."""
-    parts, wants = reference.yardstick.parts, reference.cases.wants[position]
+    parts, wants = reference.rounding_noise.parts, reference.cases.wants[position]
     labels = parts.labels.get(position, [])
     if labels and all(label.shape == want.shape for label, want in zip(labels, wants, strict=False)):
         found = [(name, [label == number for label in labels]) for number, name in enumerate(parts.names)]

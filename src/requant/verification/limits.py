@@ -50,7 +50,7 @@ class RegionJudge:
         node, rounded = culprit(value, self._anchors), self._rounded[value]
         place, more = (anchor.reference, name_of(node), node.op_type), min(len(rounded), _MOST_NEW_GRIDS)
         tolerance = replace(self._tolerance, steps=self._tolerance.steps + more, mean=self._tolerance.mean + more / 2)
-        stated = self._stated_grid(anchor.reference)
+        stated = self._model_grid(anchor.reference)
         grid = anchor.grid or stated
         if grid is None or any(want.shape != got.shape for want, got in zip(wants, gots, strict=True)):
             region = region_of(value, self._anchors)
@@ -81,7 +81,7 @@ class RegionJudge:
         wider = replace(tolerance, steps=math.ceil(check.limit * coarser) + 1, mean=tolerance.mean * coarser)
         return judge(place, wants, gots, wider, Measure.STEPS)
 
-    def _stated_grid(self, name: str) -> Grid | None:
+    def _model_grid(self, name: str) -> Grid | None:
         """The grid that the reference's tensor lies on."""
         value = self._known.get(name)
         node = produced_by(value, *RAW_OPS) if is_float(value) else None

@@ -18,7 +18,7 @@ from requant.support.errors import RunError
 from requant.verification.decoding import Decoding, Rollout
 from requant.verification.harness.harness import Harness, fitted_feed, harnesses
 from requant.verification.replay import Column
-from requant.verification.rounding_noise import Yardstick
+from requant.verification.rounding_noise import RoundingNoise
 from requant.verification.variations import Case, Variations
 from requant.verification.watcher import Watcher
 
@@ -31,7 +31,7 @@ class Cases:
 
     all: Sequence[Case] = ()
     typical: int = 0
-    hollow: Sequence[Feed] = ()
+    empty_output_feeds: Sequence[Feed] = ()
     """Inputs for which every output is empty. There is nothing to compare, but they should run."""
     rollout: Rollout | None = None
     fed_back: Sequence[list[Array]] = ()
@@ -58,7 +58,7 @@ class Cases:
             return all(array.size or not any(each[name].size for each in typical) for name, array in feed.items())
 
         rollout = self.rollout and replace(self.rollout, steps=[s for s in self.rollout.steps if filled(s.feed)])
-        return replace(self.keeping(filled), hollow=(), rollout=rollout)
+        return replace(self.keeping(filled), empty_output_feeds=(), rollout=rollout)
 
     def decoded_by(self, session: Session) -> "Cases":
         """With what a result gives when its own cache is fed back."""
@@ -120,14 +120,14 @@ class Reference:
         return self.cases
 
     @cached_property
-    def yardstick(self) -> Yardstick:
-        return Yardstick(self.model, self.cases.feeds[: self.cases.typical])
+    def rounding_noise(self) -> RoundingNoise:
+        return RoundingNoise(self.model, self.cases.feeds[: self.cases.typical])
 
     def _run(self, watcher: Watcher, samples: Sequence[Feed], vary: bool, shown: ir.Model | None) -> None:
         if samples and any(name_of(value) not in samples[0] for value in fed_inputs(self.model)):
             missing_ports = Variations(watcher, self.model)
             samples = [missing_ports.usual(given=feed).feed for feed in samples]
-        variations, hollow = Variations(watcher, self.model, samples, shown, self.positions), list[Feed]()
+        variations, empty_output_feeds = Variations(watcher, self.model, samples, shown, self.positions), list[Feed]()
         cases = [Case(feed, watcher(feed, given=True)) for feed in samples] or [variations.usual()]
         typical, rollout = len(cases), None
         if variations.decoder and (vary or not samples):
@@ -140,11 +140,11 @@ class Reference:
         if vary:
             edges = variations.edges()
             cases += [case for case in edges if any(map(np.size, case.outputs))]
-            hollow += [case.feed for case in edges if not any(map(np.size, case.outputs))]
+            empty_output_feeds += [case.feed for case in edges if not any(map(np.size, case.outputs))]
             missing, more = len(watcher.untaken), variations.branching() if watcher.untaken else iter(())
             while watcher.untaken and (case := next(more, None)):
                 cases += [case] * (len(watcher.untaken) < missing)
                 missing = len(watcher.untaken)
-        self.cases, self.disproved = Cases(cases, typical, hollow, rollout), list(watcher.disproved)
+        self.cases, self.disproved = Cases(cases, typical, empty_output_feeds, rollout), list(watcher.disproved)
         self.unexercised = [*variations.unvaried(self.cases.feeds), *watcher.unseen_branches()]
         self.unexercised += self.harness.unexercised()

@@ -50,8 +50,8 @@ def is_decided_on(value: ir.Value) -> bool:
     if not is_float(value) or not any(map(jumps, value.consumers())) or not can_cut(value):
         return False
     node = before_moves(value).producer()
-    spelled_rounding = any(op_of(reader) == "Round" for reader in value.consumers())
-    return node is not None and op_of(node) not in RAW_OPS and not spelled_rounding
+    decomposed_rounding = any(op_of(reader) == "Round" for reader in value.consumers())
+    return node is not None and op_of(node) not in RAW_OPS and not decomposed_rounding
 
 
 def has_run_time_grid(codes: ir.Value) -> bool:

@@ -28,7 +28,7 @@ _SCORE_STEP = 2.0**-8
 _BOUNDED_OPS = ("Sigmoid", "HardSigmoid", "Softmax", "Tanh")
 
 
-class Yardstick:
+class RoundingNoise:
     """Each of its parts costs a run, and is made when it is first asked for."""
 
     def __init__(self, model: ir.Model, feeds: Sequence[Feed]) -> None:
@@ -39,21 +39,21 @@ class Yardstick:
         return Parts(self._model, self._feeds)
 
     @cached_property
-    def shaken(self) -> list[Column] | None:
+    def dithered(self) -> list[Column] | None:
         """The outputs when every value is moved by up to half a step before it is rounded: another rounding, as
         right as the model's own."""
         try:
-            return run_all(self.shaken_session(), self._feeds)
+            return run_all(self.dithered_session(), self._feeds)
         except RunError:
             return None
 
-    def shaken_session(self) -> Session:
-        """It gives `shaken` for any feed."""
+    def dithered_session(self) -> Session:
+        """It gives `dithered` for any feed."""
         edit, rng = Edit(copy := self._model.clone()), np.random.default_rng(0)
         fixed = fixed_values(copy)
         for seed, node in enumerate(nodes_of(copy, *ROUNDING_OPS)):
             if operand(node) not in fixed and is_float(operand(node)):
-                _shake(edit, node, seed)
+                _dither(edit, node, seed)
         session = reference_session(copy)
         return lambda feed: session({name: _nudged(array, rng) for name, array in feed.items()})
 
@@ -83,7 +83,7 @@ def _is_score(value: ir.Value) -> bool:
     return op_of(node) in ("Sigmoid", "HardSigmoid")
 
 
-def _shake(edit: Edit, node: ir.Node, seed: int) -> None:
+def _dither(edit: Edit, node: ir.Node, seed: int) -> None:
     x, build = operand(node), edit.at(node)
     if node.op_type == "QuantizeLinear":
         step = build.Cast(_steps(edit, node), to=x.dtype)

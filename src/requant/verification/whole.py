@@ -35,7 +35,7 @@ def run_whole(
     session, rows = runtime.load(result), dict[int, list[Array]]()
     untouched = functools.cache(lambda: runtime.load(reference.model))
     refused: list[tuple[Feed, RunError]] = []
-    for position, feed in enumerate([*cases.feeds, *cases.hollow]):
+    for position, feed in enumerate([*cases.feeds, *cases.empty_output_feeds]):
         try:
             outputs = session(feed)
         except RunError as error:
@@ -51,7 +51,7 @@ def run_whole(
         raise _refusal(refused)
     cases = cases.keeping(lambda feed: id(feed) in rows)
     cases = _decoded(record, cases, session, untouched)
-    record.variation_count = len(cases.all) + len(cases.hollow) - cases.typical
+    record.variation_count = len(cases.all) + len(cases.empty_output_feeds) - cases.typical
     runs = [[list(column) for column in zip(*rows.values(), strict=True)]]
     # Left to choose, a runtime takes every core.
     if runtime.threaded and weight_bytes(result) < _QUICK_TO_LOAD:

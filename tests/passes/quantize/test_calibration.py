@@ -121,7 +121,7 @@ def test_the_statistics_of_a_normalization_stay_in_float():
         padded = Add(mean, epsilon) root = Sqrt(padded) y = Div(x, root) }"""
     samples = floats(8, 4, 16) * np.float32([[0.2], [1], [1], [5]])
     _, _, report = calibrated(graph(text, last=[-1], epsilon=1e-6), {"x": samples})
-    assert {hole.tensor for hole in report.holes} == {"square", "mean", "padded", "root"}
+    assert {each.tensor for each in report.holes} == {"square", "mean", "padded", "root"}
 
 
 def outliers():
@@ -155,7 +155,7 @@ def test_a_classifier_is_judged_by_its_scores():
 
 def test_a_tensor_with_nan_stays_a_hole():
     model = graph("(float[1,9] x) => (float[1,9] y) { y = Log(x) }")
-    assert [hole.tensor for hole in calibrated(model, {"x": floats(4, 9)}, verify=False)[2].holes] == ["y"]
+    assert [each.tensor for each in calibrated(model, {"x": floats(4, 9)}, verify=False)[2].holes] == ["y"]
 
 
 def test_calibration_needs_permission_and_samples():
@@ -198,7 +198,7 @@ def test_a_branch_is_measured_on_the_samples_that_take_it():
                    else_branch = e () => (float[1,9] b) { never = Cos(x) b = Erf(never) }> }"""
     _, result, report = calibrated(graph(text), {"x": floats(20, 9, spread=3), "c": np.ones(20, bool)})
     assert result.range_after("Sin") == pytest.approx((-1, 1), abs=0.02)
-    assert "never" in {hole.tensor for hole in report.holes}
+    assert "never" in {each.tensor for each in report.holes}
 
 
 def test_a_loop_is_measured_over_all_its_trips():

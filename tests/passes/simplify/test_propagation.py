@@ -180,7 +180,11 @@ def test_the_report_names_each_hole_and_what_blocked_it():
     text = """(float[2,3] x) => (float[3,2] y) {
         p = Pair(x, g) [wave] s = Sin(p) [turn] t = Transpose(s) [again] y = Cos(t) }"""
     _, report = optimized(graph(text, g=G), target="generic")
-    assert [(hole.tensor, hole.blocked_by) for hole in report.holes] == [("s", "wave"), ("t", "turn"), ("y", "again")]
+    assert [(each.tensor, each.blocked_by) for each in report.holes] == [
+        ("s", "wave"),
+        ("t", "turn"),
+        ("y", "again"),
+    ]
 
 
 def test_floats_that_only_compute_sizes_are_no_holes():

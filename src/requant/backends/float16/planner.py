@@ -20,7 +20,7 @@ from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import SIZE_OPS, nodes_of, op_of, operand
 from requant.kernels.layer import LAYER_OPS
 from requant.ops import Kind, Scaling, Trait, has_trait, rule_of
-from requant.ops.patterns import SpelledNorm, power_of
+from requant.ops.patterns import DecomposedNorm, power_of
 
 _UNSCALED = Window(0, 0)
 Factors = list[tuple[int, float]]
@@ -36,7 +36,7 @@ class Planner:
         self._plan: Plan = {}
         self._exponents: dict[ir.Value, int] = {}
         """Of the tensors that are float16."""
-        self._norms: dict[ir.Node, SpelledNorm] = {}
+        self._norms: dict[ir.Node, DecomposedNorm] = {}
         for norm in windows.extents.bounds.norms:
             nodes = [*(node for node, _ in norm.statistics), norm.final]
             if not windows[norm.source].empty and not any(node in self._wide for node in nodes):
@@ -201,7 +201,7 @@ class Planner:
             return Step(False, reason="its scale does not fit float16")
         return Step(True, {0: exponent}, 0 if quantizes else exponent)
 
-    def _plan_norm(self, norm: SpelledNorm) -> None:
+    def _plan_norm(self, norm: DecomposedNorm) -> None:
         window, exponent = self._windows.of_norm(norm), self._current(norm.source)
         reason, result_fits = "", self._fits_unscaled(norm.final.outputs[0])
         if window.empty or not result_fits:

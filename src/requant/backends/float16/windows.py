@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.extents import SMALLEST, Extents
-from requant.ops.patterns import SpelledNorm
+from requant.ops.patterns import DecomposedNorm
 from requant.options import Options
 
 FARTHEST = 120
@@ -65,7 +65,7 @@ class Windows:
         low, high = self[value]
         return Window(low, max(high - _UNDERFLOW_HEADROOM, min(high, max(low, 0))))
 
-    def of_norm(self, norm: SpelledNorm) -> Window:
+    def of_norm(self, norm: DecomposedNorm) -> Window:
         """The exponents of the source at which the squares fit as well."""
         extents, source = self.extents, self.extents[norm.source]
         if source.source == "guess" or math.isinf(norm.growth):

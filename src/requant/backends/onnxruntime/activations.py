@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid
 from requant.graph.nodes import CONTRIB, nodes_of, sole_reader
-from requant.ops.patterns import SpelledActivation, spelled_activation
+from requant.ops.patterns import DecomposedActivation, decomposed_activation
 from requant.passes.job import Job
 
 _FUSED = {
@@ -17,7 +17,7 @@ _FUSED = {
 
 def fuse_activations(job: Job) -> None:
     for last in nodes_of(job.model, "Mul", "Div"):
-        found, result = spelled_activation(last), last.outputs[0]
+        found, result = decomposed_activation(last), last.outputs[0]
         if found is None or found.op not in _FUSED or result.dtype != ir.DataType.FLOAT:
             continue
         if sole_reader(found.gate.outputs[0]) is None or not (found.whole or _gate_pair_is_idle(found, last)):
@@ -28,7 +28,7 @@ def fuse_activations(job: Job) -> None:
             edit.rebuild(last, edit.at(last)[f"{CONTRIB}.{op}"](found.source, like=result, **attributes))
 
 
-def _gate_pair_is_idle(found: SpelledActivation, product: ir.Node) -> bool:
+def _gate_pair_is_idle(found: DecomposedActivation, product: ir.Node) -> bool:
     """Whether SiLU without the pair on its Sigmoid is within a step of the model's, for every quantized input."""
     pair, before, after = (
         sole_reader(found.gate.outputs[0], PAIR),

@@ -29,17 +29,17 @@ from requant.graph.nodes import (
     sole_reader,
 )
 from requant.ops.attention import (
+    DecomposedRotary,
     SharedHeads,
-    SpelledRotary,
+    decomposed_rotary,
     fixed_size,
     same_sizes,
     shared_heads,
-    spelled_rotary,
     symbolic_sizes,
     treats_all_alike,
 )
 from requant.ops.geometry import reduced_axes
-from requant.ops.patterns import spelled_norms
+from requant.ops.patterns import decomposed_norms
 from requant.ops.qoperators import WEIGHT_AT
 from requant.passes.job import Job
 
@@ -104,7 +104,7 @@ def _again(at: Builder, step: ir.Node, value: ir.Value) -> ir.Value:
 def _fuse_rotaries(job: Job) -> None:
     known: dict[object, list[ir.Value]] = {}
     for node in nodes_of(job.model, "Add"):
-        found, result = spelled_rotary(node), node.outputs[0]
+        found, result = decomposed_rotary(node), node.outputs[0]
         if found is None or result.dtype != ir.DataType.FLOAT or not job.choices.wants("fuse-rotary", node):
             continue
         if edit := job.editor.bounded("fuse-rotary", node):
@@ -122,7 +122,7 @@ def _spelling(table: ir.Value) -> object:
     return table if node is None or axes is None else (operand(node), *axes.ravel().tolist())
 
 
-def _angles(at: Builder, found: SpelledRotary) -> list[ir.Value]:
+def _angles(at: Builder, found: DecomposedRotary) -> list[ir.Value]:
     """The kernel looks its angles up by position. It gets the model's own, as tables with a row for each token."""
     half, shape = (fixed_size(found.source, 3) or 0) // 2, at.Shape(found.source)
     batch, length = at.Gather(shape, 0), at.Gather(shape, 2)
@@ -149,7 +149,7 @@ def _fix_reshapes(job: Job) -> None:
 
 def _respell_norms(job: Job) -> None:
     """The runtime fuses an RMS norm only if it has a Pow and a Div. Its own op for it is in no opset."""
-    for norm in spelled_norms(job.model):
+    for norm in decomposed_norms(job.model):
         x, ops = norm.source, [op_of(node) for node, _ in norm.statistics] + [op_of(norm.final)]
         scaling, width = sole_reader(norm.final.outputs[0], "Mul"), fixed_size(x, -1)
         if not norm.whole or scaling is None or x.dtype != ir.DataType.FLOAT or (ops[0] == "Pow" and "Div" in ops):

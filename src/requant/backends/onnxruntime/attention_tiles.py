@@ -23,7 +23,9 @@ def tile_attention(job: Job) -> None:
         shape = static_shape(node.outputs[0]) or ()
         if len(shape) != 4 or math.prod(shape) <= 2 * _TILE or not (chain := _chain(node)):
             continue
-        if any(name_of(step) in job.editor.spared for step in chain) or not job.choices.wants("tile-attention", node):
+        if any(name_of(step) in job.editor.exact_only for step in chain) or not job.choices.wants(
+            "tile-attention", node
+        ):
             continue
         wanted = min(-(-math.prod(shape) // _TILE), _MOST_TILES)
         heads = _parts(shape[_HEADS], wanted)

@@ -39,7 +39,7 @@ def fold_channel_factors(job: Job) -> None:
         slots = _slots(operand(node, affine.source), passed)
         arrays = [array_of(owner.inputs[index]) for owner, index in slots]
         rows = [a for a in arrays if a is not None and a.size in (1, affine.factor.size) and a.size == _width(a)]
-        if not slots or len(rows) < len(slots) or any(name_of(producer_of(v)) in job.editor.spared for v in passed):
+        if not slots or len(rows) < len(slots) or any(name_of(producer_of(v)) in job.editor.exact_only for v in passed):
             continue
         if edit := job.editor.bounded("fold-scale", node, f"into `{slots[0][0].name}`"):
             for slot, row in zip(slots, rows, strict=True):

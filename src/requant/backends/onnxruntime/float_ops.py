@@ -77,7 +77,7 @@ def add_masks_as_biases(job: Job) -> None:
     for product in nodes_of(job.model, f"{CONTRIB}.MatMulIntegerToFloat"):
         scores = product.outputs[0]
         add = sole_reader(scores, "Add") if len(product.inputs) <= 6 else None
-        if add is None or name_of(product) in job.editor.spared:
+        if add is None or name_of(product) in job.editor.exact_only:
             continue
         mask = operand(add, int(add.inputs[0] is scores))
         sizes, width = symbolic_sizes(mask), symbolic_sizes(scores)[-1:]

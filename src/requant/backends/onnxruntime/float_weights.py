@@ -15,13 +15,13 @@ from requant.passes.job import Job
 FEW_WEIGHTS = 1 << 14
 
 
-def dequantize_ahead(job: Job, spared: Container[ir.Node]) -> None:
+def dequantize_ahead(job: Job, exact_only: Container[ir.Node]) -> None:
     """The runtime never folds the DQ of a constant, and would run it at every inference."""
     editor = job.editor
 
     def reads_codes(node: ir.Node) -> bool:
         coded_op = not editor.options.standard_ops and reads_coded_constants(node)
-        return job.layers.is_integer(node) or node in spared or coded_op
+        return job.layers.is_integer(node) or node in exact_only or coded_op
 
     for node in nodes_of(editor.model, DEQUANTIZE):
         value = node.outputs[0]

@@ -24,7 +24,7 @@ def merge_projections(job: Job) -> None:
     siblings: dict[object, list[tuple[ir.Node, ir.Value]]] = defaultdict(list)
     for node in nodes_of(job.model, *_COLUMNS):
         heads = split_into_heads(node.outputs[0]) if len(operand(node, 1).uses()) == 1 else None  # or stored twice
-        if heads is not None and name_of(node) not in job.editor.spared and (form := _form(node)) is not None:
+        if heads is not None and name_of(node) not in job.editor.exact_only and (form := _form(node)) is not None:
             siblings[node.graph, form, fixed_size(heads, 3)].append((node, heads))
     for group in siblings.values():
         nodes, results = zip(*group, strict=True)

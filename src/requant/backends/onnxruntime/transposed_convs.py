@@ -55,8 +55,8 @@ def _expand(edit: Edit, layer: Layer, stored: Stored, window: Window) -> None:
     taps = -(-np.array(kernel) // strides)
     # What the full convolution has beyond the output at each end: whole strides are never computed.
     excess = pads + np.concatenate([np.zeros(count, int), taps * strides - kernel - extra])
-    spared = np.minimum(excess // np.tile(strides, 2), np.tile(taps - 1, 2))
-    crops, conv_pads = excess - spared * np.tile(strides, 2), np.tile(taps - 1, 2) - spared
+    exact_only = np.minimum(excess // np.tile(strides, 2), np.tile(taps - 1, 2))
+    crops, conv_pads = excess - exact_only * np.tile(strides, 2), np.tile(taps - 1, 2) - exact_only
     inputs = [layer.input, edit.stored(_phase_weight(layer, stored, strides, taps), node, name_of(layer.weight))]
     if layer.bias_value is not None:
         bias = np.tile(np.asarray(layer.bias()), phases).astype(stored.grid.scale.dtype)

@@ -11,14 +11,14 @@ from requant.graph.constants import is_constant, scalar_of, stored_of, values_of
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import attribute, op_of, operand, sole_reader, static_shape
 from requant.ops.geometry import reduced_axes
-from requant.ops.patterns import SpelledNorm, spelled_norms
+from requant.ops.patterns import DecomposedNorm, decomposed_norms
 from requant.passes.job import Job
 
 _MOST_AXES = 4
 
 
 def fuse_norms(job: Job) -> None:
-    for norm in filter(_fits, spelled_norms(job.model)):
+    for norm in filter(_fits, decomposed_norms(job.model)):
         if not norm.whole or (edit := job.editor.bounded("fuse-norm", norm.final, "RMSNormalization")) is None:
             continue
         shape, last = static_shape(norm.source), norm.final
@@ -41,7 +41,7 @@ def fuse_norms(job: Job) -> None:
 
 def unround_statistics(job: Job) -> None:
     """Drop the pairs that a quantizer put on the steps of a norm, so that it can be fused."""
-    for norm in filter(_fits, spelled_norms(job.model)):
+    for norm in filter(_fits, decomposed_norms(job.model)):
         for node, _ in norm.statistics:
             while (pair := sole_reader(node.outputs[0], PAIR)) is not None:
                 detail = f"{node_grid(pair)} to none, so that the norm is one op"
@@ -50,7 +50,7 @@ def unround_statistics(job: Job) -> None:
                 edit.replace(pair.outputs[0], node.outputs[0])
 
 
-def _fits(norm: SpelledNorm) -> bool:
+def _fits(norm: DecomposedNorm) -> bool:
     """Whether it is the whole formula along the last axis, pairs aside."""
     shape, (reduce, _) = static_shape(norm.source), norm.statistics[1]
     if not shape or len(shape) > _MOST_AXES or static_shape(norm.final.outputs[0]) != shape:

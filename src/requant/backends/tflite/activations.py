@@ -11,7 +11,7 @@ from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid
 from requant.graph.nodes import CONTRIB, nodes_of, op_of, operand, readers
 from requant.graph.opset import opset_of
 from requant.grid import Array
-from requant.ops.patterns import SpelledActivation, spelled_activation
+from requant.ops.patterns import DecomposedActivation, decomposed_activation
 from requant.passes.job import Job
 
 _HARD_SWISH_FROM, _GELU_FROM = 14, 20
@@ -19,10 +19,10 @@ _MOST_STEPS = 4
 """Grids inside that move the result further are part of the function, and not its rounding."""
 
 
-def _spelled(job: Job) -> Iterator[tuple[ir.Node, SpelledActivation, list[ir.Node]]]:
+def _decomposed(job: Job) -> Iterator[tuple[ir.Node, DecomposedActivation, list[ir.Node]]]:
     """Each with its last node, and the nodes before that in running order, which nothing else reads."""
     for last in nodes_of(job.model, "Mul", "Div"):
-        found = spelled_activation(last)
+        found = decomposed_activation(last)
         if found is None or found.op in ("Swish", "TanhGelu") or last.graph is not job.model.graph:
             continue
         inner = list(dict.fromkeys(_leading_to(last, found.source)))[:-1]
@@ -45,7 +45,7 @@ def _unrounded(value: ir.Value) -> ir.Value:
 
 def unround_activations(job: Job) -> None:
     """Drop the pairs inside, as a quantizer puts one after every node."""
-    for last, found, inner in _spelled(job):
+    for last, found, inner in _decomposed(job):
         before, after = grid_of(found.source), grid_after(last.outputs[0])
         pairs = [node for node in inner if op_of(node) == PAIR]
         if not pairs or before is None or after is None or not all(g.per_tensor and g.stable for g in (before, after)):
@@ -61,7 +61,7 @@ def unround_activations(job: Job) -> None:
                 edit.replace(pair.outputs[0], operand(pair))
 
 
-def _reads_more(node: ir.Node, found: SpelledActivation, inner: list[ir.Node]) -> bool:
+def _reads_more(node: ir.Node, found: DecomposedActivation, inner: list[ir.Node]) -> bool:
     """As a second pair on the unrounded source does."""
     return any(v and v is not found.source and not is_constant(v) and v.producer() not in inner for v in node.inputs)
 
@@ -78,7 +78,7 @@ def _evaluate(job: Job, nodes: list[ir.Node], source: ir.Value, x: Array, rounds
 
 
 def join_activations(job: Job) -> None:
-    for last, found, _ in _spelled(job):
+    for last, found, _ in _decomposed(job):
         if found.whole and (edit := job.editor.bounded("replace-op", last, f"a spelled-out {found.op}")):
             op = f"{CONTRIB}.Gelu" if found.op == "Gelu" and opset_of(job.model) < _GELU_FROM else found.op
             if found.op == "HardSwish":  # opset 14 only adds to 13

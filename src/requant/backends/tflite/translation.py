@@ -18,7 +18,7 @@ from requant.backends.tflite.model import FLOAT, Shape, Tensor
 from requant.graph.constants import is_constant, stored_of, values_of
 from requant.graph.nodes import name_of, optional_operand
 from requant.grid import INT16, STORAGES, Array, Grid, Storage
-from requant.ops.patterns import spelled_norms
+from requant.ops.patterns import decomposed_norms
 from requant.passes.job import Job
 from requant.passes.legalize.edges import widened
 from requant.targets.target import Target, middle_code
@@ -32,7 +32,7 @@ class Translation(Builder):
         super().__init__(dialect)
         self.job = job
         self.storages = [STORAGES[name] for name in dialect.weight_types if name in job.target.activation_types]
-        self.norms = {norm.final: norm for norm in spelled_norms(job.model) if norm.whole}
+        self.norms = {norm.final: norm for norm in decomposed_norms(job.model) if norm.whole}
         self.views: dict[ir.Value, View] = {}
         self.wanted: Grid | None = None
         """The grid of the pair that alone reads the node in hand."""

@@ -27,7 +27,7 @@ def regrid_activations(job: Job) -> None:
             edit.set_grid(pair, new)
             if origin_of(pair).how == "stated":
                 pair.meta["origin"] = Origin("target")
-        elif name_of(pair) in job.editor.spared:
+        elif name_of(pair) in job.editor.exact_only:
             job.unfitted.add(name_of(pair))
 
 

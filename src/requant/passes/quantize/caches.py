@@ -16,11 +16,11 @@ def share_cache_grids(job: Job) -> None:
     outputs = job.model.graph.outputs
     grids = {past: usable_grid(outputs[place]) or _grid_of_new_rows(past) for past, place in job.cache_ports}
     usable = {past: g for past, g in grids.items() if g is not None and g.per_tensor and job.target.takes_activation(g)}
-    holes = wanted_among(job, list(usable))
+    unquantized = wanted_among(job, list(usable))
     codes = job.has_integer_ports  # only then is a stated grid worth replacing
     for past, grid in usable.items():
         pairs = [node for node in readers(past) if op_of(node) == PAIR and node_grid(node).full != grid]
-        if past in holes and (edit := job.editor.lossy("cache-grid", past, str(grid), allow="calibrate")):
+        if past in unquantized and (edit := job.editor.lossy("cache-grid", past, str(grid), allow="calibrate")):
             edit.pair_for_all(past, grid, Origin("cache"))
         for pair in (pair for pair in pairs if codes or (job.target.integer_only and origin_of(pair).how != "stated")):
             if edit := job.editor.lossy("cache-grid", past, f"{node_grid(pair)} to {grid}", allow="merge-grids"):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.ranges import Ranges
-from requant.analysis.unquantized import leaders_of, wanted_holes
+from requant.analysis.unquantized import leaders_of, tensors_to_quantize
 from requant.decoders.mask_ranges import masked_values
 from requant.decoders.positions import positional_values
 from requant.execution.observe import observe
@@ -20,7 +20,7 @@ from requant.graph.unrunnable import after_unrunnable
 from requant.grid import INT16, Array, Grid, Storage
 from requant.kernels.layer import layers_of
 from requant.ops import rule_of
-from requant.passes.job import Job, Offer
+from requant.passes.job import Job, ProposedGrid
 from requant.passes.legalize.edges import is_narrow_factor
 from requant.passes.quantize.activation_curve import activation_curve
 from requant.passes.quantize.backoff import Verdict, judge
@@ -38,22 +38,22 @@ _SOFTMAX_DEPTH = 16.0
 """A score this far under the best of its row has no weight that a grid could show."""
 
 
-def offer_measured_grids(job: Job) -> None:
-    holes = _wanted(job)
-    if holes and "calibrate" in job.editor.options.allow:
+def propose_measured_grids(job: Job) -> None:
+    unquantized = _wanted(job)
+    if unquantized and "calibrate" in job.editor.options.allow:
         unmeasurable = {*positional_values(job.model), *masked_values(job.model), *after_unrunnable(job.model)}
-        holes = [value for value in holes if value not in unmeasurable]
+        unquantized = [value for value in unquantized if value not in unmeasurable]
     spare = {layer.output for layer in layers_of(job.model, "Conv") if leak_after(job, layer)}
     if "calibrate" not in job.editor.options.allow:
-        for value in dict.fromkeys(leaders_of([hole for hole in holes if hole not in spare]).values()):
+        for value in dict.fromkeys(leaders_of([tensor for tensor in unquantized if tensor not in spare]).values()):
             job.editor.lossy("calibrate", value, allow="calibrate")
-    elif job.samples is None and (missing := len(set(holes) - spare)):
+    elif job.samples is None and (missing := len(set(unquantized) - spare)):
         message = f"there are no samples on which to measure the missing scales ({missing})"
         job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
-    elif job.samples is not None and holes:
+    elif job.samples is not None and unquantized:
         from requant.verification.gate import FAITHFUL_DB, USABLE_DB
 
-        grids, clarity = _choose(job, _histograms(job, holes), usual_storage(job))
+        grids, clarity = _choose(job, _histograms(job, unquantized), usual_storage(job))
         leaders = leaders_of(list(grids))
         on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
         forced = {leader for value, leader in leaders.items() if _is_forced(job, value)}
@@ -66,9 +66,9 @@ def offer_measured_grids(job: Job) -> None:
             still_wanted = _wanted(job, {value for value, leader in leaders.items() if leader in verdict.refused})
             useful = {leaders[value] for value in still_wanted if value in leaders}
             grids = {value: grid for value, grid in grids.items() if leaders[value] in useful}
-        job.offers.update({value: Offer(grid, "calibrated") for value, grid in grids.items()})
+        job.proposed.update({value: ProposedGrid(grid, "calibrated") for value, grid in grids.items()})
         _report_narrowing(job, grids)
-        for value in (value for value in holes if value not in grids):
+        for value in (value for value in unquantized if value not in grids):
             why = (
                 "a Q/DQ pair there cost too much accuracy"
                 if value in leaders
@@ -83,8 +83,10 @@ def measured_grids(job: Job, values: list[ir.Value], samples: Samples, storage: 
 
 
 def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:
-    spared = (value for name, value in values_by_name(job.model).items() if name in job.editor.spared)
-    return wanted_holes(job.model, job.target, ports=job.editor.options.integer_io, refused={*(refused or ()), *spared})
+    exact_only = (value for name, value in values_by_name(job.model).items() if name in job.editor.exact_only)
+    return tensors_to_quantize(
+        job.model, job.target, ports=job.editor.options.integer_io, refused={*(refused or ()), *exact_only}
+    )
 
 
 def _is_forced(job: Job, value: ir.Value) -> bool:
@@ -92,13 +94,13 @@ def _is_forced(job: Job, value: ir.Value) -> bool:
     return job.target.complete == "all" or (job.editor.options.integer_io and is_port)
 
 
-def _histograms(job: Job, holes: list[ir.Value]) -> dict[ir.Value, Histogram]:
-    found = {value: each for share in job.measuring(holes) for value, each in _measure(job, *share).items()}
-    return {value: found[value] for value in holes if value in found}
+def _histograms(job: Job, unquantized: list[ir.Value]) -> dict[ir.Value, Histogram]:
+    found = {value: each for share in job.measuring(unquantized) for value, each in _measure(job, *share).items()}
+    return {value: found[value] for value in unquantized if value in found}
 
 
-def _measure(job: Job, model: ir.Model, holes: list[ir.Value], samples: Samples) -> dict[ir.Value, Histogram]:
-    probe, names = with_probes(model, holes)
+def _measure(job: Job, model: ir.Model, unquantized: list[ir.Value], samples: Samples) -> dict[ir.Value, Histogram]:
+    probe, names = with_probes(model, unquantized)
     histograms, known = {value: Histogram() for value in names}, values_by_name(probe)
     thinned = job.editor.options.calibration == "minmax"
     for tensors in observe(probe, [known[name] for name in names.values()], samples) if names else ():

@@ -1,10 +1,10 @@
-"""Put grids that come from outside the model on its holes."""
+"""Put grids that come from outside the model on its unquantized tensors."""
 
 from collections import Counter
 
 import onnx_ir as ir
 
-from requant.analysis.unquantized import is_hole, leaders_of
+from requant.analysis.unquantized import is_unquantized, leaders_of
 from requant.graph.lifted import PAIR, Origin, node_grid
 from requant.graph.nodes import name_of, nodes_of
 from requant.grid import STORAGES, Storage
@@ -13,18 +13,18 @@ from requant.targets import Target
 
 
 def place_leading_grids(job: Job) -> None:
-    """Holes that can inherit a grid first get the chance to: that rounds once."""
-    _place(job, [value for value, leader in leaders_of(list(job.offers)).items() if leader is value])
+    """Tensors that can inherit a grid first get the chance to: that rounds once."""
+    _place(job, [value for value, leader in leaders_of(list(job.proposed)).items() if leader is value])
 
 
 def place_other_grids(job: Job) -> None:
-    _place(job, list(job.offers))
-    job.offers.clear()
+    _place(job, list(job.proposed))
+    job.proposed.clear()
 
 
 def _place(job: Job, values: list[ir.Value]) -> None:
-    for value in [value for value in values if value.graph is not None and is_hole(value)]:
-        grid, how = job.offers[value]
+    for value in [value for value in values if value.graph is not None and is_unquantized(value)]:
+        grid, how = job.proposed[value]
         name, allow = ("scale-table", "") if how == "table" else ("calibrate", "calibrate")
         if edit := job.editor.lossy(name, value, str(grid), allow=allow):
             edit.pair_for_all(value, grid, Origin(how))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.analysis.unquantized import wanted_holes
+from requant.analysis.unquantized import tensors_to_quantize
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, node_grid
 from requant.graph.names import values_by_name
@@ -43,7 +43,7 @@ def _wanted_wide_pairs(job: Job) -> list[ir.Node]:
     for value in (known[name_of(pair.outputs[0])] for pair in pairs):
         twin = producer_of(value)
         edit.rebuild(twin, edit.at(twin).Identity(operand(twin), like=value))
-    wanted = set(map(name_of, wanted_holes(bare, job.target)))
+    wanted = set(map(name_of, tensors_to_quantize(bare, job.target)))
     return [pair for pair in pairs if not wanted.isdisjoint(map(name_of, (operand(pair), pair.outputs[0])))]
 
 

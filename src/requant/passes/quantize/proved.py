@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from requant.analysis.unquantized import wanted_holes
+from requant.analysis.unquantized import tensors_to_quantize
 from requant.decoders.mask_ranges import masked_values
 from requant.decoders.positions import Extent, positional_values
 from requant.graph.lifted import Origin
@@ -33,7 +33,7 @@ def grid_positional_values(job: Job) -> None:
 
 
 def wanted_among(job: Job, values: list[ir.Value]) -> list[ir.Value]:
-    wanted = set(wanted_holes(job.model, job.target, ports=job.editor.options.integer_io)) if values else set()
+    wanted = set(tensors_to_quantize(job.model, job.target, ports=job.editor.options.integer_io)) if values else set()
     return [value for value in values if value in wanted]
 
 

@@ -1,4 +1,4 @@
-"""Fill holes from a scale table. A grid that the model states is never replaced."""
+"""Quantize tensors from a scale table. A grid that the model states is never replaced."""
 
 import difflib
 import math
@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.ranges import Ranges
-from requant.analysis.unquantized import holes_of, is_hole, leaders_of, wanted_holes
+from requant.analysis.unquantized import is_unquantized, leaders_of, tensors_to_quantize, unquantized_tensors
 from requant.graph.constants import Stored, is_constant, tensor_of
 from requant.graph.lifted import Origin
 from requant.graph.names import values_by_name
 from requant.graph.nodes import dims, is_float, name_of, op_of
 from requant.grid import Grid, Interval, grid_for_range
 from requant.kernels.layer import LAYER_OPS, Layer
-from requant.passes.job import Job, Offer
+from requant.passes.job import Job, ProposedGrid
 from requant.passes.quantize.fill import usual_storage
 from requant.record import Finding
 from requant.tables import Encoding, Unusable, holds_signed_maxima, read_table
@@ -34,7 +34,7 @@ def apply_encodings(job: Job) -> None:
         if (tensor := tensor_of(value)) is not None and is_float(value):
             _round_constant(job, value, tensor, encoding)
     for value, encoding in encodings.items():
-        grid = _fitted(job, value, encoding, None) if is_hole(value) else None
+        grid = _fitted(job, value, encoding, None) if is_unquantized(value) else None
         if grid is not None and (edit := job.editor.lossy("scale-table", value, str(grid), allow="")):
             edit.pair_for_all(value, grid, Origin("table"))
 
@@ -50,10 +50,12 @@ def _round_constant(job: Job, value: ir.Value, tensor: ir.TensorProtocol, encodi
             job.unused_scales.pop(name_of(value), None)
 
 
-def offer_table_ranges(job: Job) -> None:
+def propose_table_ranges(job: Job) -> None:
     """A range becomes a grid where the target gains from one, there or through data movement."""
-    leaders = leaders_of(holes_of(job.model))
-    wanted = {leaders[hole] for hole in wanted_holes(job.model, job.target, ports=job.editor.options.integer_io)}
+    leaders = leaders_of(unquantized_tensors(job.model))
+    wanted = {
+        leaders[tensor] for tensor in tensors_to_quantize(job.model, job.target, ports=job.editor.options.integer_io)
+    }
     ranges, storage = Ranges(job.model), usual_storage(job)
     for value, leader in leaders.items():
         span = job.scales.get(name_of(value))
@@ -68,7 +70,7 @@ def offer_table_ranges(job: Job) -> None:
         elif not grid.stable:
             job.unused_scales[name_of(value)] = f"its type cannot be quantized as {grid}"
         else:
-            job.offers[value] = Offer(grid, "table")
+            job.proposed[value] = ProposedGrid(grid, "table")
     _report_unused(job)
 
 
@@ -109,7 +111,7 @@ def read_scale_table(job: Job) -> None:
             job.unused_scales[name] = "it is not a float tensor"
         elif value is not None and is_constant(value):
             job.unused_scales[name] = "a constant takes only an encoding, and only if it is stored as floats"
-        elif name in ever and (value is None or not is_hole(value)):
+        elif name in ever and (value is None or not is_unquantized(value)):
             job.unused_scales[name] = "the model gives it a scale, or it needs none"
     if unknown := [name for name in job.scales if name not in ever]:
         floats = [name for name, value in values.items() if is_float(value)]

@@ -25,7 +25,7 @@ _MOST_AHEAD = 1 << 28
 """Weights."""
 
 
-class Switchboard:
+class SwitchableModel:
     """A copy of a lifted model in which each rounding can be switched on and off, so that it is loaded only once."""
 
     def __init__(self, model: ir.Model, roundings: Iterable[Rounding], *, quick: bool = True) -> None:
@@ -56,12 +56,12 @@ class Trial:
 
     def __init__(self, model: ir.Model, grids: Mapping[ir.Value, Grid], feeds: Sequence[Feed]) -> None:
         self._roundings = {value: Rounding(name_of(value), grid) for value, grid in grids.items()}
-        self._board, self._feeds = Switchboard(model, self._roundings.values(), quick=False), feeds
-        self._reference = self._board.run((), feeds)
+        self._switchable, self._feeds = SwitchableModel(model, self._roundings.values(), quick=False), feeds
+        self._reference = self._switchable.run((), feeds)
 
     def decibels(self, rounded: Collection[ir.Value], count: int | None = None) -> float:
         """Signal to noise of the worst output on the first `count` samples, with these tensors rounded."""
-        outputs = self._board.run(
+        outputs = self._switchable.run(
             [self._roundings[value] for value in rounded if value in self._roundings], self._feeds[:count]
         )
         columns = zip(zip(*self._reference[:count], strict=True), zip(*outputs, strict=True), strict=True)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from requant.frontend.lift import join_pairs
 from requant.graph.constants import array_of, tensor_of
 from requant.graph.edit import Edit
-from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE, STATED, grid_of, node_grid
+from requant.graph.lifted import DEQUANTIZE, FROM_MODEL, PAIR, QUANTIZE, grid_of, node_grid
 from requant.graph.nodes import name_of, nodes_of, op_of, operand, optional_operand, produced_by
 from requant.grid import Grid
 from requant.ops import rule_of
@@ -24,9 +24,9 @@ def pair_boundaries(job: Job) -> None:
         if not grid.stable or tensor_of(source) is not None:
             continue
         if op_of(node) == DEQUANTIZE:
-            edit.pair_for_all(node.outputs[0], grid, STATED)
+            edit.pair_for_all(node.outputs[0], grid, FROM_MODEL)
         elif produced_by(source, PAIR) is None or grid_of(source) != grid:
-            edit.set_input(node, 0, edit.pair(source, grid, STATED))
+            edit.set_input(node, 0, edit.pair(source, grid, FROM_MODEL))
             edit.set_grid(node, grid.full)
 
 
@@ -49,7 +49,7 @@ def _raise_movement(job: Job) -> None:
             outputs = edit.at(move).outputs(move.op_type, inputs, move.outputs, real, move.attributes)
             reals.update({(codes, grid): value for codes, value in zip(move.outputs, outputs, strict=True)})
         if moves:
-            edit.rebuild(node, edit.pair(reals[operand(node), grid], grid, STATED))
+            edit.rebuild(node, edit.pair(reals[operand(node), grid], grid, FROM_MODEL))
     join_pairs(job.editor)
 
 

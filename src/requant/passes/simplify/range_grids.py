@@ -11,7 +11,7 @@ import onnx_ir as ir
 from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import Fact, fit_like, usable_grid
 from requant.analysis.ranges import Ranges
-from requant.analysis.unquantized import is_hole
+from requant.analysis.unquantized import is_unquantized
 from requant.graph.constants import stored_of
 from requant.graph.lifted import PAIR, QUANTIZE, Origin, grid_after
 from requant.graph.nodes import name_of, nodes_of, op_of, operand, readers
@@ -26,13 +26,14 @@ _SEARCH_DEPTH = 8
 
 
 def derive_range_grids(job: Job) -> None:
-    """For targets on which a hole is a float op. What calibration left a hole, it left so for a reason."""
+    """For targets that run an op in float if a tensor beside it has no grid. Tensors that calibration passed over
+    are left alone."""
     if job.calibrates:
         return
     ranges = cache(lambda: Ranges(job.model))
     for node in nodes_of(job.model, *_WHOLE, "Div", "Gather", "Mul", "Neg", "Pow", "Sub"):
         output = node.outputs[0]
-        fact = _fact(node, job.target, ranges) if is_hole(output) else None
+        fact = _fact(node, job.target, ranges) if is_unquantized(output) else None
         if fact is None or not fact.grid.stable or not job.target.takes_activation(fact.grid):
             continue
         coarser = op_of(node) in _WHOLE or power_of(node) == 2

@@ -9,7 +9,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from requant.backends.float16.analysis.ops import is_float32, stated_grid
+from requant.backends.float16.analysis.ops import is_float32, model_grid
 from requant.backends.float16.analysis.weights import Weights
 from requant.decoders.masks import masks_of
 from requant.graph.constants import is_constant
@@ -19,7 +19,7 @@ from requant.grid import Interval, storage_of
 from requant.kernels.layer import LAYER_OPS
 from requant.ops import Kind, Rule, rule_of
 from requant.ops.intervals import LIKELY_COUNT, Operands, Spans, symmetric, times
-from requant.ops.patterns import spelled_norms
+from requant.ops.patterns import decomposed_norms
 
 TRUSTED_SLACK = 2.0**10
 """A proof this far above the likely size is still used. float16 has 14 bits of range more than a 16-bit grid."""
@@ -32,7 +32,7 @@ _GUESS = Interval(-4.0, 4.0)
 class Bounds:
     def __init__(self, model: ir.Model, weights: Weights) -> None:
         self.weights = weights
-        self.norms = [norm for norm in spelled_norms(model) if norm.whole and is_float32(norm.source)]
+        self.norms = [norm for norm in decomposed_norms(model) if norm.whole and is_float32(norm.source)]
         self._finals = {norm.final: norm for norm in self.norms}
         self._proved: dict[ir.Value, Interval] = {}
         self._likely: dict[ir.Value, Interval] = {}
@@ -89,7 +89,7 @@ class Bounds:
         for value in outputs:
             span = proved if value in rule.data_outputs(node) else Interval()
             span = span.clamped(Interval(0.0, 1.0)) if value in self._flags else span
-            grid = stated_grid(value)
+            grid = model_grid(value)
             self._proved[value] = span = span if grid is None else span.clamped(Interval(*grid.bounds))
             self._likely[value] = (likely.clamped(span) if grid is None else span).clamped(_FLOAT32)
             if grounded:
@@ -155,7 +155,7 @@ def _weighs_by_softmax(layer: ir.Node) -> bool:
     while (node := value.producer()) is not None and value.shape and value.shape[-1] == row:
         if op_of(node) == "Softmax":
             return attribute(node, "axis", -1) in (-1, len(value.shape) - 1)
-        if op_of(node) not in (PAIR, "Identity", "Reshape") and not (op_of(node) == "Clip" and stated_grid(value)):
+        if op_of(node) not in (PAIR, "Identity", "Reshape") and not (op_of(node) == "Clip" and model_grid(value)):
             return False
         value = operand(node)
     return False

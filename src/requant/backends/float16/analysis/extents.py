@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from requant.analysis.downstream_tolerance import addend_window
 from requant.backends.float16.analysis.bounds import TRUSTED_SLACK, Bounds
-from requant.backends.float16.analysis.ops import is_float32, linear_inputs, scaling_of, stated_grid
+from requant.backends.float16.analysis.ops import is_float32, linear_inputs, model_grid, scaling_of
 from requant.backends.float16.analysis.weights import Weights
 from requant.decoders.masks import is_indicator
 from requant.graph.constants import is_constant, stored_of
@@ -109,7 +109,7 @@ class Extents:
     def _of_tensor(self, value: ir.Value) -> Extent:
         span, window = self.bounds.proved(value), self._windows.get(value, Interval())
         proof, clamped = span.magnitude, span.clamped(window).magnitude
-        gridded = stated_grid(value) is not None
+        gridded = model_grid(value) is not None
         source: Source = "guess" if self.bounds.is_guess(value) else "estimate"
         likely = self.bounds.likely(value).magnitude
         if value in self.seen:
@@ -124,7 +124,7 @@ class Extents:
         return Extent(top, source, likely, (likely or top) * _RELATIVE or math.inf, saturates=window.finite)
 
     def _of_result(self, node: ir.Node, value: ir.Value) -> Extent:
-        extent, op, grid = self._of_tensor(value), op_of(node), stated_grid(value)
+        extent, op, grid = self._of_tensor(value), op_of(node), model_grid(value)
         top, resolution, step = extent.top, extent.resolution, 0.0
         if op in LAYER_OPS:  # the product is rounded before `alpha` and the bias come in
             bias = optional_operand(node, 2)
@@ -196,7 +196,7 @@ def _windows(nodes: list[ir.Node], bounds: Bounds) -> dict[ir.Value, Interval]:
         elif rule.preimage is not None and len(node.outputs) == 1:
             output = node.outputs[0]
             after = Interval() if output.is_graph_output() else windows.get(output, Interval())
-            if (grid := stated_grid(output)) is not None:
+            if (grid := model_grid(output)) is not None:
                 after = after.clamped(Interval(*grid.bounds))
             window = rule.preimage(node, after) if after != Interval() else after
         for value in node.inputs:

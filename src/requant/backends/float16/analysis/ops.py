@@ -16,7 +16,7 @@ STRIPPED = "stripped_grid"
 is_float32 = partial(is_float, types=[ir.DataType.FLOAT])
 
 
-def stated_grid(value: ir.Value) -> Grid | None:
+def model_grid(value: ir.Value) -> Grid | None:
     """The grid that the model puts the value on, even if its pair has been stripped."""
     return value.meta.get(STRIPPED) or grid_of(value)
 

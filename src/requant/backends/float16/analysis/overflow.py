@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from requant.backends.float16.analysis.extents import Extents
-from requant.backends.float16.analysis.ops import is_float32, stated_grid
+from requant.backends.float16.analysis.ops import is_float32, model_grid
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR
 from requant.graph.nodes import name_of, nodes_of, op_of, operand
@@ -41,7 +41,7 @@ def overflow_findings(model: ir.Model, limit: float = FLOAT16_MAX) -> Iterator[F
 
 def _grids(nodes: list[ir.Node], extents: Extents) -> Iterator[_Risk]:
     for node in nodes:
-        if (grid := stated_grid(node.outputs[0])) is not None:
+        if (grid := model_grid(node.outputs[0])) is not None:
             maker = operand(node).producer() if op_of(node) == PAIR else None
             yield _Risk(maker or node, extents[node.outputs[0]].top, f"it is quantized as {grid}")
 

@@ -11,7 +11,7 @@ from requant.graph.nodes import is_float, nodes_of, op_of, operand, readers, sol
 from requant.grid import Grid
 from requant.kernels.layer import LAYER_OPS
 from requant.ops import affine_of, rule_of
-from requant.ops.patterns import spelled_activation
+from requant.ops.patterns import decomposed_activation
 
 _TAKE_CONSTANTS = ("Add", "Mul", "Concat", "Where")
 
@@ -34,7 +34,7 @@ def collapse_scale_ops(editor: Editor) -> None:
         affine = affine_of(node)
         if affine is None or affine.axis is not None or affine.factor <= 0:
             continue
-        if spelled_activation(node) is not None:  # without its last factor, the runtime would not know it
+        if decomposed_activation(node) is not None:  # without its last factor, the runtime would not know it
             continue
         source, result = operand(node, affine.source), node.outputs[0]
         before, quantize = coded(source), quantizer_of(result)

@@ -12,7 +12,7 @@ from requant.graph.constants import values_of
 from requant.graph.nodes import op_of, operand, rank
 from requant.grid import INT16, Array
 from requant.ops.geometry import reduced_axes, reduced_count
-from requant.ops.patterns import power_of, spelled_activation
+from requant.ops.patterns import decomposed_activation, power_of
 
 _KINDS = {"Gelu": "GELU", "HardSwish": "HARD_SWISH"}
 _MOST_SQUARES = 2**16
@@ -22,15 +22,15 @@ _LEAST_GAIN = 2.0**-31
 
 
 def translate_pattern(t: Translation, node: ir.Node) -> bool:
-    if (found := spelled_activation(node)) is not None and found.whole and found.op in _KINDS:
+    if (found := decomposed_activation(node)) is not None and found.whole and found.op in _KINDS:
         grid = t.plan(_KINDS[found.op], found.source)
         view = t.operand(found.source, grid)
         t.give(node, t.unary(_KINDS[found.op], view.tensor, grid), view)
         return True
-    return _spelled_rms_norm(t, node) or _sum_of_squares(t, node)
+    return _decomposed_rms_norm(t, node) or _sum_of_squares(t, node)
 
 
-def _spelled_rms_norm(t: Translation, node: ir.Node) -> bool:
+def _decomposed_rms_norm(t: Translation, node: ir.Node) -> bool:
     """With its gain, if no pair lies before that."""
     norm, gain = t.norms.get(node), np.ones(1, FLOAT)
     if norm is None and op_of(node) == "Mul":

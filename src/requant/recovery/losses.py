@@ -21,7 +21,7 @@ from requant.verification.gate import findings_of
 _MOST_NAMED = 3
 _FEW = 4
 _STILL_TRUE = ("backed-off", "fell-back")
-"""Of a later attempt, which inherits the restraint."""
+"""These findings also hold for a later attempt, which inherits the exclusions."""
 _WORTHWHILE_DB = 3.0
 
 
@@ -39,7 +39,7 @@ def _least_db(attempt: Attempt) -> float:
     return min((loss.sqnr_db for loss in attempt.record.losses), default=math.inf)
 
 
-def mend_losses(compilation: Compilation, first: Attempt, *, budgeted: bool = False) -> Attempt:
+def recover_losses(compilation: Compilation, first: Attempt, *, budgeted: bool = False) -> Attempt:
     """The first attempt whose loss is acceptable, or else the nearest to what was asked for. It has a finding for each
     loss that is left. A budget does its own backing off."""
     baseline, attempt, culprits = first.baseline, first, list[Culprit]()
@@ -98,8 +98,8 @@ def _suffices_to_spare(
     compilation: Compilation, first: Attempt, culprits: Sequence[Culprit], *, ruin_only: bool = False
 ) -> bool:
     progress.step(f"trying without {count(len(culprits), 'lossy rewrite')}")
-    restraint = replace(first.restraint, spared=first.restraint.spared | zones_of(culprits))
-    return not any(loss.ruined or not ruin_only for loss in foreseen_losses(compilation, first, restraint))
+    exclusions = replace(first.exclusions, exact_only=first.exclusions.exact_only | zones_of(culprits))
+    return not any(loss.ruined or not ruin_only for loss in foreseen_losses(compilation, first, exclusions))
 
 
 def _without(compilation: Compilation, first: Attempt, culprits: Sequence[Culprit]) -> Attempt | None:
@@ -112,12 +112,12 @@ def _first_loss(attempt: Attempt) -> str:
 
 
 def _attempt_without(
-    compilation: Compilation, first: Attempt, spared: frozenset[str], rewrites: Sequence[Rewrite]
+    compilation: Compilation, first: Attempt, exact_only: frozenset[str], rewrites: Sequence[Rewrite]
 ) -> Attempt | None:
     """None if it is wrong, or if its consumer would refuse it."""
-    restraint = replace(first.restraint, spared=first.restraint.spared | spared)
+    exclusions = replace(first.exclusions, exact_only=first.exclusions.exact_only | exact_only)
     try:
-        attempt = fall_back(compilation, compilation.attempt(restraint))
+        attempt = fall_back(compilation, compilation.attempt(exclusions))
     except InputError:  # the format cannot do without them
         return None
     if is_faulty(attempt) or refusals(attempt.report, compilation.backend):

@@ -13,8 +13,8 @@ from requant.graph.lower import lowered_copy
 from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.passes.quantize.rounding import Rounding
-from requant.passes.quantize.trial import Switchboard, watched_values
-from requant.verification.rounding_noise import Yardstick
+from requant.passes.quantize.trial import SwitchableModel, watched_values
+from requant.verification.rounding_noise import RoundingNoise
 
 _WORST = 10.0
 """Noise says nothing more once it is this much louder than the signal."""
@@ -22,7 +22,7 @@ _NATS = 2.0
 """A divergence counts as the noise that costs about as much accuracy."""
 
 
-class Damage:
+class OutputNoise:
     """Noise over signal in the worst part of any output, where the mean counts for no signal. Class scores are
     judged by their probabilities too, since a few of them decide all."""
 
@@ -30,19 +30,19 @@ class Damage:
         edit = Edit(exposed := model.clone())
         names = list(map(name_of, watched := watched_values(exposed)))
         edit.expose(watched)
-        yardstick = Yardstick(lowered := lowered_copy(exposed), feeds)
-        self._labels = yardstick.parts.labels
-        self._floors = [yardstick.resolution(name) for name in yardstick.parts.names]
-        self._whole_floors = [yardstick.resolution(name_of(value)) for value in lowered.graph.outputs]
-        self._board, self._feeds = Switchboard(model, roundings), feeds
-        self._wants = self._board.run((), feeds)
+        rounding_noise = RoundingNoise(lowered := lowered_copy(exposed), feeds)
+        self._labels = rounding_noise.parts.labels
+        self._floors = [rounding_noise.resolution(name) for name in rounding_noise.parts.names]
+        self._whole_floors = [rounding_noise.resolution(name_of(value)) for value in lowered.graph.outputs]
+        self._switchable, self._feeds = SwitchableModel(model, roundings), feeds
+        self._wants = self._switchable.run((), feeds)
         first = dict(zip(names, self._wants[0], strict=True))
         self._classifies = bool(first) and fitting_metric(Run(feeds[0], first, first)).name == "agreement"
         self.is_finite = all(not np.isnan(array).any() for row in self._wants for array in row)
 
     def __call__(self, on: Collection[Rounding], count: int | None = None) -> float:
         """On the first `count` samples."""
-        rows = self._board.run(on, self._feeds[:count])
+        rows = self._switchable.run(on, self._feeds[:count])
         noises = [self._noise(at, gots) for at, gots in enumerate(zip(*rows, strict=True))]
         if self._classifies:
             noises.append(self._divergence([row[0] for row in rows]) / _NATS)
