@@ -10,11 +10,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 
-from requant.decoders.caches import cache_pairs
+from requant.decoders.roles import Roles
+from requant.frontend.opening import open_model
 
 
 class Decoder:
@@ -22,7 +21,8 @@ class Decoder:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         self.session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        pairs = cache_pairs(ir.from_proto(onnx.load(path, load_external_data=False)).graph)
+        model = open_model(path)
+        pairs = [(cache.past, model.graph.outputs[cache.place]) for cache in Roles(model).caches]
         if not pairs:
             raise SystemExit(f"{path} has no cache")
         self.presents = [present.name for _, present in pairs]

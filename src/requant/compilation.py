@@ -16,7 +16,7 @@ from requant import tuning
 from requant.analysis.accumulator import may_wrap
 from requant.backends import Format, pass_manager
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
-from requant.decoders.caches import cache_pairs
+from requant.decoders.roles import Roles
 from requant.frontend.dialects import standardize
 from requant.frontend.inference import infer_operators
 from requant.frontend.load import ModelSource, display_name, load
@@ -30,14 +30,14 @@ from requant.graph.nodes import name_of, nodes_of, producer_of
 from requant.graph.shapes import infer_shapes, shape_doubts
 from requant.graph.unrunnable import after_unrunnable, mark_unrunnable
 from requant.options import Options
-from requant.passes.advice import replace_spent_advice, without_spent_remedies
 from requant.passes.choices import Choices
 from requant.passes.conservative import keep_nodes
 from requant.passes.dialects import report_leftovers, standard_form
 from requant.passes.job import DynamicShapeModel, Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
-from requant.record import Fidelity, Finding, Report, Rewrite, Verification
+from requant.passes.spent_remedies import explain_spent_remedies
+from requant.record import Fidelity, Finding, Report, Rewrite, RewriteName, Verification
 from requant.report.units import count
 from requant.samples.fitted_samples import fitted_samples
 from requant.samples.samples import Samples, SampleSource
@@ -123,7 +123,7 @@ class Compilation:
                     self._reading = Reading(source_model, self.reference, self._read.rewrites)
 
     def _with_dynamic_shapes(self, samples: SampleSource) -> DynamicShapeModel | None:
-        if not cache_pairs(self.original.graph):
+        if not Roles(self.original).caches:
             return None
         infer_shapes(model := copy_of(self.original))
         infer_operators(model)
@@ -137,7 +137,7 @@ class Compilation:
         if not any(map(may_wrap, nodes_of(model))):
             return model
         meant = standardize(model, lambda node: not may_wrap(node), self.options, self._read)
-        if names := [rewrite.node for rewrite in self._read.rewrites if rewrite.name == "read-operator"]:
+        if names := [rewrite.node for rewrite in self._read.rewrites if rewrite.name == RewriteName.READ_OPERATOR]:
             message = f"the input's sums may overflow in {count(len(names), 'layer')}, and are read as if they did not"
             note = f"the first is `{names[0]}`, whose bias nearly fills the accumulator"
             self._read.findings.append(Finding("accumulator-overflow", "note", message, names[0], (note,)))
@@ -225,10 +225,9 @@ class Compilation:
                 pass_manager(job, self.backend, self.output).run(FIT)
                 if job.target.caveat:
                     job.editor.find(Finding("not-run-on-target", "note", job.target.caveat))
-            with without_spent_remedies(job):
-                artifact = self._emit(job, self._interface)
+            artifact = self._emit(job, self._interface)
             job.layers.write(job.editor)
-            replace_spent_advice(job)
+            explain_spent_remedies(job)
         return artifact
 
     def _verified(self, attempt: Attempt) -> Attempt:
@@ -256,7 +255,8 @@ class _Untouched(OnnxArtifact):
             run_whole(Verification("passed"), reference, baseline.fit(written), baseline.runtime, reference.cases)
             return compare(reference, twin, baseline.runtime)
         except RunError as error:
-            return Verification("failed", failure=error.message)
+            (record := Verification("passed")).fail_to_run("the input model does not run there either", error.message)
+            return record
 
 
 def _unvouched(attempt: Attempt, unmeasurable: Container[str | None]) -> Attempt:

@@ -3,14 +3,25 @@
 Users keep these records, so a field is never renamed or removed, and a new one has a default.
 """
 
-from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import Literal
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum, StrEnum, auto
+from typing import Any, Literal
+
+from requant.remedy import Remedy
 
 Severity = Literal["error", "warning", "note"]
 Unit = Literal["share", "dB", "number"]
 Arithmetic = Literal["integer", "float", "convert"]
 Standing = Literal["right", "lossy", "wrong", "unverified", "slow", "failed", "missing"]
+
+
+def _unstored(default: Any = None) -> Any:
+    """A field that the compiler decides by. Reports hold the text that is rendered from it instead."""
+    return field(default=default, compare=False, repr=False, metadata={"stored": False})
+
+
+def stored_fields(record: Any) -> list[str]:
+    return [each.name for each in fields(record) if each.metadata.get("stored", True)]
 
 
 class Fidelity(StrEnum):
@@ -19,6 +30,20 @@ class Fidelity(StrEnum):
     EXACT = "exact"
     BOUNDED = "bounded"
     LOSSY = "lossy"
+
+
+class RewriteName(StrEnum):
+    """The rewrites on which later decisions depend. The others are named where they are made."""
+
+    CALIBRATE = "calibrate"
+    DROP_DYNAMIC = "drop-dynamic"
+    NARROW_GRID = "narrow-grid"
+    READ_OPERATOR = "read-operator"
+    READ_ROUNDING = "read-rounding"
+    ROUND_CONSTANT = "round-constant"
+    ROUND_INPUTS = "round-inputs"
+    ROUND_WEIGHTS = "round-weights"
+    SCALE_TABLE = "scale-table"
 
 
 @dataclass(frozen=True)
@@ -31,6 +56,10 @@ class Rewrite:
     detail: str = ""
     allow: str = ""
     """For a lossy rewrite, the `--allow` name that permits it; empty when the target or format needs it."""
+    before: Any = _unstored()
+    """The `Grid` that it removes or replaces."""
+    after: Any = _unstored()
+    """The `Grid` that it places."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +74,12 @@ class Finding:
     help: str = ""
     share: float | None = None
     """The part of the run time that it concerns, from 0 to 1, where that was measured."""
+    remedy: Remedy | None = _unstored()
+    related: tuple[str, ...] = _unstored(())
+    """The other nodes and tensors that it is about."""
+
+    def with_remedy(self, remedy: Remedy | None, command: str = "") -> "Finding":
+        return replace(self, help=remedy.text(command) if remedy else "", remedy=remedy)
 
 
 @dataclass(frozen=True)
@@ -99,6 +134,8 @@ class Loss:
     """The same for the model itself, when it rounds another way."""
     ruined: bool
     """Whether what is left is noise. That fails verification."""
+    tensor: str = _unstored("")
+    """The tensor that holds the part. It differs from `part` where constant factors divide one tensor into parts."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +165,26 @@ class NpuEstimate:
     """In flash and DRAM."""
 
 
+class FailureKind(Enum):
+    WRONG = auto()
+    """A region or an output has wrong values."""
+    NOISE = auto()
+    """An output has lost nearly all its signal."""
+    NOT_RUN = auto()
+    """The runtime refuses the result."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why verification failed."""
+
+    kind: FailureKind
+    names: tuple[str, ...] = ()
+    """The nodes and tensors at fault, as far as they are known."""
+    complaint: str = ""
+    """The runtime's own words."""
+
+
 @dataclass
 class Verification:
     """How one model compares with another. It is true only if the comparison ran and passed."""
@@ -150,6 +207,18 @@ class Verification:
     """What the model leaves free, and no input varied."""
     npu: NpuEstimate | None = None
     decoding: list[DecoderCheck] = field(default_factory=list)
+    cause: Failure | None = _unstored()
+
+    def fail(self, text: str, cause: Failure) -> None:
+        """The first failure is the one that is kept."""
+        if self.status != "failed":
+            self.status, self.failure, self.cause = "failed", text, cause
+
+    def fail_at(self, text: str, *names: str) -> None:
+        self.fail(text, Failure(FailureKind.WRONG, names))
+
+    def fail_to_run(self, text: str, complaint: str) -> None:
+        self.fail(f"{text}. {complaint}", Failure(FailureKind.NOT_RUN, complaint=complaint))
 
     @property
     def passed(self) -> bool:

@@ -9,12 +9,15 @@ import requant
 from requant.accuracy.metrics import METRICS, fitting_metric
 from requant.accuracy.outputs import Run
 from requant.accuracy.scoring import Tally
+from requant.decoders.roles import TokenInputs
 from requant.report.units import figure
+
+TOKENS = TokenInputs("ids", "mask")
 
 
 def tallied(metric, got, want=None, inputs=None, labels=None):
     got, want = ({"y": each} if isinstance(each, np.ndarray) else each for each in (got, want))
-    return Tally(METRICS[metric], [METRICS[metric].tally(Run(inputs or {}, got, want or got, labels))])
+    return Tally(METRICS[metric], [METRICS[metric].tally(Run(inputs or {}, got, want or got, labels, TOKENS))])
 
 
 def softmax(x):
@@ -42,7 +45,7 @@ def test_the_error_is_that_of_paired_differences():
 
 def test_token_metrics_leave_padding_out():
     ids, mask = np.array([[1, 2, 3, 0], [0, 4, 5, 6]]), np.array([[1, 1, 1, 0], [0, 1, 1, 1]])
-    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": ids * 0}
+    inputs = {"ids": ids, "mask": mask, "position_ids": ids * 0}
     logits, chances = floats(2, 4, 7), softmax(floats(2, 4, 7))
     right = [chances[0, 0, 2], chances[0, 1, 3], chances[1, 1, 5], chances[1, 2, 6]]
     assert tallied("perplexity", logits, inputs=inputs).value() == pytest.approx(np.exp(-np.log(right).mean()))
@@ -105,7 +108,7 @@ def test_detections_are_matched_after_suppression(form):
     ],
 )
 def test_the_default_metric_fits_the_outputs(name, output, inputs, metric):
-    assert fitting_metric(Run(inputs, {name: output}, {name: output})).name == metric
+    assert fitting_metric(Run(inputs, {name: output}, {name: output}, tokens=TOKENS)).name == metric
 
 
 ODD_SHAPES = [(), (1,), (0,), (0, 4), (2, 0), (3, 4), (2, 6), (1, 0, 6), (0, 2, 9), (1, 5, 4), (1, 5, 1), (1, 1, 1, 1)]
@@ -118,7 +121,7 @@ def test_any_output_is_scored_or_refused(shape):
     kinds = [(0.5, np.float32), (np.nan, np.float16), (-np.inf, np.float64), (1, bool), (3, np.uint8), ("a", object)]
     for (fill, dtype), second in itertools.product(kinds, [None, shape[:-1], (*shape[:-1], 3), (*shape[:-1], 0)]):
         outputs = {"y": np.full(shape, fill, dtype)} | ({} if second is None else {"z": np.full(second, fill, dtype)})
-        for metric in [fitting_metric(Run(inputs, outputs, outputs)).name, *METRICS]:
+        for metric in [fitting_metric(Run(inputs, outputs, outputs, tokens=TOKENS)).name, *METRICS]:
             with contextlib.suppress(requant.InputError):
                 tally = tallied(metric, outputs, inputs=inputs)
                 score = tally.score("", "", tally)

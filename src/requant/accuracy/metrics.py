@@ -4,7 +4,7 @@ import importlib
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ def _picked(output: Array, like: Array) -> Array:
 
 def _next_tokens(run: Run, scores: Array, metric: str) -> tuple[Array, Array, Array]:
     """The scores for each next token, that token, and whether it counts."""
-    ids, mask = token_ids(run.inputs, scores), token_mask(run.inputs, scores)
+    ids, mask = token_ids(run.inputs, run.tokens, scores), token_mask(run.inputs, run.tokens, scores)
     if ids is None or mask is None or not 0 <= ids.min(initial=0) <= ids.max(initial=0) < scores.shape[-1]:
         if metric == "perplexity":
             remedy = "it needs token ids as an input, and a score for each word at each position as the first output"
@@ -72,7 +72,7 @@ def _next_tokens(run: Run, scores: Array, metric: str) -> tuple[Array, Array, Ar
 
 
 def _own_output(run: Run, metric: str) -> Array:
-    return Run(run.inputs, run.outputs, run.outputs).main(metric)[1]
+    return replace(run, reference=run.outputs).main(metric)[1]
 
 
 def _top(k: int, run: Run) -> Array:
@@ -114,17 +114,17 @@ def _perplexity(run: Run) -> Array:
 
 def _agreement(run: Run) -> Array:
     want, got = run.main("agreement")
-    return _summed(_picked(want, want) == _picked(got, want), token_mask(run.inputs, want))
+    return _summed(_picked(want, want) == _picked(got, want), token_mask(run.inputs, run.tokens, want))
 
 
 def _kl(run: Run) -> Array:
     want, got = run.main("kl")
-    return _summed(divergences(class_scores(want), class_scores(got)), token_mask(run.inputs, want))
+    return _summed(divergences(class_scores(want), class_scores(got)), token_mask(run.inputs, run.tokens, want))
 
 
 def _cosine(run: Run) -> Array:
     want, got = (np.nan_to_num(np.atleast_2d(each).astype(np.float32)) for each in run.main("cosine"))
-    if (mask := token_mask(run.inputs, want)) is not None:
+    if (mask := token_mask(run.inputs, run.tokens, want)) is not None:
         want, got = ((each * mask[..., None]).sum(1, dtype=np.float64) for each in (want, got))
     a, b = (each.reshape(len(each), -1).astype(np.float64) for each in (want, got))
     lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
@@ -220,7 +220,7 @@ def fitting_metric(run: Run) -> Metric:
     has_unit_length = np.allclose(np.linalg.norm(scores, axis=-1), 1, 0.05)
     if (
         has_unit_length
-        or token_mask(run.inputs, want) is not None
+        or token_mask(run.inputs, run.tokens, want) is not None
         or re.search("embed|hidden|feature|pool", name.lower())
     ):
         return METRICS["cosine"]

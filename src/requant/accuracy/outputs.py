@@ -1,10 +1,10 @@
 """Read a model's outputs as class scores, token scores or embeddings."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
+from requant.decoders.roles import TokenInputs
 from requant.execution.session import Feed
 from requant.grid import Array
 from requant.support.errors import InputError
@@ -23,6 +23,7 @@ class Run:
     """The first model's outputs."""
     labels: Array | None = None
     """One for each row of the batch."""
+    tokens: TokenInputs = TokenInputs()
 
     def main(self, metric: str) -> tuple[Array, Array]:
         """The main output, of the reference and of the model."""
@@ -41,24 +42,20 @@ def main_name(outputs: Outputs) -> str:
     return next((name for name, array in outputs.items() if array.dtype.kind == "f"), next(iter(outputs)))
 
 
-def token_ids(inputs: Feed, output: Array) -> Array | None:
+def token_ids(inputs: Feed, names: TokenInputs, output: Array) -> Array | None:
     """The input that has a token for each row of scores."""
-    fitting = [
-        (name, array)
-        for name, array in inputs.items()
-        if array.dtype.kind in "iu" and array.ndim == 2 and output.ndim == 3 and array.shape == output.shape[:2]
-    ]
-    found = [array for name, array in fitting if not re.search("mask|position|type|segment", name.lower())]
-    return found[-1] if found else None
+    ids = inputs.get(names.ids)
+    fits = ids is not None and ids.dtype.kind in "iu" and output.ndim == 3 and ids.shape == output.shape[:2]
+    return ids if fits else None
 
 
-def token_mask(inputs: Feed, output: Array) -> Array | None:
+def token_mask(inputs: Feed, names: TokenInputs, output: Array) -> Array | None:
     """Which tokens are no padding, if the output has a vector for each token. A mask may cover a cache too."""
-    for name, mask in inputs.items():
-        fits = output.ndim == 3 and mask.ndim == 2 and len(mask) == len(output) and mask.shape[1] >= output.shape[1]
-        if fits and "mask" in name.lower():
-            return np.asarray(mask[:, mask.shape[1] - output.shape[1] :] > 0)
-    return None if token_ids(inputs, output) is None else np.ones(output.shape[:2], bool)
+    mask = inputs.get(names.mask)
+    fits = mask is not None and (output.ndim, mask.ndim) == (3, 2) and len(mask) == len(output)
+    if mask is not None and fits and (past := mask.shape[1] - output.shape[1]) >= 0:
+        return np.asarray(mask[:, past:] > 0)
+    return None if token_ids(inputs, names, output) is None else np.ones(output.shape[:2], bool)
 
 
 def class_scores(output: Array) -> Array:

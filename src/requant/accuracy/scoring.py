@@ -9,6 +9,7 @@ import numpy as np
 from requant.accuracy.labels import Labels
 from requant.accuracy.metrics import Metric, fitting_metric
 from requant.accuracy.outputs import Outputs, Run, class_scores, holds_classes, main_name
+from requant.decoders.roles import TokenInputs
 from requant.execution.session import Feed
 from requant.grid import Array
 from requant.record import Score
@@ -57,7 +58,11 @@ class Tally:
 
 
 def tally(
-    predictors: Sequence[Predictor], metrics: Sequence[Metric], samples: Samples, labels: Mapping[int, Array] | None
+    predictors: Sequence[Predictor],
+    metrics: Sequence[Metric],
+    samples: Samples,
+    labels: Mapping[int, Array] | None,
+    tokens: TokenInputs,
 ) -> list[list[Tally]]:
     """By model, and then by metric. With no metrics, the one that fits the first model's outputs is taken."""
     tallies: list[list[Tally]] = []
@@ -65,7 +70,8 @@ def tally(
         progress.step(f"scoring sample {done + 1} of {len(samples)}")
         images = len(samples.files_of(position))
         outputs = [_first_rows(predict(position, feed), images, feed) for predict in predictors]
-        runs = [Run(feed, each, outputs[0], None if labels is None else labels[position]) for each in outputs]
+        truth = None if labels is None else labels[position]
+        runs = [Run(feed, each, outputs[0], truth, tokens) for each in outputs]
         tallies = tallies or [[Tally(metric) for metric in metrics or [fitting_metric(runs[0])]] for _ in runs]
         for run, own in zip(runs, tallies, strict=True):
             for each in own:

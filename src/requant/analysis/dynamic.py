@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by
 from requant.record import Finding
+from requant.remedy import calibration
 
 MEASURES = "DynamicQuantizeLinear"
 
@@ -23,8 +24,9 @@ def is_dynamic(node: ir.Node) -> bool:
     )
 
 
-def dynamic_convolutions(model: ir.Model, remedy: str) -> Iterator[Finding]:
+def dynamic_convolutions(model: ir.Model, command: str = "") -> Iterator[Finding]:
     for node in filter(is_dynamic, nodes_of(model, "ConvInteger")):
         message = f"ConvInteger `{node.name}` is quantized dynamically, which is often slower than float"
         note = "each inference measures its input, rounds it, and scales the int32 output in separate passes"
-        yield Finding("dynamic-conv", "warning", message, name_of(node), (note,), remedy)
+        finding = Finding("dynamic-conv", "warning", message, name_of(node), (note,))
+        yield finding.with_remedy(calibration("makes it static"), command)

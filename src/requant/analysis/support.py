@@ -16,12 +16,14 @@ from requant.ops import Trait, before_moves, has_trait
 from requant.ops.qoperators import multiplies_codes
 from requant.options import Options
 from requant.record import Finding
+from requant.remedy import Flag, Remedy, calibration
 from requant.targets import Target
 
-_CALIBRATE = "`--samples FILE --allow calibrate` measures one"
-AT_RUN_TIME = "`--allow calibrate` lets it round its input at run time"
-_REGRID = "`--allow regrid` replaces its quantization parameters with some that the target takes"
-_REQUANTIZE = "quantize the weights symmetrically, with one scale per output channel"
+AT_RUN_TIME = Remedy("lets it round its input at run time", (Flag.CALIBRATE,))
+_CALIBRATE = calibration("measures one")
+_REGRID = Remedy("replaces its quantization parameters with some that the target takes", (Flag.REGRID,))
+_REQUANTIZE = Remedy("quantize the weights symmetrically, with one scale per output channel")
+_ROUND_WEIGHTS = Remedy("rounds them", (Flag.WEIGHTS,))
 
 
 class Cause(NamedTuple):
@@ -29,10 +31,13 @@ class Cause(NamedTuple):
 
     code: str
     note: str
-    help: str = ""
+    remedy: Remedy | None = None
+    related: tuple[str, ...] = ()
+    """The nodes and tensors that the note names."""
 
     def finding(self, op: str, name: str) -> Finding:
-        return Finding(self.code, "warning", f"{op} `{name}` stays in float", name, (self.note,), self.help)
+        message = f"{op} `{name}` stays in float"
+        return Finding(self.code, "warning", message, name, (self.note,), related=self.related).with_remedy(self.remedy)
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ class KernelSupport:
         """The first thing that keeps the layer in float."""
         grid, weight_grid = grid_of(layer.input), grid_of(layer.weight)
         if weight_grid is None and is_constant(layer.weight):
-            return Cause("float-weights", "its weights are floats", "`--allow weights` rounds them")
+            return Cause("float-weights", "its weights are floats", _ROUND_WEIGHTS)
         unfit = weight_grid is not None and layer.stored is not None and not takes_weight(layer, self.target)
         if unfit and grid is None and weight_grid and (cause := self._weight_cause(layer, weight_grid)):
             return cause  # a grid for its input would not help
@@ -94,7 +99,8 @@ class KernelSupport:
             if source is not None and any(op_of(node) == MEASURES for node in source.predecessors()):
                 return Cause("no-input-grid", "its input is rounded on a scale that is found at run time", _CALIBRATE)
             origin = "is a graph input" if source is None else f"comes from {source.op_type} `{source.name}`"
-            return Cause("no-input-grid", f"its input `{name_of(value)}` {origin}, and is not quantized", _CALIBRATE)
+            note = f"its input `{name_of(value)}` {origin}, and is not quantized"
+            return Cause("no-input-grid", note, _CALIBRATE, (name_of(value), name_of(source or value)))
         return self.operand_cause(layer, grid, weight_grid) or self._sum_cause(layer) or self._output_cause(layer)
 
     def operator_cause(self, node: ir.Node) -> Cause | None:
@@ -106,7 +112,7 @@ class KernelSupport:
         if not has_trait(node, Trait.RECURRENT):
             return Cause("no-kernel", f"{node.op_type} computes in float")
         if not all(grid_of(before_moves(operand(node, index))) for index in (1, 2)):
-            return Cause("float-weights", "its weights are floats", "`--allow weights` rounds them")
+            return Cause("float-weights", "its weights are floats", _ROUND_WEIGHTS)
         return self.recurrence_cause(node)
 
     def recurrence_cause(self, node: ir.Node) -> Cause | None:
@@ -142,7 +148,7 @@ class KernelSupport:
         load = accumulator_load(layer, self.target.accumulator_bits, with_bias=not self.keeps_float_bias(layer))
         if load is not None and load.max() > 1:
             note = f"bias and products may reach {load.max():.3g} times what the accumulator holds"
-            return Cause("accumulator-overflow", note, "quantize its weights or its input with a larger scale")
+            return Cause("accumulator-overflow", note, Remedy("quantize its weights or its input with a larger scale"))
         return None
 
     def _output_cause(self, layer: Layer) -> Cause | None:
@@ -154,7 +160,8 @@ class KernelSupport:
         others = [node for node in readers(layer.output) if op_of(node) != PAIR]
         goes = f"goes to {others[0].op_type} `{others[0].name}`" if others else "is read at several scales"
         goes = "is a graph output" if layer.output.is_graph_output() else goes
-        return Cause("no-output-grid", f"its output {goes}, and no scale follows from the model", _CALIBRATE)
+        note = f"its output {goes}, and no scale follows from the model"
+        return Cause("no-output-grid", note, _CALIBRATE, tuple(map(name_of, others[:1])))
 
 
 def takes_weight(layer: Layer, target: Target) -> bool:

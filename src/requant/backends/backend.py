@@ -13,7 +13,7 @@ import onnx_ir as ir
 from requant.analysis.support import KernelSupport
 from requant.backends.kernel_graph import KernelGraph
 from requant.backends.tied_weights import store_equal_weights_once, store_tied_weights_once
-from requant.decoders.caches import cache_places
+from requant.decoders.roles import Roles
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower
@@ -51,7 +51,7 @@ class Backend:
     substitutes: ClassVar[Mapping[Run, Step]] = {}
 
     def job(self, editor: Editor, samples: Samples | None = None) -> Job:
-        ports = list(cache_places(editor.model.graph).items())
+        ports = [(cache.past, cache.place) for cache in Roles(editor.model).caches]
         return Job(editor, self.kernel_support(self.target), samples, cache_ports=ports)
 
     def emit(self, job: Job, interface: Interface) -> Artifact:

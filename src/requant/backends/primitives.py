@@ -21,9 +21,7 @@ from requant.verification.baseline import Baseline
 
 class _ExactArtifact(OnnxArtifact):
     def verify(self, baseline: Baseline) -> Verification:
-        record = super().verify(replace(baseline, exact=baseline.reading is None or baseline.reading.exact))
-        record.failure = record.failure.replace("`--exact`", "`--format primitives`")
-        return record
+        return super().verify(replace(baseline, exact=baseline.reading is None or baseline.reading.exact))
 
 
 def emit(job: Job, interface: Interface) -> Artifact:

@@ -99,7 +99,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
         return _PIPE_CLOSED
     except CycloptsError as error:
-        complain(" ".join(str(error).split()), f"see `{' '.join(['requant', *(error.command_chain or ())])} --help`")
+        complain(
+            " ".join(str(error).split()), remedy=f"see `{' '.join(['requant', *(error.command_chain or ())])} --help`"
+        )
         return 2
     except Exception as error:
         if "--traceback" in tokens:
@@ -109,14 +111,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _report(error: Exception) -> int:
     if isinstance(error, RequantError):
-        complain(error.message, error.remedy)
+        complain(*error.causes, remedy=error.remedy)
     elif isinstance(error, MemoryError):
-        complain("out of memory", "give fewer or smaller samples, or fix smaller sizes with `--input-shape`")
+        complain("out of memory", remedy="give fewer or smaller samples, or fix smaller sizes with `--input-shape`")
     elif isinstance(error, OSError):
         complain(str(error))
     else:
         remedy = "this is a bug in requant; `--traceback` shows where it arose"
-        complain(f"internal error: {type(error).__name__}: {str(error)[:400]}", remedy)
+        complain(f"internal error: {type(error).__name__}: {str(error)[:400]}", remedy=remedy)
     return 2 if _is_bad_input(error) else 1
 
 

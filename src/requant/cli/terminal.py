@@ -70,8 +70,9 @@ def say_exactly(text: str) -> None:
     print(text, flush=True)
 
 
-def complain(message: str, remedy: str = "") -> None:
-    lines = [*wrap(message, "error: ", whole=True), *(wrap(remedy, "  help: ", whole=True) if remedy else ())]
+def complain(*causes: str, remedy: str = "") -> None:
+    lines = [line for cause in causes for line in wrap(cause, "error: ", whole=True)]
+    lines += wrap(remedy, "  help: ", whole=True) if remedy else ()
     with contextlib.suppress(OSError):
         say(lines, sys.stderr)
 

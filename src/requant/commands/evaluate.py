@@ -12,6 +12,7 @@ from requant.accuracy.metrics import METRICS, Metric, find_metric, fitting_metri
 from requant.accuracy.outputs import Outputs, Run, main_name, token_ids
 from requant.accuracy.scoring import Predictor, labels_by_sample, tally
 from requant.backends.runnable import Runnable, load_runnable, runtime_for_onnx
+from requant.decoders.roles import Roles
 from requant.execution.child import serving
 from requant.execution.session import Feed
 from requant.frontend.load import ModelSource, display_name
@@ -74,12 +75,13 @@ def evaluate(
     needed = labels is not None or any(metric.name in ("top1", "top5") for metric in chosen)
     with contextlib.suppress(*(() if needed else (InputError,))):
         by_sample = None if known is None else labels_by_sample(known, feeds, first)
-    chosen = chosen or _fitting(Run(feed, first, first), by_sample is not None, len(loaded))
+    tokens = Roles(loaded[0].model).token_inputs
+    chosen = chosen or _fitting(Run(feed, first, first, tokens=tokens), by_sample is not None, len(loaded))
     if len(loaded) == 1 and (lone := [each.name for each in chosen if each.compares and each.name in METRICS]):
         remedy = "give the model to compare with first; or `--labels FILE`, for `top1`"
         raise InputError(f"`{lone[0]}` compares with the first model, and there is only one", remedy)
     predictors = [_predictor(name, each, feeds, first) for name, each in zip(names, loaded, strict=True)]
-    tallies = tally(predictors, chosen, feeds, by_sample)
+    tallies = tally(predictors, chosen, feeds, by_sample, tokens)
     report = Report(names[0], command="eval", findings=list(feeds.findings(labels)))
     for position, (name, model, own) in enumerate(zip(names, loaded, tallies, strict=True)):
         report.scores += [
@@ -101,7 +103,7 @@ def model_names(sources: Sequence[ModelSource | bytes]) -> list[str]:
 
 def _fitting(run: Run, labelled: bool, models: int) -> list[Metric]:
     output, comparing = run.reference[main_name(run.reference)], fitting_metric(run)
-    ids = token_ids(run.inputs, output)
+    ids = token_ids(run.inputs, run.tokens, output)
     predicts_words = ids is not None and comparing.name == "agreement" and ids.max(initial=0) < output.shape[-1]
     own = [METRICS["top1"]] if labelled else [METRICS["perplexity"]] if predicts_words else []
     return own + [comparing] * (models > 1 or not own)

@@ -15,7 +15,7 @@ from requant.record import Verification
 from requant.samples.samples import Samples, SampleSource
 from requant.support.errors import InputError, RunError
 from requant.verification.baseline import new_record
-from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, describe_loss, describe_use, fail
+from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail_by_loss, fail_by_use
 from requant.verification.reference import MOST_SAMPLES, Reference
 from requant.verification.replay import Column
 from requant.verification.rounding_noise import rounds_activations
@@ -49,13 +49,13 @@ def verify_flat(
 
             cases = cases.decoded_by(step)
     except RunError as error:
-        fail(record, f"the .tflite file does not run. {error.message}")
+        record.fail_to_run("the .tflite file does not run", error.message)
         return record
     add_outputs(record, reference, cases, gots, FAITHFUL_DB if rounds_activations(model) else USABLE_DB)
     for loss in record.losses:
-        fail(record, describe_loss(loss))
+        fail_by_loss(record, loss)
     for check in (check for check in record.decoding if check.loss):
-        fail(record, describe_use(check))
+        fail_by_use(record, check)
     return record
 
 
@@ -72,7 +72,7 @@ def _both_flat(original: Runnable, result: Runnable, samples: SampleSource | Non
         record.outputs_db[name] = decibels = sqnr_db([want[name] for want in wants], gots)
         if decibels < FAITHFUL_DB:
             kept = f"keeps {decibels:.1f} dB" if math.isfinite(decibels) else "cannot be compared"
-            fail(record, f"the output `{name}` {kept}, and two .tflite files must agree to {FAITHFUL_DB:g} dB")
+            record.fail_at(f"the output `{name}` {kept}, and two .tflite files must agree to {FAITHFUL_DB:g} dB", name)
     return record
 
 

@@ -1,26 +1,22 @@
 """Feed a decoder as a generation loop does: tokens, their positions and mask, and the cache of the step before."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.decoders.caches import cache_places
-from requant.decoders.mask_ranges import is_mask_input
+from requant.decoders.caches import appending_nodes
+from requant.decoders.roles import Roles
 from requant.execution.session import Feed
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import dims, name_of, rank
+from requant.graph.nodes import attribute, dims, name_of, rank
 from requant.grid import Array
-
-_CROSS = re.compile("encoder|cross")
-"""In the name of what a decoder attends to besides its own past. That keeps its length."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """The inputs of a model with a cache, by their roles. Exporters agree on the words in their names."""
+    """The inputs of a model with a cache, by their roles."""
 
     tokens: ir.Value
     """Ids or embeddings, which follow each other on axis 1."""
@@ -28,7 +24,8 @@ class Decoder:
     """Each past, with the place of its present among the outputs."""
     axes: dict[ir.Value, int]
     """The axis of time in each past that grows."""
-    masks: list[ir.Value]
+    masks: dict[ir.Value, bool]
+    """Each with whether it is added to the scores as it is."""
     positions: list[ir.Value]
     flags: list[ir.Value]
     """True if there is a past, as Optimum's `use_cache_branch` is."""
@@ -37,23 +34,19 @@ class Decoder:
 
     @staticmethod
     def of(model: ir.Model) -> "Decoder | None":
-        inputs, outputs = fed_inputs(model), list(model.graph.outputs)
-        caches = cache_places(model.graph)
-        if not caches or any(value.shape is None or value.dtype is None for value in inputs):
+        roles, outputs = Roles(model), list(model.graph.outputs)
+        if not roles.caches or any(value.shape is None or value.dtype is None for value in fed_inputs(model)):
             return None
-        own = [value for value in inputs if value not in caches and not _CROSS.search(_word(value))]
-        masks = [value for value in own if "mask" in _word(value) and len(_sizes(value)) > 1]
-        whole = [value for value in own if value not in masks and value.dtype in (ir.DataType.INT32, ir.DataType.INT64)]
-        positions = [value for value in whole if re.search(r"position|(?<![a-z])pos(?![a-z])", _word(value))]
-        flags = [value for value in own if value.dtype == ir.DataType.BOOL and re.search("cache|past", _word(value))]
-        rest = [value for value in own if value not in (*masks, *positions, *flags) and len(_sizes(value)) > 1]
-        tokens = min(rest, key=lambda value: not re.search("ids|token|embeds", _word(value)), default=None)
-        axes = {past: _time_axis(past, outputs[at]) for past, at in caches.items() if not _CROSS.search(_word(past))}
-        if tokens is None:
+        if roles.tokens is None:
             return None
+        caches = {cache.past: cache.place for cache in roles.caches}
+        axes = {past: _time_axis(past, outputs[place]) for past, place, grows in roles.caches if grows}
         lengths = [(_sizes(past)[axis], _sizes(outputs[caches[past]])[axis:][:1]) for past, axis in axes.items()]
         in_place = all(old is not None and [old] == new for old, new in lengths)
-        return Decoder(tokens, caches, axes, masks, list(filter(rank, positions)), flags, in_place)
+        masks = {mask: mask in roles.additive_masks for mask in roles.token_masks if len(_sizes(mask)) > 1}
+        return Decoder(
+            roles.tokens, caches, axes, masks, list(filter(rank, roles.positions)), roles.cache_flags, in_place
+        )
 
     def lengths(self, feed: Feed) -> tuple[int, int]:
         """Of the past, and of the new tokens."""
@@ -74,7 +67,7 @@ class Decoder:
             past = resize([value], axis, past)
         resize(self.positions, -1, count)
         resize([mask for mask in self.masks if len(_sizes(mask)) > 2], -2, count)
-        resize(self.masks, -1, past + count)
+        resize(list(self.masks), -1, past + count)
         return shapes
 
     def placed(self, feed: Feed, start: int | None = None) -> Feed:
@@ -89,12 +82,12 @@ class Decoder:
         """With masks that show each token all up to itself, but for the `hidden` slots. They use the two values that
         the masks of `like` do."""
         changes = {name: np.full_like(feed[name], self.lengths(feed)[0] > 0) for name in map(name_of, self.flags)}
-        for mask in self.masks:
+        for mask, additive in self.masks.items():
             shape = feed[name := name_of(mask)].shape
             rows = shape[-2] if len(shape) > 2 else 1
             seen = np.tri(rows, shape[-1], shape[-1] - rows, dtype=bool)
             seen[:, hidden] = False
-            shown, masked = _mask_values(mask, feed[name].dtype, None if like is None else like[name])
+            shown, masked = _mask_values(additive, feed[name].dtype, None if like is None else like[name])
             changes[name] = np.broadcast_to(np.where(seen, shown, masked), shape).astype(feed[name].dtype, order="C")
         return {**feed, **changes}
 
@@ -122,30 +115,26 @@ class Decoder:
         return max(given, default=sum(self.lengths(feed)))
 
 
-def _word(value: ir.Value) -> str:
-    return name_of(value).lower()
-
-
 def _sizes(value: ir.Value) -> list[int | None]:
     return list(dims(value) or ())
 
 
 def _time_axis(cache: ir.Value, present: ir.Value) -> int:
-    """The one whose size changes, the free one whose name says so, or the last but for the width of a head."""
+    """The axis on which rows are appended, or whose size changes, or else the last free one before a head's width."""
     sizes = _sizes(cache)
+    joins = [attribute(node, "axis") % len(sizes) for node in appending_nodes(cache)]
     pairs = enumerate(zip(sizes, _sizes(present), strict=False))
     changed = [axis for axis, (old, new) in pairs if old != new and None not in (old, new)]
     free = [axis for axis in range(1, len(sizes)) if sizes[axis] is None]
-    named = [axis for axis in free if cache.shape is not None and re.search("past|seq", str(cache.shape[axis]))]
-    return (changed or named or [axis for axis in free if axis < len(sizes) - 1] or free or [len(sizes) - 2])[-1]
+    return (joins or changed or [axis for axis in free if axis < len(sizes) - 1] or free or [len(sizes) - 2])[-1]
 
 
-def _mask_values(mask: ir.Value, dtype: np.dtype[np.generic], like: Array | None) -> tuple[float, float]:
-    """For a slot that is seen, and one that is not. Floats with an axis for the queries are added to the scores."""
+def _mask_values(additive: bool, dtype: np.dtype[np.generic], like: Array | None) -> tuple[float, float]:
+    """For a slot that is seen, and one that is not."""
     if dtype.kind != "f":
         return 1, 0
     lowest = float(np.finfo(dtype).min)  # type: ignore[type-var]
     if like is not None and like.size:
         low, high = float(like.min()), float(like.max())
         return (1, 0) if high > 0 else (0, low or lowest)
-    return (0, lowest) if len(_sizes(mask)) > 2 or is_mask_input(mask) else (1, 0)
+    return (0, lowest) if additive else (1, 0)

@@ -1,6 +1,7 @@
 """The range that each tensor between an attention mask and its Softmax must hold, for every mask."""
 
 import math
+from collections.abc import Mapping
 from functools import reduce
 
 import numpy as np
@@ -8,10 +9,11 @@ import onnx_ir as ir
 
 from requant.analysis.ranges import Ranges
 from requant.decoders.masks import Mask, holds_fill, masks_of
+from requant.decoders.roles import Roles
 from requant.graph.constants import is_constant, values_of
 from requant.graph.lifted import PAIR, grid_of, node_grid, origin_of
-from requant.graph.nodes import SIZE_OPS, is_float, name_of, nodes_of, op_of, operand
-from requant.grid import Interval
+from requant.graph.nodes import dims, is_float, nodes_of, op_of, operand, rank
+from requant.grid import Array, Interval
 from requant.ops import clamp_limits, rule_of
 
 FILL = -5e3
@@ -23,32 +25,19 @@ _ZERO = Interval(0.0, 0.0)
 
 
 def attention_masks(model: ir.Model) -> list[Mask]:
-    return list(masks_of(model, _is_fill)) if any(nodes_of(model, "Softmax")) else []
+    if not any(nodes_of(model, "Softmax")):
+        return []
+    inputs = Roles(model).additive_masks
+    return list(masks_of(model, lambda value: _holds_fill(value) or value in inputs))
 
 
-def _is_fill(value: ir.Value) -> bool:
-    """A constant, a tensor on so coarse a grid that it holds nothing else, or a mask that the caller fills."""
+def _holds_fill(value: ir.Value) -> bool:
+    """True for a very negative constant, and for a tensor on so coarse a grid that it holds nothing else."""
     if not is_float(value):
         return False
     if is_constant(value):
         return holds_fill(value, FILL)
-    if (grid := grid_of(value)) is not None:
-        return grid.step >= -FILL
-    return is_mask_input(value)
-
-
-def is_mask_input(value: ir.Value) -> bool:
-    """Floats that are added to scores. Those that are multiplied, or subtracted from 1, are zeros and ones."""
-    if not (value.is_graph_input() and is_float(value) and "mask" in name_of(value).lower()):
-        return False
-    values = [value]
-    for each in values:
-        for node in each.consumers():
-            if rule_of(node).commutes:
-                values += node.outputs
-            elif op_of(node) not in ("Add", *SIZE_OPS):
-                return False
-    return True
+    return (grid := grid_of(value)) is not None and grid.step >= -FILL
 
 
 def masked_values(model: ir.Model) -> dict[ir.Value, None]:
@@ -60,7 +49,7 @@ def masked_values(model: ir.Model) -> dict[ir.Value, None]:
 
 
 def is_masked(scores: ir.Value) -> bool:
-    """Once fills are cut short, the pairs that did it tell."""
+    """True if a mask's pair lies upstream."""
     values = [scores]
     for value in values:
         node = value.producer()
@@ -75,12 +64,14 @@ def is_masked(scores: ir.Value) -> bool:
     return False
 
 
-def masked_spans(model: ir.Model, masks: list[Mask], bits: int) -> dict[ir.Value, Interval]:
+def masked_spans(
+    model: ir.Model, masks: list[Mask], bits: int, measured: Mapping[ir.Value, Interval]
+) -> dict[ir.Value, Interval]:
     """For fills and all that holds one: from as low as a masked slot must lie, so that all of them together get under
     one step of a weight with these `bits`, up to the most that an open slot can reach. A grid that ends there cuts
-    the fill short, and changes nothing else."""
+    the fill short, and changes nothing else. `measured` has the range of the open slots in masks that are inputs."""
     ranges, fills = Ranges(model), {mask.fill for mask in masks}
-    live = {fill: _open_part(fill) for fill in fills}
+    live = {fill: measured.get(fill) or _open_part(fill) for fill in fills}
     path = {value for mask in masks for value in mask.path}
 
     def open_span(value: ir.Value) -> Interval:
@@ -114,8 +105,14 @@ def masked_spans(model: ir.Model, masks: list[Mask], bits: int) -> dict[ir.Value
 
 
 def _open_part(fill: ir.Value) -> Interval:
-    if not is_constant(fill):
-        return _ZERO
-    array = np.asarray(values_of(fill))
+    if is_constant(fill):
+        return open_part(np.asarray(values_of(fill)))
+    # An input that differs from head to head is a learnt bias, whose range only samples can give.
+    by_head = fill.is_graph_input() and rank(fill) == 4 and (dims(fill) or [])[1] not in (1, None)
+    return Interval() if by_head else _ZERO
+
+
+def open_part(array: Array) -> Interval:
+    """The range of a mask's entries that are no fill."""
     small = array[array > FILL]
     return Interval(float(small.min(initial=0)), float(small.max(initial=0)))

@@ -1,22 +1,19 @@
 """Tensors that follow from positions, lengths and masks alone. Samples say nothing of what they will hold."""
 
 import math
-import re
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from requant.decoders.roles import Roles
 from requant.graph.constants import is_constant, values_of
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, node_grid
-from requant.graph.nodes import SIZE_OPS, bodies, fixed_values, is_float, name_of, nodes_of, op_of, operand
+from requant.graph.nodes import SIZE_OPS, bodies, fixed_values, is_float, nodes_of, op_of, operand
 from requant.grid import Interval
 from requant.ops import Trait, affine_of, has_trait, rule_of
 
-WAVES = ("Sin", "Cos")
-WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
-_COUNTS = re.compile("position|pos_id|length|seq_?len|_len|offset", re.IGNORECASE)
 _KEEP_WHOLE = frozenset({"Add", "Sub", "Mul", "Neg", "Sum", "ReduceSum", "CumSum", "Cast"})
 
 
@@ -31,9 +28,8 @@ _FLAG, _COUNT = Extent(Interval(0.0, 1.0), True), Extent(Interval(), True)
 
 
 def positional_values(model: ir.Model) -> dict[ir.Value, Extent]:
-    """In running order. They start at sizes, at tests of integers, and at integer inputs that are named as positions,
-    lengths or masks or that become angles."""
-    known, fixed = dict(_roots(model)), fixed_values(model)
+    """In running order. They start at sizes, at tests of integers, and at inputs that are masks or counts."""
+    known, fixed = _roots(model), fixed_values(model)
     for node in nodes_of(model):
         inputs = [value for value in node.inputs if value is not None]
         if op_of(node) in SIZE_OPS:
@@ -47,30 +43,11 @@ def positional_values(model: ir.Model) -> dict[ir.Value, Extent]:
     return {value: extent for value, extent in known.items() if is_float(value)}
 
 
-def _roots(model: ir.Model) -> list[tuple[ir.Value, Extent]]:
-    angles = {root for node in nodes_of(model, *WAVES) for root in _integer_sources(operand(node))}
-    roots = []
-    for value in fed_inputs(model):
-        if value.dtype == ir.DataType.BOOL or (value.dtype in WIDE_INTEGERS and "mask" in name_of(value).lower()):
-            roots.append((value, _FLAG))
-        elif value.dtype in WIDE_INTEGERS and (value in angles or _COUNTS.search(name_of(value))):
-            roots.append((value, _COUNT))
-    return roots
-
-
-def _integer_sources(angle: ir.Value) -> list[ir.Value]:
-    """The inputs that an angle is computed from, if all are integers and none picks from a table."""
-    inputs, pending, seen = [], [angle], {angle}
-    for value in pending:
-        node = value.producer()
-        if node is None:
-            inputs += [value] * value.is_graph_input()
-        elif bodies(node) or (op_of(node) == "Gather" and is_float(value) and not is_constant(node.inputs[1])):
-            return []
-        elif op_of(node) not in SIZE_OPS:
-            pending += (new := [each for each in node.inputs if each is not None and each not in seen])
-            seen.update(new)
-    return inputs if all(value.dtype in WIDE_INTEGERS for value in inputs) else []
+def _roots(model: ir.Model) -> dict[ir.Value, Extent]:
+    roles = Roles(model)
+    flags = [value for value in fed_inputs(model) if value.dtype == ir.DataType.BOOL]
+    flags += [value for value in roles.binary_masks if not is_float(value)]
+    return dict.fromkeys(roles.counts, _COUNT) | dict.fromkeys(flags, _FLAG)
 
 
 def _extent(node: ir.Node, known: dict[ir.Value, Extent]) -> Extent:

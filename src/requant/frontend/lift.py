@@ -22,7 +22,7 @@ from requant.graph.nodes import (
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
 from requant.graph.shapes import CONTRIB_PAIR_OPS
 from requant.grid import Grid, storage_of
-from requant.record import Finding
+from requant.record import Finding, RewriteName
 
 RAW_OPS = ("QuantizeLinear", "DequantizeLinear", *CONTRIB_PAIR_OPS)
 
@@ -102,7 +102,7 @@ def _precision(quantize: ir.Node, scale: np.dtype[Any], opset: int) -> ir.DataTy
 
 def _lift_quantize(editor: Editor, node: ir.Node, grid: Grid) -> None:
     if (tensor := tensor_of(operand(node))) is not None:
-        edit = editor.exact("round-constant", node)
+        edit = editor.exact(RewriteName.ROUND_CONSTANT, node)
         edit.supersede(node.outputs[0], edit.constant(Stored.rounding(tensor, grid).tensor, "codes"))
     else:
         edit = editor.respell()

@@ -1,14 +1,34 @@
 """The gate: a graph is changed only through an `Edit`, and an `Edit` is only had by declaring its class."""
 
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from requant.graph.edit import Edit
 from requant.graph.nodes import name_of
 from requant.graph.unrunnable import after_unrunnable
+from requant.grid import Grid
 from requant.options import Options
 from requant.record import Fidelity, Finding, Report, Rewrite
+
+
+@dataclass(frozen=True)
+class GridChange:
+    """The grid that a rewrite removes, and the one that it places."""
+
+    before: Grid | None = None
+    after: Grid | None = None
+    wording: str = "{}"
+    """The report's text, with `{}` where the grids are named."""
+
+    def __str__(self) -> str:
+        grids = str(self.after) if self.before is None else f"{self.before} to {self.after or 'none'}"
+        return self.wording.replace("{}", grids, 1)
+
+
+Detail = str | Grid | GridChange
+"""What the report says of a rewrite besides its name. A `Grid` is the one that it places."""
 
 
 class Editor:
@@ -31,31 +51,32 @@ class Editor:
         """Of every value that the model has had."""
         return self._edit.names.value.taken
 
-    def exact(self, name: str, at: ir.Node | ir.Value, detail: str = "") -> Edit:
+    def exact(self, name: str, at: ir.Node | ir.Value, detail: Detail = "") -> Edit:
         """Begin a rewrite that keeps every bit."""
-        return self._grant(Rewrite(name, Fidelity.EXACT, name_of(at), detail))
+        return self._grant(_rewrite(name, Fidelity.EXACT, at, detail))
 
     def bounded(
-        self, name: str, at: ir.Node | ir.Value, detail: str = "", *, error: float = 0.0, slack: float = 0.0
+        self, name: str, at: ir.Node | ir.Value, detail: Detail = "", *, error: float = 0.0, slack: float = 0.0
     ) -> Edit | None:
         """Begin a rewrite that moves one tensor by at most a step of the next stated grid, if options permit.
         One that does more than reorder arithmetic gives its largest `error`, and that step as the `slack`."""
         if not error <= slack or name_of(at) in self.exact_only:
             return None
-        return self._request(Rewrite(name, Fidelity.BOUNDED, name_of(at), detail), not self.options.exact)
+        return self._request(_rewrite(name, Fidelity.BOUNDED, at, detail), not self.options.exact)
 
-    def lossy(self, name: str, at: ir.Node | ir.Value, detail: str = "", *, allow: str) -> Edit | None:
-        """Begin a rewrite that changes the function. An empty `allow` means that the target or format needs it."""
+    def lossy(self, name: str, at: ir.Node | ir.Value, detail: Detail = "", *, allow: str) -> Edit | None:
+        """Begin a rewrite that changes the function. An empty `allow` means that the target or format needs it.
+        Verification fails if it adds or removes a Q/DQ pair whose grid `detail` does not give."""
         if self.in_lossy_pass and (name_of(at) in self.exact_only or self._is_unmeasurable(at)):
             return None
         permitted = allow in self.options.allow if allow else not self.options.exact
-        return self._request(Rewrite(name, Fidelity.LOSSY, name_of(at), detail, allow), permitted)
+        return self._request(_rewrite(name, Fidelity.LOSSY, at, detail, allow), permitted)
 
-    def exact_if(self, exact: bool, name: str, at: ir.Node | ir.Value, detail: str = "") -> Edit | None:
+    def exact_if(self, exact: bool, name: str, at: ir.Node | ir.Value, detail: Detail = "") -> Edit | None:
         return self.exact(name, at, detail) if exact else self.bounded(name, at, detail)
 
     def cheapest(
-        self, name: str, at: ir.Node, detail: str = "", *, error: float = 0.0, slack: float = 0.0, allow: str = ""
+        self, name: str, at: ir.Node, detail: Detail = "", *, error: float = 0.0, slack: float = 0.0, allow: str = ""
     ) -> Edit | None:
         """Begin a rewrite in the class that its `error` earns. One limit may cost nothing at one node and accuracy at
         the next, so such a pass runs twice: as a lossy pass for the lossy cases, and again for the others."""
@@ -89,3 +110,9 @@ class Editor:
             self._seen.add(rewrite)
             self.report.withheld.append(rewrite)
         return None
+
+
+def _rewrite(name: str, fidelity: Fidelity, at: ir.Node | ir.Value, detail: Detail, allow: str = "") -> Rewrite:
+    change = GridChange(after=detail) if isinstance(detail, Grid) else detail
+    grids = (change.before, change.after) if isinstance(change, GridChange) else ()
+    return Rewrite(str(name), fidelity, name_of(at), str(change), allow, *grids)

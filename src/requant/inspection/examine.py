@@ -146,7 +146,7 @@ def _other_findings(model: ir.Model, job: Job, backend: Backend, kernels: Kernel
     yield from hazards.bad_scales(lifted, job.target)
     yield from waste.requantizations(lifted, backend)
     yield from evident_ruin(lifted)
-    yield from dynamic_convolutions(model, "`requant optimize --samples FILE --allow calibrate` makes it static")
+    yield from dynamic_convolutions(model, "requant optimize")
     yield from waste.unrounded_weights(model, lifting)
     if kernels is not None:
         yield from waste.dequantized_tables(lifted, kernels, set(map(name_of, nodes_of(model))))

@@ -178,7 +178,10 @@ class _Tracer:
         yield "not quantized", "no scale is stated, and none follows from the model"
         for position in range(_MOST_HOPS):
             unquantized, node = describe_unquantized(value), value.producer()
-            yield "" if position else "before", f"`{unquantized.blocked_by}`: {unquantized.reason}" if node else unquantized.reason
+            yield (
+                "" if position else "before",
+                f"`{unquantized.blocked_by}`: {unquantized.reason}" if node else unquantized.reason,
+            )
             if node is None or not rule_of(node).carries_grids:
                 break
             sources = (v for _, v in rule_of(node).data_inputs(node) if is_float(v) and not is_constant(v))

@@ -91,6 +91,6 @@ def wrong_kernels(model: ir.Model, samples: Samples | None, runtime: Runtime) ->
         yield Finding(
             "runtime-differs", "warning", message, check.node, (describe(check),), remedy if check.steps else ""
         )
-    if not wrong and not record.outputs_db:
+    if not wrong and not record.outputs_db and record.cause:
         message = f"{runtime.name} cannot run the model with its optimizer on"
-        yield Finding("runtime-differs", "error", message, notes=(record.failure.partition(". ")[2],), help=remedy)
+        yield Finding("runtime-differs", "error", message, notes=(record.cause.complaint,), help=remedy)

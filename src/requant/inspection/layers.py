@@ -89,5 +89,5 @@ def add_forecast(report: Report, future: Report) -> None:
             report.findings[position] = replace(finding, help="`requant optimize` puts it on integers")
         elif outcome is not None and (obstacle := obstacles.get((outcome.cause, finding.node))) is not None:
             notes = tuple(f"besides, {note}" for note in obstacle.notes if obstacle.code != finding.code)
-            remedy = obstacle.help.replace("`--", "`requant optimize --", 1)
-            report.findings[position] = replace(finding, notes=finding.notes + notes, help=remedy)
+            noted = replace(finding, notes=finding.notes + notes)
+            report.findings[position] = noted.with_remedy(obstacle.remedy, "requant optimize")

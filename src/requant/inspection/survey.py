@@ -19,7 +19,7 @@ from requant.graph.opset import opset_of
 from requant.grid import Grid, storage_of
 from requant.kernels.layer import LAYER_OPS, Layer, layers_of
 from requant.ops.qoperators import is_layer, multiplies_codes
-from requant.record import Arithmetic, KernelTime, Survey
+from requant.record import Arithmetic, KernelTime, RewriteName, Survey
 
 
 def describe_model(source: ModelSource, model: ir.Model, lifting: Editor, *, unrounded: bool) -> Survey:
@@ -39,7 +39,7 @@ def describe_model(source: ModelSource, model: ir.Model, lifting: Editor, *, unr
 def _dialect(model: ir.Model, ops: Counter[str], lifting: Editor, unrounded: bool) -> str:
     dynamic = any(op.startswith("DynamicQuantize") for op in ops)
     operators, vendors = any(map(multiplies_codes, ops)), vendors_of(model)
-    spelled = any(rewrite.name == "read-rounding" for rewrite in lifting.report.rewrites)
+    spelled = any(rewrite.name == RewriteName.READ_ROUNDING for rewrite in lifting.report.rewrites)
     packed = "MatMulNBits" in ops or "GatherBlockQuantized" in ops
     parts = [f"{vendor} quantizers" for vendor in vendors] or ["rounding spelled out in arithmetic"] * spelled
     if not vendors and ("QuantizeLinear" in ops or "DequantizeLinear" in ops):

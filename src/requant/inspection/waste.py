@@ -11,7 +11,7 @@ from requant.graph.lifted import DEQUANTIZE, PAIR, grid_of, node_grid
 from requant.graph.nodes import name_of, nodes_of, operand, produced_by, sole_reader
 from requant.ops import Kind, before_moves
 from requant.ops.qoperators import is_layer
-from requant.record import Finding, Report
+from requant.record import Finding, Report, RewriteName
 
 
 def requantizations(model: ir.Model, backend: Backend) -> Iterator[Finding]:
@@ -33,7 +33,7 @@ def requantizations(model: ir.Model, backend: Backend) -> Iterator[Finding]:
 
 def unrounded_weights(model: ir.Model, lifting: Report) -> Iterator[Finding]:
     """`model` is the one that was given, and `lifting` the record of lifting a copy of it."""
-    rounded = {rewrite.node for rewrite in lifting.rewrites if rewrite.name == "round-constant"}
+    rounded = {rewrite.node for rewrite in lifting.rewrites if rewrite.name == RewriteName.ROUND_CONSTANT}
     for node in nodes_of(model):
         shape = operand(node).shape if node.name in rounded else None
         if shape is not None and len(shape) > 1:

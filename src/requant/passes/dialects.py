@@ -15,7 +15,7 @@ from requant.graph.editor import Editor
 from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand
 from requant.options import Options
 from requant.passes.job import Job
-from requant.record import Finding, Report
+from requant.record import Finding, Report, RewriteName
 
 _FOREIGN_DOMAINS = (CONTRIB, *VENDORS)
 
@@ -33,7 +33,9 @@ def drop_dynamic_rounding(job: Job) -> None:
         return
     allow = "calibrate" if job.support.takes_run_time_scales else ""
     for node in nodes_of(job.model, "DequantizeLinear"):
-        if (source := unrounded(node.outputs[0])) and (edit := job.editor.lossy("drop-dynamic", node, allow=allow)):
+        if (source := unrounded(node.outputs[0])) and (
+            edit := job.editor.lossy(RewriteName.DROP_DYNAMIC, node, allow=allow)
+        ):
             edit.replace(node.outputs[0], source)
 
 
@@ -55,7 +57,7 @@ def spell_out_measuring(editor: Editor) -> None:
 def fit_leftovers(job: Job) -> None:
     if job.support.takes_any_grid:
         spell_out_measuring(job.editor)
-    for finding in dynamic_convolutions(job.model, "`--samples FILE --allow calibrate` makes it static"):
+    for finding in dynamic_convolutions(job.model):
         job.editor.find(finding)
 
 

@@ -14,7 +14,9 @@ from requant.kernels.layer import Layer
 from requant.passes.choices import Choices
 from requant.passes.ledger import LayerLedger
 from requant.passes.quantize.rounding import Rounding
+from requant.record import RewriteName
 from requant.samples.samples import Samples
+from requant.support.errors import InputError
 from requant.tables import Entry
 from requant.targets import Target
 
@@ -92,7 +94,16 @@ class Job:
             )
         return [(model, some, samples) for model, some, samples in shares if some and samples is not None]
 
-    def has_done(self, rewrite: str) -> bool:
+    def unquantized_port(self, role: str, name: str, cause: str) -> InputError:
+        """The error for an input or output that must hold integers, and cannot."""
+        other = "set `integer_io = false` in a target file" if self.target.integer_io else "leave out `--integer-io`"
+        if self.samples is None:
+            remedy = f"`--samples FILE` measures a missing scale; or {other}"
+        else:
+            remedy = f"the samples gave it no scale that the format takes; {other}"
+        return InputError(f"the {role} `{name}` cannot hold integers: {cause}", remedy)
+
+    def has_done(self, rewrite: RewriteName) -> bool:
         return any(each.name == rewrite for each in self.editor.report.rewrites)
 
     def why_float(self, layer: Layer) -> Cause | None:

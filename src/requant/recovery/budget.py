@@ -19,8 +19,8 @@ from requant.passes.job import Job
 from requant.passes.quantize.rounding import Rounding
 from requant.passes.quantize.weight_grids import fitted_grid
 from requant.passes.search import ScoredOption, Step, shortest_prefix, steps_by_worth
-from requant.record import Budget, Finding, Report, Score, TradeOff
-from requant.recovery.alternatives import Alternatives, Option, Plan, TensorGroup, plan_after
+from requant.record import Budget, Finding, Report, RewriteName, Score, TradeOff
+from requant.recovery.alternatives import Alternatives, Kind, Option, Plan, TensorGroup, plan_after
 from requant.recovery.culprits import Culprit, most_harmful_first
 from requant.recovery.judging import Judge, as_reference, as_shipped
 from requant.report.units import count, drop
@@ -35,6 +35,8 @@ _LEAST_MARGIN, _MOST_MARGIN = 0.1, 0.25
 _ROOM = 0.6
 """A plan that uses no more of the budget than this has stepped back too far."""
 _ENOUGH = 0.02
+_OTHERWISE: dict[str, Kind | None] = {RewriteName.CALIBRATE: None, RewriteName.NARROW_GRID: "16 bits"}
+"""What a tensor has without a rewrite, where that is not float. None means that it has several options."""
 _FEWEST_FLIPS = 3
 """A share tells nothing of a drop that fewer rows than this would make."""
 
@@ -201,13 +203,13 @@ def _tensor_groups(job: Job, lossless: ir.Model, culprits: Sequence[Culprit]) ->
     values, layers, groups = values_by_name(lossless), {layer.name: layer for layer in layers_of(lossless)}, []
     for rewrite in (culprit.rewrite for culprit in culprits):
         name, layer = rewrite.node, layers.get(rewrite.node)
-        weights = array_of(layer.weight) if layer is not None and rewrite.name == "round-weights" else None
+        weights = array_of(layer.weight) if layer is not None and rewrite.name == RewriteName.ROUND_WEIGHTS else None
         if layer is not None and weights is not None:
             rounding = Rounding(name_of(layer.weight), fitted_grid(weights, layer.weight_axis, job.target))
             groups.append(TensorGroup(name, (rounding,), "float"))
         elif name in job.placed and name in values and values[name].graph is lossless.graph:
-            otherwise = {"calibrate": None, "narrow-grid": "16 bits"}.get(rewrite.name, "float")
-            groups.append(TensorGroup(name, (Rounding(name, job.placed[name]),), otherwise))  # type: ignore[arg-type]
+            otherwise = _OTHERWISE.get(rewrite.name, "float")
+            groups.append(TensorGroup(name, (Rounding(name, job.placed[name]),), otherwise))
         else:
             groups.append(TensorGroup(name, ()))
     return groups

@@ -21,7 +21,6 @@ from requant.ops.qoperators import is_layer
 from requant.record import Loss, Rewrite
 from requant.verification.baseline import Baseline
 from requant.verification.gate import losses
-from requant.verification.parts import tensor_of_part
 from requant.verification.regions import can_cut
 from requant.verification.replay import Anchor, replay_onnx
 
@@ -79,8 +78,8 @@ def _local_decibels(baseline: Baseline) -> Mapping[str, float]:
 def after_joins(model: ir.Model, lost: Sequence[Loss]) -> frozenset[str]:
     """The tensors in which the lost parts lie beside others, up to the outputs, and the nodes that make them."""
     known = values_by_name(model)
-    values = [known[name] for loss in lost if (name := tensor_of_part(loss.part)) in known]
-    joined = [known[name] for loss in lost if (name := tensor_of_part(loss.part)) in known and name != loss.part]
+    values = [known[loss.tensor] for loss in lost if loss.tensor in known]
+    joined = [known[loss.tensor] for loss in lost if loss.tensor in known and loss.tensor != loss.part]
     for value in values:
         for node in (node for node in readers(value) if not is_layer(node.op_type)):
             values += [each for each in node.outputs if each not in values]

@@ -11,12 +11,12 @@ from requant.compilation import Attempt, Compilation
 from requant.graph.nodes import LIFTED, name_of, nodes_of
 from requant.ops.qoperators import is_layer
 from requant.passes.conservative import regions_around
-from requant.record import Finding, Severity, Verification
+from requant.record import FailureKind, Finding, Severity, Verification
 from requant.recovery.limits import refusals
 from requant.recovery.suspects import in_wrong_regions, suspects
 from requant.support.errors import InputError
 from requant.verification.baseline import describe
-from requant.verification.gate import describe_loss, within_own_noise
+from requant.verification.gate import within_own_noise
 from requant.verification.runtime import REFERENCE
 
 _MOST_ROUNDS = 3
@@ -65,7 +65,8 @@ def conservative_attempts(
 def is_faulty(attempt: Attempt) -> bool:
     """Whether it failed, and not just by the loss of its lossy rewrites."""
     record = attempt.record
-    only_loss = record.failure in map(describe_loss, record.losses) and attempt.baseline and attempt.baseline.lossy
+    is_noise = record.cause is not None and record.cause.kind == FailureKind.NOISE
+    only_loss = is_noise and attempt.baseline and attempt.baseline.lossy
     return record.status == "failed" and not only_loss
 
 
@@ -131,7 +132,7 @@ def _excused(attempt: Attempt, severity: Severity) -> Attempt:
                 Finding("runtime-differs", severity, message, check.node, (describe(check),))
             )
             record.regions[position] = replace(check, passed=True, detail=f"{runtime} differs so on the input too")
-    record.status, record.failure = "passed", ""
+    record.status, record.failure, record.cause = "passed", "", None
     if severity == "error":
         record.status, record.notes = "skipped", [_only_in_reference(runtime)]
     return attempt
@@ -142,8 +143,9 @@ def _only_in_reference(runtime: str) -> str:
 
 
 def _unverified(attempt: Attempt) -> Attempt:
-    runtime, cause = attempt.record.runtime, attempt.record.failure.partition(". ")[2]
+    runtime, cause = attempt.record.runtime, attempt.record.cause
+    complaint = cause.complaint if cause and cause.complaint else attempt.record.failure
     message = f"{runtime} runs neither the input model nor the result"
-    attempt.report.findings.append(Finding("runtime-differs", "error", message, notes=(cause,)))
+    attempt.report.findings.append(Finding("runtime-differs", "error", message, notes=(complaint,)))
     attempt.report.verification = Verification("skipped", notes=[_only_in_reference(runtime)])
     return attempt

@@ -12,6 +12,7 @@ from requant.accuracy.scoring import Predictor, labels_by_sample, tally
 from requant.backends.flat_file import is_flat
 from requant.backends.runnable import Runnable
 from requant.compilation import Attempt, Compilation
+from requant.decoders.roles import Roles
 from requant.execution.session import Feed
 from requant.execution.stepper import reference_session
 from requant.graph.save import weight_bytes
@@ -57,6 +58,7 @@ class Judge:
     ) -> None:
         self._metrics: Sequence[Metric] = [metric] if metric else []
         self._original, self._ruined, self._kept = as_reference(model), ruined, dict[int, Outputs]()
+        self._tokens = Roles(model).token_inputs
         self._like = self._original.run(next(iter(samples)))
         self._labels = None if labels is None else labels_by_sample(labels, samples, self._like)
 
@@ -65,7 +67,7 @@ class Judge:
         models = {"input": as_reference(self._ruined)} if final and self._ruined else {}
         models["result"] = result
         predictors = [self._wanted, *map(self._predictor, models.values())]
-        (first,), *others = tally(predictors, self._metrics, samples, self._labels)
+        (first,), *others = tally(predictors, self._metrics, samples, self._labels, self._tokens)
         return [
             first.score("unrounded model" if self._ruined else "input", REFERENCE.name),
             *(

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from requant.compilation import Attempt, Compilation
 from requant.passes.search import fewest
-from requant.record import Fidelity, Finding, Rewrite
+from requant.record import Fidelity, Finding, Rewrite, RewriteName
 from requant.recovery.culprits import Culprit, after_joins, foreseen_losses, most_harmful_first, zones_of
 from requant.recovery.fallback import conservative_attempts, fall_back, is_faulty
 from requant.recovery.limits import refusals
@@ -71,7 +72,7 @@ def _without_few(compilation: Compilation, first: Attempt, ranked: Sequence[Culp
         return None
     ruined = any(loss.ruined for loss in first.record.losses)
     if not ruined and not first.baseline.reference.sampled:  # a table was measured on real inputs
-        ranked = [each for each in ranked if each.rewrite.name != "scale-table"]
+        ranked = [each for each in ranked if each.rewrite.name != RewriteName.SCALE_TABLE]
     suffices = partial(_suffices_to_spare, compilation, first)
     chosen = fewest(ranked if ruined else ranked[: max(len(ranked) // 2, _FEW)], suffices)
     if not chosen and ruined:
@@ -131,8 +132,8 @@ def _attempt_without(
     return attempt
 
 
-def _errors(attempt: Attempt) -> set[str]:
-    return {finding.message for finding in attempt.report.findings if finding.severity == "error"}
+def _errors(attempt: Attempt) -> Counter[str]:
+    return Counter(finding.code for finding in attempt.report.findings if finding.severity == "error")
 
 
 def _listed(rewrites: Sequence[Rewrite]) -> str:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from requant.accuracy.metrics import fitting_metric
 from requant.accuracy.outputs import Run, class_scores, divergences, token_mask
+from requant.decoders.roles import Roles
 from requant.execution.session import Feed
 from requant.graph.edit import Edit
 from requant.graph.lower import lowered_copy
@@ -32,12 +33,15 @@ class OutputNoise:
         edit.expose(watched)
         rounding_noise = RoundingNoise(lowered := lowered_copy(exposed), feeds)
         self._labels = rounding_noise.parts.labels
-        self._floors = [rounding_noise.resolution(name) for name in rounding_noise.parts.names]
+        self._floors = [rounding_noise.resolution(part.name) for part in rounding_noise.parts.by_label]
         self._whole_floors = [rounding_noise.resolution(name_of(value)) for value in lowered.graph.outputs]
         self._switchable, self._feeds = SwitchableModel(model, roundings), feeds
         self._wants = self._switchable.run((), feeds)
         first = dict(zip(names, self._wants[0], strict=True))
-        self._classifies = bool(first) and fitting_metric(Run(feeds[0], first, first)).name == "agreement"
+        self._tokens = Roles(model).token_inputs
+        self._classifies = (
+            bool(first) and fitting_metric(Run(feeds[0], first, first, tokens=self._tokens)).name == "agreement"
+        )
         self.is_finite = all(not np.isnan(array).any() for row in self._wants for array in row)
 
     def __call__(self, on: Collection[Rounding], count: int | None = None) -> float:
@@ -56,7 +60,7 @@ class OutputNoise:
                 return _WORST
             labels = self._labels[position][turn] if position in self._labels else None
             counted = np.abs(want) < np.float64(1e30)
-            if (mask := token_mask(self._feeds[turn], want)) is not None:
+            if (mask := token_mask(self._feeds[turn], self._tokens, want)) is not None:
                 counted &= mask[..., None]
             parts = np.unique(labels).astype(int) if labels is not None and labels.shape == want.shape else [-1]
             for part in parts:
@@ -74,7 +78,7 @@ class OutputNoise:
             if want.shape == got.shape and want.size:
                 # Probabilities under a step of 8 bits become zeros in any healthy model.
                 got = np.where(np.abs(got - want) <= self._whole_floors[0], want, got) if self._whole_floors[0] else got
-                each, mask = divergences(class_scores(want), class_scores(got)), token_mask(feed, want)
+                each, mask = divergences(class_scores(want), class_scores(got)), token_mask(feed, self._tokens, want)
                 values.append(each.ravel() if mask is None else each[mask])
         return float(np.concatenate(values).mean()) if sum(map(len, values)) else 0.0
 

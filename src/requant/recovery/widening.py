@@ -7,7 +7,7 @@ from dataclasses import replace
 from requant.compilation import Attempt, Compilation, Exclusions
 from requant.grid import INT16
 from requant.passes.search import fewest
-from requant.record import Finding
+from requant.record import Finding, RewriteName
 from requant.recovery.culprits import Culprit, foreseen_losses, zones_of
 from requant.recovery.fallback import fall_back
 from requant.recovery.limits import refusals
@@ -35,7 +35,7 @@ def widened_attempts(
         progress.step(f"trying 16 bits for {count(len(culprits), 'tensor')}")
         return not any(foreseen_losses(mixed, first, exclusions(culprits)))
 
-    if chosen := fewest([each for each in ranked if each.rewrite.name == "calibrate"], suffices):
+    if chosen := fewest([each for each in ranked if each.rewrite.name == RewriteName.CALIBRATE], suffices):
         what = f"`{chosen[0].rewrite.node}`" + f" and {count(len(chosen) - 1, 'more tensor')}" * (len(chosen) > 1)
         yield from _attempt(mixed, exclusions(chosen), what, reason)
     progress.step("trying 16 bits throughout")

@@ -5,17 +5,24 @@ from pathlib import Path
 
 import msgspec
 
-from requant.record import Report
+from requant import record
+from requant.remedy import Flag, Remedy
 from requant.report import pages
 from requant.report.json import SCHEMA_VERSION
 
 
 def schema() -> str:
     """The JSON Schema of the record. It requires only what has no default, so that older records stay valid."""
-    text = json.dumps(msgspec.json.schema(Report)).replace('"type": "number"', '"$ref": "#/$defs/real"')
+    text = json.dumps(msgspec.json.schema(record.Report)).replace('"type": "number"', '"$ref": "#/$defs/real"')
     definitions = json.loads(text)["$defs"] | {
         "real": {"anyOf": [{"type": "number"}, {"enum": ["inf", "-inf", "nan"]}]}
     }
+    for kind in (record.Failure, record.FailureKind, Flag, Remedy):  # only fields that are not stored hold these
+        del definitions[kind.__name__]
+    for name, definition in definitions.items():
+        if "properties" in definition:
+            stored = record.stored_fields(getattr(record, name))
+            definition["properties"] = {key: definition["properties"][key] for key in stored}
     top = definitions.pop("Report")
     top["properties"] = {"schema": {"const": SCHEMA_VERSION}, "requant": {"type": "string"}, **top["properties"]}
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "requant report"}

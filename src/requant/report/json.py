@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from requant.record import Report
+from requant.record import Report, stored_fields
 from requant.support.errors import InputError
 
 SCHEMA_VERSION = 1
@@ -30,7 +30,7 @@ def to_json(report: Report, indent: int | None = 1) -> str:
 def _plain(item: Any) -> Any:
     """JSON has no infinity, so it is written as a string."""
     if dataclasses.is_dataclass(item):
-        return {field.name: _plain(getattr(item, field.name)) for field in dataclasses.fields(item)}
+        return {name: _plain(getattr(item, name)) for name in stored_fields(item)}
     if isinstance(item, dict):
         return {key: _plain(value) for key, value in item.items()}
     if isinstance(item, list | tuple):

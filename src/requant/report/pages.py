@@ -25,9 +25,7 @@ def headline(code: str) -> str:
 
 def page_lines(code: str) -> Iterator[str]:
     if code not in pages():
-        error = unknown_name("finding", code, pages())
-        guess = error.remedy.partition("The choices")[0]
-        raise type(error)(error.message, f"{guess}`requant explain` lists them; a tensor needs its model first")
+        raise unknown_name("finding", code, pages(), "`requant explain` lists them; a tensor needs its model first")
     yield code
     for position, part in enumerate(pages()[code].split("```")):
         if position % 2:

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from requant.decoders.roles import Roles
 from requant.execution.session import Feed
-from requant.graph.constants import declared_constant
-from requant.graph.nodes import dims, name_of, op_of, optional_operand, rank, readers, static_shape
-from requant.ops import Trait, before_moves, has_trait
+from requant.graph.interface import fed_inputs
+from requant.graph.nodes import dims, name_of, op_of, static_shape
 from requant.samples.generate import compared_with, expected_range, reached
 
 Guess = Callable[[Feed, tuple[int, ...]], ArrayLike]
@@ -24,7 +24,6 @@ _FEW = 8
 """Floats with more elements than this are data."""
 _MOST_COMPARED = 4
 _MOST_MEASURED = 2
-_SEARCH_LIMIT = 32
 
 
 def guesses(inputs: Sequence[ir.Value], feed: Feed) -> Iterator[Guesses]:
@@ -40,9 +39,9 @@ def guesses(inputs: Sequence[ir.Value], feed: Feed) -> Iterator[Guesses]:
         yield from (dict(zip(pair, each, strict=True)) for each in itertools.product(*(choices[n] for n in pair)))
 
 
-def full_lengths(inputs: Sequence[ir.Value]) -> Guesses:
+def full_lengths(model: ir.Model) -> Guesses:
     """Each input that says how much of a sequence is real gets the whole of it. At 1, it would mask nearly all."""
-    lengths = [value for value in inputs if _is_length(value)]
+    inputs, lengths = fed_inputs(model), Roles(model).lengths
     axes = [
         (size is None, size or 0, -axis, name_of(value))
         for value in inputs
@@ -61,28 +60,6 @@ def guessed(feed: Feed, chosen: Guesses) -> Feed:
         old = feed[name]
         changes[name] = np.broadcast_to(guess(feed, old.shape), old.shape).astype(old.dtype, order="C")
     return {**feed, **changes}
-
-
-def _is_length(value: ir.Value) -> bool:
-    """Integers, one for each row of a batch, that a recurrent op takes or that are compared with a Range."""
-    if value.dtype not in (ir.DataType.INT32, ir.DataType.INT64) or rank(value) not in (0, 1) or expected_range(value):
-        return False
-    frontier = [value]
-    for current in frontier:
-        for node in readers(current):
-            if has_trait(node, Trait.RECURRENT):
-                return optional_operand(node, 4) is current
-            if has_trait(node, Trait.COMPARES) and node.outputs[0].dtype == ir.DataType.BOOL:
-                others = (before_moves(each) for each in node.inputs if each is not None and each is not current)
-                if any(op_of(each.producer()) == "Range" for each in others):
-                    return True
-            elif len(frontier) < _SEARCH_LIMIT and sum(map(_varies, node.inputs)) == 1:
-                frontier.append(node.outputs[0])
-    return False
-
-
-def _varies(value: ir.Value | None) -> bool:
-    return value is not None and declared_constant(value) is None
 
 
 def _may_steer(value: ir.Value) -> bool:

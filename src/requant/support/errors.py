@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -15,6 +15,11 @@ class RequantError(Exception):
         self.message = message
         self.remedy = remedy
 
+    @property
+    def causes(self) -> Sequence[str]:
+        """What is printed, one paragraph each."""
+        return [self.message]
+
     def __reduce__(self) -> tuple[Any, ...]:
         """So that it can cross between processes."""
         return type(self), (self.message, self.remedy, *([self.report] if hasattr(self, "report") else []))
@@ -22,6 +27,21 @@ class RequantError(Exception):
 
 class InputError(RequantError):
     """A model, a file or an option cannot be used."""
+
+
+class Unsupported(InputError):
+    """A format cannot hold some nodes of the model, each for a cause of its own."""
+
+    def __init__(self, causes: Sequence[str], remedy: str) -> None:
+        super().__init__("\n".join(causes), remedy)
+        self._causes = tuple(causes)
+
+    @property
+    def causes(self) -> Sequence[str]:
+        return self._causes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._causes, self.remedy)
 
 
 class RunError(RequantError):
@@ -36,11 +56,12 @@ class VerificationError(RequantError):
         self.report = report
 
 
-def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
+def unknown_name(what: str, name: str, known: Iterable[str], hint: str = "") -> InputError:
+    """A `hint` takes the place of the list of choices."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name, choices, n=1)
     guess = f"did you mean `{nearest[0]}`? " if nearest else ""
-    return InputError(f"unknown {what} `{name}`", f"{guess}The choices are {', '.join(choices)}")
+    return InputError(f"unknown {what} `{name}`", guess + (hint or f"The choices are {', '.join(choices)}"))
 
 
 @contextlib.contextmanager

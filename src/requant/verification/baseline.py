@@ -13,10 +13,10 @@ from requant.execution.session import Feed, run_all
 from requant.execution.stepper import reference_session
 from requant.graph.lower import lowered_copy
 from requant.grid import Array
-from requant.record import RegionCheck, Rewrite, Verification
+from requant.record import RegionCheck, Rewrite, RewriteName, Verification
 from requant.support.errors import RunError
 from requant.verification.branches import by_branch
-from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
+from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs
 from requant.verification.reading import Reading
 from requant.verification.reference import Cases, Reference
 from requant.verification.refusals import refusing_regions
@@ -68,7 +68,7 @@ class Baseline:
 
     @property
     def needed_db(self) -> float:
-        asked_for = any(rewrite.name in ("round-weights", "scale-table") for rewrite in self.lossy)
+        asked_for = any(rewrite.name in (RewriteName.ROUND_WEIGHTS, RewriteName.SCALE_TABLE) for rewrite in self.lossy)
         return USABLE_DB if asked_for or not rounds_activations(self.original) else FAITHFUL_DB
 
     def verify(self, check: Callable[[Verification, Cases], object], runtime: str = "") -> Verification:
@@ -81,7 +81,7 @@ class Baseline:
             self._check_stages(record)
             check(record, self.reference.cases)
         except RunError as error:
-            fail(record, f"the result does not run, though the input does. {error.message}")
+            record.fail_to_run("the result does not run, though the input does", error.message)
         return record
 
     def add_outputs(self, record: Verification, cases: Cases, gots: list[Column]) -> None:
@@ -121,9 +121,9 @@ def check_onnx(baseline: Baseline, result: ir.Model, record: Verification, cases
         cases, runs = run_whole(record, baseline.reference, result, runtime, cases)
     except RunError as error:
         with contextlib.suppress(RunError):  # a wrong region names a node, which the runtime may not
-            if isinstance(error, Refusal):
-                for theirs, ours, feeds in by_branch(baseline.intended, result, error.feeds):
-                    add_checks(record, refusing_regions(theirs, ours, feeds, runtime))
+            refused = error.feeds if isinstance(error, Refusal) else cases.feeds[:1]
+            for theirs, ours, feeds in by_branch(baseline.intended, result, refused):
+                add_checks(record, refusing_regions(theirs, ours, feeds, runtime))
             add_regions(record, baseline.intended, result, cases.feeds[: cases.typical], runtime)
         raise
     in_runtime_or_reference(record, runtime, partial(add_regions, record, baseline.intended, result, cases.feeds))
@@ -157,7 +157,7 @@ def add_regions(
 def add_checks(record: Verification, checks: list[RegionCheck]) -> None:
     record.regions += checks
     if wrong := next((check for check in checks if not check.passed), None):
-        fail(record, describe(wrong))
+        record.fail_at(describe(wrong), wrong.node, wrong.tensor)
 
 
 def describe(check: RegionCheck) -> str:
@@ -172,4 +172,4 @@ def _require_same_bits(record: Verification, wants: list[list[Array]], gots: lis
     if same_bits(wants, gots):
         record.notes.append("bit-identical to the reference with graph optimization off")
     else:
-        fail(record, "the result is not bit-identical, as `--exact` promises")
+        record.fail_at("the result is not bit-identical to the reference, as it must be")

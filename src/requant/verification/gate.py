@@ -10,10 +10,11 @@ from requant.execution.metrics import differences, sqnr_db
 from requant.execution.session import Session
 from requant.graph.nodes import name_of
 from requant.grid import Array
-from requant.record import DecoderCheck, Finding, Loss, Severity, Verification
+from requant.record import DecoderCheck, Failure, FailureKind, Finding, Loss, Severity, Verification
 from requant.support.errors import RunError
 from requant.verification.decoding import USES
 from requant.verification.kinds import after_decisions, holds_amounts
+from requant.verification.parts import Part
 from requant.verification.reference import Cases, Reference
 from requant.verification.replay import Column
 from requant.verification.variations import Case
@@ -41,15 +42,16 @@ def add_outputs(record: Verification, reference: Reference, cases: Cases, gots: 
         for want, one in zip(map(np.asarray, wants), map(np.asarray, got), strict=True):
             # How many boxes pass a threshold may turn on one rounding.
             if want.shape != one.shape and (value not in decided or want.ndim != one.ndim):
-                fail(record, f"the output `{value.name}` has the shape {list(one.shape)}, and not {list(want.shape)}")
+                shapes = f"the shape {list(one.shape)}, and not {list(want.shape)}"
+                record.fail_at(f"the output `{value.name}` has {shapes}", name_of(value))
             elif (
                 want.shape == one.shape and want.dtype.kind == "f" and np.isfinite(want).all() > np.isfinite(one).all()
             ):
-                fail(record, f"the output `{value.name}` is not finite where the reference's is")
+                record.fail_at(f"the output `{value.name}` is not finite where the reference's is", name_of(value))
     known = {(loss.output, loss.part) for loss in record.losses}
     record.losses += [each for each in losses(reference, gots, needed_db) if (each.output, each.part) not in known]
     if worst := min((loss for loss in record.losses if loss.ruined), key=lambda loss: loss.sqnr_db, default=None):
-        fail(record, describe_loss(worst))
+        fail_by_loss(record, worst)
     checks = sorted([*record.decoding, *_uses(reference, cases, gots, needed_db)], key=_gravity, reverse=True)
     worst_of = {check.use: check for check in checks}
     record.decoding = [worst_of[use] for use in USES if use in worst_of]
@@ -57,7 +59,7 @@ def add_outputs(record: Verification, reference: Reference, cases: Cases, gots: 
     record.unexercised += [use for use in USES if use in left_out and use not in record.unexercised]
     for check in record.decoding:
         if check.loss and check.loss.ruined:
-            fail(record, describe_use(check))
+            fail_by_use(record, check)
 
 
 def losses(reference: Reference, gots: list[Column], needed_db: float) -> Iterator[Loss]:
@@ -91,11 +93,11 @@ def _judged(
     gots: Column,
     dither: Callable[[], list[Column] | None],
     needed_db: float,
-    part: tuple[str, list[Array]] | None = None,
+    part: tuple[Part, list[Array]] | None = None,
 ) -> tuple[float, Loss | None]:
     """What is left of an output or of a part of it, and the loss if that is one."""
     value = reference.model.graph.outputs[position]
-    name, masks = part or ("", [np.ones(want.shape, bool) for want in wants])
+    (name, tensor), masks = part or (Part("", ""), [np.ones(want.shape, bool) for want in wants])
     discrete = wants[0].dtype.kind in "biu" and not holds_amounts(value)
     # A part is known no better than the output that holds it.
     floor = max(map(reference.rounding_noise.resolution, (name, name_of(value)))) if wants[0].dtype.kind == "f" else 1.0
@@ -111,7 +113,7 @@ def _judged(
     # Generated inputs may leave a sound model's output all but constant, so there its mean counts.
     proof_db = _clarity(wants, gots, masks, floor, discrete, centred=reference.sampled)[0]
     ruined = proof_db < RUINED_DB and (not discrete or size >= _FEW or (size > 2 and proof_db <= 0))
-    return decibels, Loss(name_of(value), name, decibels, own_db, ruined)
+    return decibels, Loss(name_of(value), name, decibels, own_db, ruined, tensor)
 
 
 def _uses(reference: Reference, cases: Cases, gots: list[Column], needed_db: float) -> Iterator[DecoderCheck]:
@@ -154,12 +156,12 @@ def _gravity(check: DecoderCheck) -> tuple[bool, bool, float]:
     return not (check.loss and check.loss.ruined), check.loss is None, check.sqnr_db
 
 
-def _parts(reference: Reference, position: int) -> Iterator[tuple[str, list[Array]]]:
+def _parts(reference: Reference, position: int) -> Iterator[tuple[Part, list[Array]]]:
     """The faintest first: if it is lost, so it is named."""
     parts, wants = reference.rounding_noise.parts, reference.cases.wants[position]
     labels = parts.labels.get(position, [])
     if labels and all(label.shape == want.shape for label, want in zip(labels, wants, strict=False)):
-        found = [(name, [label == number for label in labels]) for number, name in enumerate(parts.names)]
+        found = [(part, [label == number for label in labels]) for number, part in enumerate(parts.by_label)]
         peaks = [max(np.abs(w[m]).max(initial=0) for w, m in zip(wants, masks, strict=False)) for _, masks in found]
         yield from (found[at] for at in np.argsort(peaks) if peaks[at] > 0)
 
@@ -199,9 +201,12 @@ def describe_use(check: DecoderCheck) -> str:
     return f"{USES[check.use]}, {describe_loss(check.loss)}"
 
 
-def fail(record: Verification, reason: str) -> None:
-    """The first reason is the one that is kept."""
-    record.status, record.failure = "failed", record.failure or reason
+def fail_by_loss(record: Verification, loss: Loss) -> None:
+    record.fail(describe_loss(loss), Failure(FailureKind.NOISE, (loss.output, loss.tensor)))
+
+
+def fail_by_use(record: Verification, check: DecoderCheck) -> None:
+    record.fail_at(describe_use(check), check.output)
 
 
 def findings_of(record: Verification, notes: Sequence[str] = (), help: str = "") -> Iterator[Finding]:

@@ -1,8 +1,8 @@
 """The parts of an output that have magnitudes of their own, as a detector's boxes and scores do."""
 
 import contextlib
-import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -26,12 +26,17 @@ _MOST_FACTORS = 8
 """More sizes than this were learnt, as a norm's gains are, and stand for no units."""
 
 
+class Part(NamedTuple):
+    name: str
+    tensor: str
+    """The tensor that it comes from."""
+
+
 class Parts:
     """A copy of the model moves labels as the model moves values, and so tells each element's part."""
 
     def __init__(self, model: ir.Model, feeds: Sequence[Feed]) -> None:
-        self.names: list[str] = []
-        """By label, the tensor that a part comes from."""
+        self.by_label: list[Part] = []
         self.labels: dict[int, Column] = {}
         """By the position of an output that has parts."""
         if not (joined := [at for at, value in enumerate(model.graph.outputs) if _has_parts(value)]):
@@ -44,12 +49,12 @@ class Parts:
 
     def _label(self, value: ir.Value) -> ir.Value:
         node = value.producer()
-        if node is None or not _has_parts(value) or len(self.names) > _MOST_PARTS:
-            return self._filled(value, np.float32(self._new(name_of(value))))
+        if node is None or not _has_parts(value) or len(self.by_label) > _MOST_PARTS:
+            return self._filled(value, np.float32(self._new(value, name_of(value))))
         if not (sources := _sources(node)):
             large = _large_factors(node)
             assert large is not None
-            labels = (self._new(f"{value.name} (the {size} factors)") for size in ("large", "small"))
+            labels = (self._new(value, f"{value.name} (the {size} factors)") for size in ("large", "small"))
             return self._filled(value, np.where(large, *labels).astype(np.float32))
         if rule_of(node).kind not in (Kind.MOVE, Kind.JOIN) and node.op_type != "ScatterND":
             return self._label(operand(node, sources[0]))
@@ -58,9 +63,9 @@ class Parts:
         node.prepend(ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs))
         return outputs[node.outputs.index(value)]
 
-    def _new(self, name: str) -> int:
-        self.names.append(name)
-        return len(self.names) - 1
+    def _new(self, value: ir.Value, name: str) -> int:
+        self.by_label.append(Part(name, name_of(value)))
+        return len(self.by_label) - 1
 
     def _filled(self, like: ir.Value, labels: Array | np.generic) -> ir.Value:
         shape = static_shape(like)
@@ -100,7 +105,3 @@ def _large_factors(node: ir.Node) -> Array | None:
         if 1 < sizes.size <= _MOST_FACTORS and (gaps := sizes[1:] / sizes[:-1]).max() >= _FAR_APART:
             return np.asarray(array > sizes[gaps.argmax()])
     return None
-
-
-def tensor_of_part(name: str) -> str:
-    return re.sub(r" \(the \w+ factors\)$", "", name)

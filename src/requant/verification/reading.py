@@ -11,7 +11,7 @@ from requant.frontend.lift import read_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import CONTRIB, fixed_values, name_of, needs, nodes_of, produced_by
 from requant.grid import Grid
-from requant.record import Fidelity, RegionCheck, Rewrite
+from requant.record import Fidelity, RegionCheck, Rewrite, RewriteName
 from requant.support.errors import RunError
 from requant.verification.reference import Reference
 from requant.verification.regions import changed_regions, check_regions
@@ -71,7 +71,7 @@ def _anchor(value: ir.Value, read: dict[str, Rewrite]) -> Anchor:
     """Where spelled rounding may turn ties the other way, floats are compared in steps."""
     node = produced_by(value, "DequantizeLinear", f"{CONTRIB}.DequantizeLinear")
     rewrite = None if node is None else read.get(name_of(node))
-    turns = rewrite is not None and rewrite.name == "read-rounding" and rewrite.fidelity != Fidelity.EXACT
+    turns = rewrite is not None and rewrite.name == RewriteName.READ_ROUNDING and rewrite.fidelity != Fidelity.EXACT
     if node is not None and turns and isinstance(grid := read_grid(node), Grid):
         return Anchor(name_of(value), grid, real=grid.scale.dtype)
     return Anchor(name_of(value))

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from requant.decoders.roles import Roles
 from requant.execution.session import Feed, Session
 from requant.frontend.inference import infer_operators
 from requant.graph.interface import fed_inputs
@@ -148,3 +149,5 @@ class Reference:
         self.cases, self.disproved = Cases(cases, typical, empty_output_feeds, rollout), list(watcher.disproved)
         self.unexercised = [*variations.unvaried(self.cases.feeds), *watcher.unseen_branches()]
         self.unexercised += self.harness.unexercised()
+        for state, place in Roles(self.model).states.items():
+            self.unexercised.append(f"feeding `{self.model.graph.outputs[place].name}` back as `{state.name}`")

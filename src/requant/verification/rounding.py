@@ -14,7 +14,7 @@ from requant.analysis.dynamic import MEASURES, unrounded
 from requant.graph.constants import is_constant, stored_of, tensor_of, values_of
 from requant.graph.lifted import PAIR, node_grid, origin_of
 from requant.graph.nodes import LIFTED, fixed_values, name_of, nodes_of, op_of, operand, produced_by
-from requant.record import RegionCheck, Rewrite
+from requant.record import RegionCheck, Rewrite, RewriteName
 
 
 class _Edge(NamedTuple):
@@ -37,8 +37,10 @@ class _Edge(NamedTuple):
 
 def more_than_rounding(before: ir.Model, after: ir.Model, lossy: Sequence[Rewrite]) -> Iterator[RegionCheck]:
     """A failed check for each node that changed in a way that these rewrites do not record."""
-    record = "\n".join(f"{rewrite.detail} " for rewrite in lossy)
-    replaced = {rewrite.node for rewrite in lossy if rewrite.name in ("round-inputs", "drop-dynamic")}
+    recorded = {grid for rewrite in lossy for grid in (rewrite.before, rewrite.after)}
+    replaced = {
+        rewrite.node for rewrite in lossy if rewrite.name in (RewriteName.ROUND_INPUTS, RewriteName.DROP_DYNAMIC)
+    }
     twins, fixed = {node.name: node for node in nodes_of(after)}, fixed_values(after)
 
     constant = fixed_values(before)
@@ -56,7 +58,7 @@ def more_than_rounding(before: ir.Model, after: ir.Model, lossy: Sequence[Rewrit
         stated = {node_grid(pair) for pair in was.pairs if origin_of(pair).how not in ("calibrated", "forward")}
         olds, news = set(map(node_grid, was.pairs)), set(map(node_grid, now.pairs))
         for grid in (news - olds) | (stated - news):
-            if f"{grid} " not in record:
+            if grid not in recorded:
                 yield f"`{old.name}` {'gained' if grid in news else 'lost'} a Q/DQ pair ({grid}) with no record of it"
 
     for node in nodes_of(before):

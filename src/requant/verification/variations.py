@@ -73,7 +73,7 @@ class Variations:
         tables = [expected_range(each) for value in counted for each in (value, twins.get(value.name, value))]
         limits = [positions, *(int(span.high) + 1 for span in tables if span and span.high)]
         self.positions = min(filter(None, limits), default=None)
-        self._lengths = {} if self.decoder else full_lengths(self._inputs)
+        self._lengths = {} if self.decoder else full_lengths(model)
         self._guesses: Guesses = {}
         self._switches = [v for v in self._inputs if is_switch(v) and v not in counted and v.name not in self._lengths]
         self._usual: Sizes = self._free.sizes_in(samples[0]) if samples else {}

@@ -34,7 +34,8 @@ def report_plan(job: Job, plan: Plan, windows: Windows) -> None:
         message = f"nothing bounds {first.op_type} `{first.name}`, so it stays in float32"
         notes = [f"the same goes for {count - 1} more layers"] if count > 1 else []
         remedy = "`--samples FILE` measures the range of every tensor outside the bodies of If, Loop and Scan"
-        job.editor.find(Finding("float16-unbounded", "warning", message, name_of(first), tuple(notes), remedy))
+        help = remedy if job.samples is None else ""
+        job.editor.find(Finding("float16-unbounded", "warning", message, name_of(first), tuple(notes), help))
 
 
 def _is_unbounded(value: ir.Value | None, windows: Windows) -> bool:

@@ -30,7 +30,6 @@ from requant.ops import Trait, ops_with
 from requant.ops.qoperators import QUANTIZERS
 from requant.record import RegionCheck, Verification
 from requant.verification.baseline import Baseline, add_checks
-from requant.verification.gate import fail
 from requant.verification.reference import Cases
 from requant.verification.replay import Anchor, Column, Measure, judge, replay_onnx
 from requant.verification.runtime import Tolerance
@@ -231,7 +230,8 @@ def _judge(
         node = _made_in(result)[name].producer()
         assert node is not None
         remedy = "" if record.inputs == "samples" else "; `--samples` gives it a range"
-        fail(record, f"{node.op_type} `{node.name}` overflows: `{name}` is not finite in float16{remedy}")
+        text = f"{node.op_type} `{node.name}` overflows: `{name}` is not finite in float16{remedy}"
+        record.fail_at(text, name_of(node), name)
     add_checks(record, checks)
 
 
@@ -258,7 +258,7 @@ def _add_drift(record: Verification, result: ir.Model, wants: list[list[Array]],
         decibels = sqnr_db(want, got)
         note = f"`{value.name}` is at {decibels:.1f} dB against the stripped float32 model"
         if decibels < _LOST_DB and is_float(value) and not turns and any(map(np.any, want)):
-            fail(record, f"{note}: float16 is too coarse for it")
+            record.fail_at(f"{note}: float16 is too coarse for it", name_of(value))
         elif decibels < _POOR_DB and record.status == "passed":
             cause = (
                 "8-bit values that round the other way spread"

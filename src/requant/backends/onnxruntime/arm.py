@@ -89,7 +89,6 @@ class ArmArtifact(OnnxArtifact):
 
     def verify(self, baseline: Baseline) -> Verification:
         from requant.verification.baseline import add_checks
-        from requant.verification.gate import fail
 
         if baseline.runtime.name != "onnxruntime" or baseline.reference.error is not None:
             return super().verify(baseline)
@@ -97,7 +96,7 @@ class ArmArtifact(OnnxArtifact):
         try:
             ort.load_optimized(baseline.fit(self.model))
         except RunError as error:
-            fail(record, f"the result does not load on this machine. {error.message}")
+            record.fail_to_run("the result does not load on this machine", error.message)
         model = standardize(open_model(self.model), lambda node: False, Options(), Report())
         layers = layers_of(lift_model(model, Options(), Report()).model)
         wrapping = (layer for layer in layers if layer.name in self.integer_layers and can_wrap(layer))

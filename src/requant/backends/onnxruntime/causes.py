@@ -20,6 +20,7 @@ from requant.ops import affine_of, clamp_limits, rule_of
 from requant.ops.qoperators import QLINEAR_FORMS
 from requant.ops.weight_choice import host_overflow
 from requant.record import Finding
+from requant.remedy import Remedy
 from requant.samples.samples import Samples
 from requant.support import progress
 from requant.targets import Target
@@ -45,11 +46,11 @@ def layer_cause(layer: Layer, kernel: Kernel, found: Cause | None) -> Cause:
     if layer.op == "Conv" and grid_after(layer.output) is None and (kernel.quantizer is None or "Fused" in kernel.op):
         return _output_cause(layer)
     if (note := _int8_note(layer, kernel)) is not None:
-        return Cause("int8-activations", note, "quantize activations as uint8")
+        return Cause("int8-activations", note, Remedy("quantize activations as uint8"))
     bias = stored_of(layer.bias_value)
     if layer.bias_value is not None and (bias is None or bias.grid.storage != INT32):
         fused = "ONNX Runtime makes a Gemm of it and its Add, and " if layer.op == "MatMul" else ""
-        return Cause("float-bias", f"{fused}its bias is not int32", "quantize the bias as int32")
+        return Cause("float-bias", f"{fused}its bias is not int32", Remedy("quantize the bias as int32"))
     return Cause("missed-fusion", _obstacle(layer, kernel))
 
 
@@ -59,14 +60,14 @@ def _output_cause(layer: Layer) -> Cause:
         between.append(node)
         value = node.outputs[0]
     if between and grid_after(value) is not None:
-        remedy = "fold it into the layer, or leave it to the clipping of the Q/DQ pair"
+        remedy = Remedy("fold it into the layer, or leave it to the clipping of the Q/DQ pair")
         return Cause(
             "op-before-grid", f"{between[0].op_type} `{between[0].name}` comes before its output's Q/DQ pair", remedy
         )
     others = [node for node in readers(value) if op_of(node) not in (PAIR, QUANTIZE)]
     goes = f"goes to {others[0].op_type} `{others[0].name}` unquantized" if others else "is quantized in several ways"
     goes = "is a graph output, and is not quantized" if value.is_graph_output() else goes
-    return Cause("no-output-grid", f"its output {goes}", "put a Q and a DQ after it")
+    return Cause("no-output-grid", f"its output {goes}", Remedy("put a Q and a DQ after it"))
 
 
 def _int8_note(layer: Layer, kernel: Kernel) -> str | None:

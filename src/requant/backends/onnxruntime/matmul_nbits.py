@@ -16,6 +16,7 @@ from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of, operand
 from requant.grid import Array
 from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
+from requant.record import RewriteName
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _USUAL_BLOCK = 32
@@ -33,12 +34,12 @@ def round_inputs_at_run_time(job: Job) -> None:
             continue
         if not serves(job.target, PACKED_BITS[stored.grid.storage.bits]):
             continue
-        if job.why_float(layer) and (edit := job.editor.lossy("round-inputs", layer.node, allow="calibrate")):
+        if job.why_float(layer) and (edit := job.editor.lossy(RewriteName.ROUND_INPUTS, layer.node, allow="calibrate")):
             job.layers.decide(layer, None)
             _pack(edit, layer, stored, _INT8_PRODUCTS)
     for node in nodes_of(job.model, f"{CONTRIB}.MatMulNBits"):
         slow = attribute(node, "accuracy_level", 0) != _INT8_PRODUCTS and operand(node).dtype == ir.DataType.FLOAT
-        if slow and (edit := job.editor.lossy("round-inputs", node, allow="calibrate")):
+        if slow and (edit := job.editor.lossy(RewriteName.ROUND_INPUTS, node, allow="calibrate")):
             edit.set_attributes(node, accuracy_level=_INT8_PRODUCTS)
 
 

@@ -19,6 +19,7 @@ from requant.graph.nodes import (
 from requant.grid import INT8, Array
 from requant.ops import Trait, before_moves, ops_with
 from requant.passes.job import Job
+from requant.record import RewriteName
 
 _FEWEST_WEIGHTS = 150_000
 """In R, times the root of the number of steps. With fewer, the float kernel is faster than the unrolled products."""
@@ -46,7 +47,7 @@ def round_lstms_at_run_time(job: Job) -> None:
         matrices = [found for index in (1, 2) if (found := _gate_columns(operand(node, index))) is not None]
         if len(matrices) < 2 or attribute(node, "layout") or operand(node).dtype != ir.DataType.FLOAT:
             continue
-        if (edit := job.editor.lossy("round-inputs", node, allow="calibrate")) is None:
+        if (edit := job.editor.lossy(RewriteName.ROUND_INPUTS, node, allow="calibrate")) is None:
             continue
         weights, grids = [], list[ir.Value]()
         for index, (codes, scales) in enumerate(matrices, 1):

@@ -17,6 +17,7 @@ from requant.options import Options
 from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 from requant.passes.legalize.weight_codes import encode_weight
+from requant.remedy import Remedy
 
 
 class CpuKernels(KernelSupport):
@@ -63,7 +64,7 @@ class CpuKernels(KernelSupport):
         if node.op_type == "LSTM" and not attribute(node, "layout"):
             return Cause("no-input-grid", "its state is not quantized", AT_RUN_TIME)
         note = f"ONNX Runtime has no integer {node.op_type}, and unrolling pays only for large layers with few steps"
-        return Cause("no-kernel", note, "`--format integer` with samples unrolls any fixed number of steps")
+        return Cause("no-kernel", note, Remedy("`--format integer` with samples unrolls any fixed number of steps"))
 
     def operand_cause(self, layer: Layer, grid: Grid, weights: Grid) -> Cause | None:
         if layer.op == "ConvTranspose":

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import is_constant, scalar_of, stored_of, values_of
+from requant.graph.editor import GridChange
 from requant.graph.lifted import PAIR, node_grid
 from requant.graph.nodes import attribute, op_of, operand, sole_reader, static_shape
 from requant.ops.geometry import reduced_axes
@@ -44,7 +45,7 @@ def unround_statistics(job: Job) -> None:
     for norm in filter(_fits, decomposed_norms(job.model)):
         for node, _ in norm.statistics:
             while (pair := sole_reader(node.outputs[0], PAIR)) is not None:
-                detail = f"{node_grid(pair)} to none, so that the norm is one op"
+                detail = GridChange(node_grid(pair), wording="{}, so that the norm is one op")
                 if (edit := job.editor.lossy("regrid", pair, detail, allow="regrid")) is None:
                     break
                 edit.replace(pair.outputs[0], node.outputs[0])

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.constants import is_constant, values_of
+from requant.graph.editor import GridChange
 from requant.graph.evaluate import Evaluator
 from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid
 from requant.graph.nodes import CONTRIB, nodes_of, op_of, operand, readers
@@ -57,7 +58,9 @@ def unround_activations(job: Job) -> None:
         if np.abs(after.round(stated) - after.round(smooth)).max() > _MOST_STEPS * after.step * 1.001:
             continue
         for pair in pairs:
-            if edit := job.editor.lossy("regrid", pair, f"{node_grid(pair)} to none, in a {found.op}", allow="regrid"):
+            if edit := job.editor.lossy(
+                "regrid", pair, GridChange(node_grid(pair), wording=f"{{}}, in a {found.op}"), allow="regrid"
+            ):
                 edit.replace(pair.outputs[0], operand(pair))
 
 

@@ -27,6 +27,7 @@ from requant.grid import Array
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.record import Finding, Verification
+from requant.remedy import Flag, Remedy
 from requant.support.errors import RunError
 from requant.verification.baseline import Baseline, add_checks, add_regions
 from requant.verification.reference import Cases
@@ -66,8 +67,9 @@ class FlatArtifact:
         """Two steps: the fitted graph against the input, and the file against the fitted graph."""
         translated = self._read_back()
         if broken := list(violations(translated.model, self._dialect, self._job.target)):
-            failure = f"the file breaks a rule of {self._dialect.name}. {broken[0]}"
-            return Verification("failed", _READ_BACK, notes=broken[1:10], failure=failure)
+            record = Verification("passed", _READ_BACK, notes=[text for _, text in broken[1:10]])
+            record.fail_at(f"the file breaks a rule of {self._dialect.name}. {broken[0][1]}", broken[0][0])
+            return record
         return baseline.verify(partial(self._check, baseline, translated), _READ_BACK)
 
     def _check(self, baseline: Baseline, translated: Translated, record: Verification, cases: Cases) -> None:
@@ -133,7 +135,9 @@ def _report_floats(job: Job, translated: Translated) -> None:
     floats = [op for op in translated.model.operators if op.kind not in PLUMBING and op.outputs[0].is_float]
     products = {op.node for op in floats if op.kind in LAYERS or op.kind == "BATCH_MATMUL"}
     cause = Cause(
-        "no-kernel", "its output is not quantized, or no kernel takes its types", "`--samples FILE` measures scales"
+        "no-kernel",
+        "its output is not quantized, or no kernel takes its types",
+        Remedy("measures scales", (Flag.SAMPLES,)),
     )
     job.layers.revise(job.layers.decided.keys() - products, cause)
     left, note = (

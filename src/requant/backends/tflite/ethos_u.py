@@ -11,7 +11,6 @@ from requant.record import Finding, Verification
 from requant.report.units import count
 from requant.support.errors import RunError
 from requant.verification.baseline import Baseline
-from requant.verification.gate import fail
 
 
 def emit(job: Job, interface: Interface) -> Artifact:
@@ -29,7 +28,7 @@ class _EthosArtifact(FlatArtifact):
             try:
                 self._report(record, vela.place(self.model, self._job.target.accelerator))
             except RunError as error:
-                fail(record, error.message)
+                record.fail_to_run("the NPU's compiler refuses the result", error.message)
         return record
 
     def _report(self, record: Verification, placement: vela.Placement) -> None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from requant.backends.tflite.layout import View
 from requant.backends.tflite.model import FLOAT, Operator, Tensor
 from requant.backends.tflite.translation import Translation
-from requant.decoders.positions import WAVES
+from requant.decoders.input_uses import WAVES
 from requant.graph.lifted import PAIR
 from requant.graph.nodes import is_float, name_of, needs, op_of
 from requant.passes.simplify.rotary import ASK_FOR_TABLES

@@ -15,8 +15,8 @@ _BIAS_TOLERANCE = 1e-6
 """Relative: a few roundings to float32. An absolute one passes any tiny scale, and fails right large ones."""
 
 
-def violations(model: Model, dialect: Dialect, target: Target) -> Iterator[str]:
-    """Every broken rule, as a sentence that names its operator."""
+def violations(model: Model, dialect: Dialect, target: Target) -> Iterator[tuple[str, str]]:
+    """For every broken rule, the ONNX node or output, and a sentence."""
     known = set(model.inputs)
     for operator in model.operators:
         unmade = [
@@ -27,8 +27,8 @@ def violations(model: Model, dialect: Dialect, target: Target) -> Iterator[str]:
         problems = [*unmade, *(problem for tensor in tensors for problem in _tensor_problems(tensor))]
         problems += [] if dialect.takes(operator) else [f"{target.name} has no kernel for it"]
         for problem in problems or _operator_problems(operator, dialect, target):
-            yield f"{operator.kind} `{operator.node or operator.outputs[0].name}`: {problem}"
-    yield from (f"the output `{x.name}` is never made" for x in model.outputs if x not in known)
+            yield operator.node, f"{operator.kind} `{operator.node or operator.outputs[0].name}`: {problem}"
+    yield from ((x.name, f"the output `{x.name}` is never made") for x in model.outputs if x not in known)
 
 
 def _tensor_problems(tensor: Tensor) -> Iterator[str]:

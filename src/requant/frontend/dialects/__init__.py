@@ -21,7 +21,7 @@ from requant.graph.nodes import name_of, nodes_of, op_of, producer_of
 from requant.graph.shapes import infer_shapes
 from requant.ops.qoperators import is_layer
 from requant.options import Options
-from requant.record import Report
+from requant.record import Report, RewriteName
 
 FUSED_OPS = {**FUSED, **ROTARY, **ATTENTION}
 READERS = {**OPERATORS, **DYNAMIC, **PACKED, **FUSED_OPS}
@@ -74,7 +74,7 @@ def _read_ops(editor: Editor, keeps: Keeps) -> bool:
         except (AssertionError, IndexError, TypeError, ValueError, ZeroDivisionError):
             unread[node.name] = "its inputs or attributes do not fit each other"
             continue
-        if editor.bounded("read-operator", node, node.op_type) is None:
+        if editor.bounded(RewriteName.READ_OPERATOR, node, node.op_type) is None:
             unread[node.name] = "`--exact` refuses the standard ops, which round differently"
             continue
         heir, name = _heir(next(iter(replacements.values())), old_nodes), node.name

@@ -17,6 +17,7 @@ from requant.graph.opset import opset_of
 from requant.grid import INT8, INT16, INT32, UINT8, UINT16, Array, Grid, Storage, storage_of
 from requant.ops import Trait, has_trait
 from requant.ops.qoperators import is_layer
+from requant.record import RewriteName
 
 _FLOAT = ir.DataType.FLOAT
 _WIDE = (_FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
@@ -168,11 +169,11 @@ class RoundingReader:
         result, storage = cast.outputs[0], _storage(cast.outputs[0])
         if count.scale is None:
             if result.dtype == count.source.dtype and not count.offset.any() and not result.is_graph_output():
-                self._editor.exact("read-rounding", cast).replace(result, count.source)
+                self._editor.exact(RewriteName.READ_ROUNDING, cast).replace(result, count.source)
         elif (
             storage
             and (grid := _input_grid(count, storage, count.offset)) is not None
-            and (edit := self._editor.exact_if(count.exact, "read-rounding", cast))
+            and (edit := self._editor.exact_if(count.exact, RewriteName.READ_ROUNDING, cast))
         ):
             edit.rebuild(cast, edit.lifted(QUANTIZE, count.source, grid, cast))
 
@@ -202,7 +203,7 @@ class RoundingReader:
             codes = edit.constant(whole.astype(grid.storage.dtype), f"{name_of(node.outputs[0])}_codes")
         else:
             codes = count.source if rounding is None else edit.lifted(QUANTIZE, count.source, rounding, node)
-        if self._editor.exact_if(count.exact or (fixed and node.op_type != "Div"), "read-rounding", node):
+        if self._editor.exact_if(count.exact or (fixed and node.op_type != "Div"), RewriteName.READ_ROUNDING, node):
             edit.rebuild(node, real := edit.lifted(DEQUANTIZE, codes, grid, node))
             self._fixed.update([real] if fixed and tensor_of(codes) is not None else [])
 

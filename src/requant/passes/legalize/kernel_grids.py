@@ -11,6 +11,7 @@ from requant.analysis.facts import moved_fact
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant
 from requant.graph.edit import Edit
+from requant.graph.editor import GridChange
 from requant.graph.evaluate import Evaluator
 from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid, origin_of
 from requant.graph.nodes import LIFTED, is_float, nodes_of, op_of, readers, sole_reader
@@ -68,7 +69,7 @@ def _fix_output(job: Job, node: ir.Node, ranges: Ranges) -> None:
         return
     pair = sole_reader(output, PAIR)
     if pair is not None and origin_of(pair).how == "calibrated":
-        if edit := job.editor.cheapest("fixed-grid", node, str(fixed), error=math.inf):
+        if edit := job.editor.cheapest("fixed-grid", node, fixed, error=math.inf):
             _replace_with_copies(edit, pair, fixed)
             pair.meta["origin"] = target_origin(job, node)
         return
@@ -76,14 +77,14 @@ def _fix_output(job: Job, node: ir.Node, ranges: Ranges) -> None:
     if job.target.finer_than_fixed and any(_is_much_finer(grid, fixed) for grid in stated):
         return
     idle = pair is not None and job.editor.in_lossy_pass and _only_requantizes(job, node, pair, fixed)
-    if pair and idle and (edit := job.editor.lossy("regrid", pair, f"{node_grid(pair)} to {fixed}", allow="regrid")):
+    if pair and idle and (edit := job.editor.lossy("regrid", pair, GridChange(node_grid(pair), fixed), allow="regrid")):
         _replace_with_copies(edit, pair, fixed)
         pair.meta["origin"] = target_origin(job, node)
         return
     error = max(fixed.step / 2, overhang(_seen_range(output, ranges), fixed))
     # With no grid after it, the new one should reach further tensors, and only the lossy run propagates.
     slack = downstream_tolerance(output).slack if all(op_of(reader) == PAIR for reader in readers(output)) else 0.0
-    if edit := job.editor.cheapest("fixed-grid", node, str(fixed), error=error, slack=slack):
+    if edit := job.editor.cheapest("fixed-grid", node, fixed, error=error, slack=slack):
         round_output(edit, output, fixed, target_origin(job, node, error))
 
 
@@ -142,7 +143,7 @@ def _share_grid(job: Job, node: ir.Node, ranges: Ranges) -> None:
         slack = min(downstream_tolerance(value, output_slack=error).slack for value in outputs)
     if grid is None:
         return
-    if edit := job.editor.cheapest("same-grid", node, str(grid), error=error, slack=slack, allow="merge-grids"):
+    if edit := job.editor.cheapest("same-grid", node, grid, error=error, slack=slack, allow="merge-grids"):
         for index, _ in inputs:
             round_edge(edit, node, index, grid, target_origin(job, node, error))
         for value in outputs:
@@ -199,9 +200,7 @@ def _join_forks(job: Job, node: ir.Node, ranges: Ranges) -> None:
         else:
             continue
         slack = downstream_tolerance(value).slack
-        if edit := job.editor.cheapest(
-            "one-output-grid", node, str(grid), error=error, slack=slack, allow="merge-grids"
-        ):
+        if edit := job.editor.cheapest("one-output-grid", node, grid, error=error, slack=slack, allow="merge-grids"):
             round_output(edit, value, grid, target_origin(job, node, error))
 
 
@@ -217,7 +216,9 @@ def _narrow_factor(job: Job, node: ir.Node) -> None:
     symmetric = centred or target.symmetric(UINT8)
     narrow = grid_for_range(Interval(*grid.bounds), UINT8, symmetric=symmetric, real=grid.scale.dtype)
     if narrow.stable and (
-        edit := job.editor.cheapest("regrid", node, f"input to {narrow}", error=math.inf, allow="regrid")
+        edit := job.editor.cheapest(
+            "regrid", node, GridChange(after=narrow, wording="input to {}"), error=math.inf, allow="regrid"
+        )
     ):
         round_edge(edit, node, 1, narrow, target_origin(job, node))
 
@@ -239,12 +240,12 @@ def _match_widths(job: Job, node: ir.Node) -> None:
         if (
             wide is not None
             and wide.stable
-            and (edit := job.editor.cheapest("convert-width", node, f"input to {wide}"))
+            and (edit := job.editor.cheapest("convert-width", node, GridChange(after=wide, wording="input to {}")))
         ):
             round_edge(edit, node, index, wide, target_origin(job, node))
     for value, grid in outputs:
         wide = widened(grid, storage, target) if grid.storage.bits < storage.bits else None
         if wide is not None and wide.stable:
-            detail, error = f"output from {wide}", wide.step / 2
+            detail, error = GridChange(after=wide, wording="output from {}"), wide.step / 2
             if edit := job.editor.cheapest("convert-width", node, detail, error=error, slack=grid.step):
                 round_output(edit, value, wide, target_origin(job, node, error))

@@ -93,7 +93,7 @@ def grid_operand(job: Job, node: ir.Node, index: int) -> None:
     slack = downstream_tolerance(node.outputs[0]).slack / 2 if is_float(node.outputs[0]) else 0.0
     allow = "weights" if own is None else "regrid"
     if (grid.stable or grid.storage == INT32) and (
-        edit := job.editor.cheapest("grid-constant", node, str(grid), error=error, slack=slack, allow=allow)
+        edit := job.editor.cheapest("grid-constant", node, grid, error=error, slack=slack, allow=allow)
     ):
         stored = Stored.rounding(ir.Tensor(values), grid)
         edit.set_constant(node, index, stored)

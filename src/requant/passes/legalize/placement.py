@@ -6,6 +6,7 @@ from requant.analysis.downstream_tolerance import downstream_tolerance
 from requant.analysis.facts import moved_fact
 from requant.analysis.ranges import Ranges
 from requant.graph.constants import is_constant
+from requant.graph.editor import GridChange
 from requant.graph.lifted import PAIR, Origin, grid_of, node_grid
 from requant.graph.nodes import is_float, name_of, nodes_of, op_of, operand, produced_by, readers, sole_reader
 from requant.kernels.layer import LAYER_OPS, Layer, layers_of
@@ -71,9 +72,7 @@ def grid_skips(job: Job) -> None:
         if ranges[value].low < 0 and grid.bounds[0] == 0:
             continue
         error = max(grid.step / 2, overhang(ranges[value], grid))
-        if edit := job.editor.cheapest(
-            "grid-skip", node, str(grid), error=error, slack=view.slack, allow="merge-grids"
-        ):
+        if edit := job.editor.cheapest("grid-skip", node, grid, error=error, slack=view.slack, allow="merge-grids"):
             round_edge(edit, node, index, grid, target_origin(job, node, error))
 
 
@@ -91,5 +90,7 @@ def unround_sums(job: Job) -> None:
         wanted = job.target.takes_activation(grid) or grid.storage.name in job.target.emulated_types
         if wanted or not all(grid.bounds):  # an end at zero is a Relu
             continue
-        if edit := job.editor.lossy("regrid", pair, f"{grid} to none, so that `{name_of(node)}` fuses", allow="regrid"):
+        if edit := job.editor.lossy(
+            "regrid", pair, GridChange(grid, wording=f"{{}}, so that `{name_of(node)}` fuses"), allow="regrid"
+        ):
             edit.replace(pair.outputs[0], operand(pair))

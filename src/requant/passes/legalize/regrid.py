@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from requant.execution.observe import observe
+from requant.graph.editor import GridChange
 from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
 from requant.graph.nodes import name_of, nodes_of, operand
 from requant.grid import STORAGES, Grid, Interval, grid_for_range
@@ -23,7 +24,7 @@ def regrid_activations(job: Job) -> None:
     for pair in pairs:
         new = _refitted(old := node_grid(pair), job.target, keep_clamp=pair not in idle)
         allow = "" if origin_of(pair).how in ("calibrated", "table") else "regrid"
-        if new.stable and (edit := job.editor.lossy("regrid", pair, f"{old} to {new}", allow=allow)):
+        if new.stable and (edit := job.editor.lossy("regrid", pair, GridChange(old, new), allow=allow)):
             edit.set_grid(pair, new)
             if origin_of(pair).how == "stated":
                 pair.meta["origin"] = Origin("target")

@@ -12,21 +12,26 @@ from requant.graph.nodes import LIFTED, SIZE_OPS, dims, is_float, name_of, nodes
 from requant.kernels.layer import LAYER_OPS, Layer
 from requant.ops import rule_of
 from requant.passes.job import Job
+from requant.passes.spent_remedies import EXCLUDED
 from requant.record import Finding, Severity
+from requant.remedy import Flag, Remedy, calibration
 from requant.support.errors import InputError
 from requant.targets import Target
 
 _LIMITS = {
     "activation": (
         "a quantized activation that it cannot take",
-        "`--allow regrid` replaces such quantization parameters",
+        Remedy("replaces such quantization parameters", (Flag.REGRID,)),
     ),
-    "weight": ("weights that it cannot take", "`--allow regrid` rounds them again"),
-    "same-grid": ("different scales around an op that needs one", "`--allow merge-grids` lets them share one"),
-    "fixed-grid": ("an output at another scale than its kernel writes", "leave out `--exact`"),
-    "constant": ("an unquantized constant operand", "`--allow weights` rounds it"),
-    "missing-op": ("an op that it has no integer kernel for", "replace the op in the model, or leave it to the CPU"),
-    "float": ("an op with a float input or output", "`--samples FILE --allow calibrate` measures the missing scales"),
+    "weight": ("weights that it cannot take", Remedy("rounds them again", (Flag.REGRID,))),
+    "same-grid": ("different scales around an op that needs one", Remedy("lets them share one", (Flag.MERGE_GRIDS,))),
+    "fixed-grid": ("an output at another scale than its kernel writes", Remedy("leave out `--exact`")),
+    "constant": ("an unquantized constant operand", Remedy("rounds it", (Flag.WEIGHTS,))),
+    "missing-op": (
+        "an op that it has no integer kernel for",
+        Remedy("replace the op in the model, or leave it to the CPU"),
+    ),
+    "float": ("an op with a float input or output", calibration("measures the missing scales")),
 }
 
 
@@ -42,7 +47,10 @@ def report_unmet_limits(job: Job) -> None:
         notes = (f"at `{name_of(node)}`: {detail}", *([f"and at {len(others)} more nodes"] if others else []))
         message = f"the result does not suit {target.name}: it has {what}"
         severity: Severity = "warning" if limit in ("float", "constant", "missing-op") else "error"
-        job.editor.find(Finding("target-limit", severity, message, name_of(node), notes, remedy))
+        if limit == "fixed-grid" and not job.editor.options.exact:
+            job.editor.find(Finding("target-limit", severity, message, name_of(node), (*notes, EXCLUDED)))
+        else:
+            job.editor.find(Finding("target-limit", severity, message, name_of(node), notes).with_remedy(remedy))
 
 
 def _breaches(node: ir.Node, target: Target) -> Iterator[tuple[str, str]]:

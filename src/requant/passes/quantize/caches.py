@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from requant.analysis.facts import usable_grid
+from requant.graph.editor import GridChange
 from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
 from requant.graph.nodes import op_of, readers
 from requant.grid import Grid
@@ -20,10 +21,10 @@ def share_cache_grids(job: Job) -> None:
     codes = job.has_integer_ports  # only then is a stated grid worth replacing
     for past, grid in usable.items():
         pairs = [node for node in readers(past) if op_of(node) == PAIR and node_grid(node).full != grid]
-        if past in unquantized and (edit := job.editor.lossy("cache-grid", past, str(grid), allow="calibrate")):
+        if past in unquantized and (edit := job.editor.lossy("cache-grid", past, grid, allow="calibrate")):
             edit.pair_for_all(past, grid, Origin("cache"))
         for pair in (pair for pair in pairs if codes or (job.target.integer_only and origin_of(pair).how != "stated")):
-            if edit := job.editor.lossy("cache-grid", past, f"{node_grid(pair)} to {grid}", allow="merge-grids"):
+            if edit := job.editor.lossy("cache-grid", past, GridChange(node_grid(pair), grid), allow="merge-grids"):
                 edit.set_grid(pair, grid)
                 pair.meta["origin"] = Origin("cache")
 

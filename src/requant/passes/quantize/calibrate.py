@@ -28,7 +28,7 @@ from requant.passes.quantize.fill import usual_storage
 from requant.passes.quantize.grid_choice import GridChoice
 from requant.passes.quantize.histogram import Histogram
 from requant.passes.simplify.leaky import leak_after
-from requant.record import Finding
+from requant.record import Finding, RewriteName
 from requant.report.units import count
 from requant.samples.samples import Samples
 
@@ -46,7 +46,7 @@ def propose_measured_grids(job: Job) -> None:
     spare = {layer.output for layer in layers_of(job.model, "Conv") if leak_after(job, layer)}
     if "calibrate" not in job.editor.options.allow:
         for value in dict.fromkeys(leaders_of([tensor for tensor in unquantized if tensor not in spare]).values()):
-            job.editor.lossy("calibrate", value, allow="calibrate")
+            job.editor.lossy(RewriteName.CALIBRATE, value, allow="calibrate")
     elif job.samples is None and (missing := len(set(unquantized) - spare)):
         message = f"there are no samples on which to measure the missing scales ({missing})"
         job.editor.find(Finding("no-samples", "warning", message, help="give `--samples FILE`"))
@@ -57,7 +57,11 @@ def propose_measured_grids(job: Job) -> None:
         leaders = leaders_of(list(grids))
         on_trial = {value: grids[value] for value in sorted(dict.fromkeys(leaders.values()), key=clarity.__getitem__)}
         forced = {leader for value, leader in leaders.items() if _is_forced(job, value)}
-        needed_db = USABLE_DB if job.has_done("round-weights") or job.has_done("drop-dynamic") else FAITHFUL_DB
+        needed_db = (
+            USABLE_DB
+            if job.has_done(RewriteName.ROUND_WEIGHTS) or job.has_done(RewriteName.DROP_DYNAMIC)
+            else FAITHFUL_DB
+        )
         verdict = (
             judge(job, on_trial, needed_db, spare, forced) if job.plan is None else Verdict([], needed_db, needed_db)
         )

@@ -9,6 +9,7 @@ from requant.graph.lifted import PAIR, Origin, node_grid
 from requant.graph.nodes import name_of, nodes_of
 from requant.grid import STORAGES, Storage
 from requant.passes.job import Job
+from requant.record import RewriteName
 from requant.targets import Target
 
 
@@ -25,8 +26,8 @@ def place_other_grids(job: Job) -> None:
 def _place(job: Job, values: list[ir.Value]) -> None:
     for value in [value for value in values if value.graph is not None and is_unquantized(value)]:
         grid, how = job.proposed[value]
-        name, allow = ("scale-table", "") if how == "table" else ("calibrate", "calibrate")
-        if edit := job.editor.lossy(name, value, str(grid), allow=allow):
+        name, allow = (RewriteName.SCALE_TABLE, "") if how == "table" else (RewriteName.CALIBRATE, "calibrate")
+        if edit := job.editor.lossy(name, value, grid, allow=allow):
             edit.pair_for_all(value, grid, Origin(how))
             job.placed[name_of(value)] = grid
 

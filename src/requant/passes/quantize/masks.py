@@ -1,14 +1,15 @@
 """Grids on which a masked slot gets no attention, whatever the scores are and whatever the samples held."""
 
 import numpy as np
+import onnx_ir as ir
 
 from requant.analysis.demands import demand_on
-from requant.decoders.mask_ranges import FILL, attention_masks, masked_spans
+from requant.decoders.mask_ranges import FILL, attention_masks, masked_spans, open_part
 from requant.decoders.masks import Mask
 from requant.decoders.positions import Extent
 from requant.graph.constants import is_constant, values_of
 from requant.graph.lifted import Origin, grid_of
-from requant.graph.nodes import op_of, operand
+from requant.graph.nodes import name_of, op_of, operand
 from requant.grid import Interval
 from requant.passes.job import Job
 from requant.passes.legalize.edges import round_edge
@@ -19,11 +20,11 @@ _UNIT = Interval(0.0, 1.0)
 
 
 def grid_masks(job: Job) -> None:
-    """It follows calibration, since how low a fill must lie depends on the grids of the scores."""
+    """Runs after calibration, since how low a fill must lie depends on the grids of the scores."""
     if not (masks := attention_masks(job.model)):
         return
     storage = usual_storage(job)
-    spans = masked_spans(job.model, masks, storage.bits)
+    spans = masked_spans(job.model, masks, storage.bits, _measured_open_parts(job, masks))
     # With no samples, a Softmax that stays in float would only lose by a grid.
     softmaxes = (node for mask in masks for node in mask.softmaxes if job.calibrates or spans[operand(node)].finite)
     spans.update({node.outputs[0]: _UNIT for node in softmaxes})
@@ -37,11 +38,19 @@ def grid_masks(job: Job) -> None:
             grid = grid and grid.but(scale=1.0)
         elif is_constant(mask.fill) or grid_of(mask.fill) is None:
             continue
-        if grid is not None and (edit := job.editor.lossy("mask-grid", mask.reader, str(grid), allow="calibrate")):
+        if grid is not None and (edit := job.editor.lossy("mask-grid", mask.reader, grid, allow="calibrate")):
             round_edge(edit, mask.reader, index, grid, Origin("mask"))
     for value in wanted:
-        if (grid := grids[value]) and (edit := job.editor.lossy("mask-grid", value, str(grid), allow="calibrate")):
+        if (grid := grids[value]) and (edit := job.editor.lossy("mask-grid", value, grid, allow="calibrate")):
             edit.pair_for_all(value, grid, Origin("mask"))
+
+
+def _measured_open_parts(job: Job, masks: list[Mask]) -> dict[ir.Value, Interval]:
+    """A mask that the caller fills may also hold a bias for the open slots."""
+    spans = {mask.fill: Interval(0.0, 0.0) for mask in masks if mask.fill.is_graph_input() and job.samples is not None}
+    for feed in (job.samples or ()) if spans else ():
+        spans = {value: span.hull(open_part(feed[name_of(value)])) for value, span in spans.items()}
+    return spans
 
 
 def shorten_fills(job: Job) -> None:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from requant.analysis.unquantized import tensors_to_quantize
 from requant.graph.edit import Edit
+from requant.graph.editor import GridChange
 from requant.graph.lifted import PAIR, Origin, node_grid
 from requant.graph.names import values_by_name
 from requant.graph.nodes import fixed_values, name_of, nodes_of, operand, producer_of
@@ -15,6 +16,7 @@ from requant.kernels.layer import Layer
 from requant.passes.job import Job
 from requant.passes.quantize.fill import eight_bit_storage
 from requant.passes.quantize.rounding import Rounding
+from requant.record import RewriteName
 
 
 def narrow_activations(job: Job) -> None:
@@ -28,7 +30,9 @@ def narrow_activations(job: Job) -> None:
         )
         if not old.bounds[0]:  # it may serve as a Relu
             new = new.but(codes=(int(new.zero_point), storage.highest))
-        if new.stable and (edit := job.editor.lossy("narrow-grid", pair.outputs[0], f"{old} to {new}", allow="regrid")):
+        if new.stable and (
+            edit := job.editor.lossy(RewriteName.NARROW_GRID, pair.outputs[0], GridChange(old, new), allow="regrid")
+        ):
             edit.set_grid(pair, new)
             pair.meta["origin"] = Origin("target")
             job.placed[name_of(pair.outputs[0])] = new
@@ -55,7 +59,7 @@ def scale_planned_rows(job: Job) -> None:
 
 def place_planned_grids(job: Job) -> None:
     for rounding, value in list(_planned(job)):
-        if edit := job.editor.lossy("calibrate", value, str(rounding.grid), allow="calibrate"):
+        if edit := job.editor.lossy(RewriteName.CALIBRATE, value, rounding.grid, allow="calibrate"):
             rounding.place(edit, value)
 
 

@@ -28,7 +28,7 @@ def grid_positional_values(job: Job) -> None:
     storage = usual_storage(job)
     for value in wanted:
         grid = proved_grid(job, value, known[value], storage)
-        if grid and (edit := job.editor.lossy("proved-grid", value, str(grid), allow="calibrate")):
+        if grid and (edit := job.editor.lossy("proved-grid", value, grid, allow="calibrate")):
             edit.pair_for_all(value, grid, Origin("proved"))
 
 

@@ -18,7 +18,7 @@ from requant.grid import Grid, Interval, grid_for_range
 from requant.kernels.layer import LAYER_OPS, Layer
 from requant.passes.job import Job, ProposedGrid
 from requant.passes.quantize.fill import usual_storage
-from requant.record import Finding
+from requant.record import Finding, RewriteName
 from requant.tables import Encoding, Unusable, holds_signed_maxima, read_table
 
 _MOST_NAMED = 10
@@ -35,7 +35,7 @@ def apply_encodings(job: Job) -> None:
             _round_constant(job, value, tensor, encoding)
     for value, encoding in encodings.items():
         grid = _fitted(job, value, encoding, None) if is_unquantized(value) else None
-        if grid is not None and (edit := job.editor.lossy("scale-table", value, str(grid), allow="")):
+        if grid is not None and (edit := job.editor.lossy(RewriteName.SCALE_TABLE, value, grid, allow="")):
             edit.pair_for_all(value, grid, Origin("table"))
 
 
@@ -45,7 +45,7 @@ def _round_constant(job: Job, value: ir.Value, tensor: ir.TensorProtocol, encodi
     for node, index in value.uses():
         weighs = op_of(node) in LAYER_OPS and index == 1
         grid = _fitted(job, value, encoding, Layer(node).weight_axis if weighs else next(iter(fitting), None))
-        if grid is not None and (edit := job.editor.lossy("scale-table", value, str(grid), allow="")):
+        if grid is not None and (edit := job.editor.lossy(RewriteName.SCALE_TABLE, value, grid, allow="")):
             edit.set_constant(node, index, Stored.rounding(tensor, grid))
             job.unused_scales.pop(name_of(value), None)
 

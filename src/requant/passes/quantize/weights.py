@@ -13,6 +13,7 @@ from requant.kernels.layer import Layer, layers_of
 from requant.ops import Trait, ops_with
 from requant.passes.job import Job
 from requant.passes.quantize.weight_grids import channel_peaks, fitted_grid, hidden_grid, symmetric_grid, weight_storage
+from requant.record import RewriteName
 
 _Shared = dict[tuple[int, Grid], tuple[ir.TensorProtocol, Stored]]
 """Codes by float tensor and grid, so that layers which shared a weight still do."""
@@ -38,11 +39,15 @@ def round_weights(job: Job) -> None:
     shared: _Shared = {}
     for layer, tensor in _float_layers(job):
         if "weights" not in job.editor.options.allow:
-            job.editor.lossy("round-weights", layer.node, allow="weights")
+            job.editor.lossy(RewriteName.ROUND_WEIGHTS, layer.node, allow="weights")
             continue
         weights = read(tensor)
         grid = fitted_grid(weights, _scale_axis(job, layer), job.target) if np.isfinite(weights).all() else None
-        if grid and grid.stable and (edit := job.editor.lossy("round-weights", layer.node, str(grid), allow="weights")):
+        if (
+            grid
+            and grid.stable
+            and (edit := job.editor.lossy(RewriteName.ROUND_WEIGHTS, layer.node, grid, allow="weights"))
+        ):
             edit.set_constant(layer.node, 1, _rounded(tensor, grid, shared))
     for node, tensors in _float_recurrences(job):
         _round_recurrence(job, node, {index: _gate_rows(tensor) for index, tensor in tensors.items()})
@@ -89,7 +94,7 @@ def _round_recurrence(job: Job, node: ir.Node, matrices: dict[int, Array]) -> No
     grids = {index: symmetric_grid(peaks[index], storage, axis, rows.dtype) for index, rows in matrices.items()}
     if not all(grid.stable for grid in grids.values()):
         return
-    if edit := job.editor.lossy("round-weights", node, allow="weights"):
+    if edit := job.editor.lossy(RewriteName.ROUND_WEIGHTS, node, allow="weights"):
         for index, rows in matrices.items():
             _set_gate_rows(edit, node, index, rows, grids[index])
 

@@ -23,6 +23,7 @@ from requant.graph.opset import opset_of
 from requant.ops import Kind, Trait, has_trait, rule_of
 from requant.ops.carry import carry
 from requant.passes.job import Job
+from requant.record import RewriteName
 
 
 def fold_constants(job: Job) -> None:
@@ -50,7 +51,7 @@ def _round_ahead(job: Job, pair: ir.Node) -> None:
         rounded = Stored.rounding(tensor, grid)
     else:
         rounded = stored.rounded_to(grid)
-    edit = job.editor.exact("round-constant", pair)
+    edit = job.editor.exact(RewriteName.ROUND_CONSTANT, pair)
     edit.rebuild(pair, edit.stored(rounded, pair, name_of(pair.outputs[0])))
 
 

@@ -8,6 +8,7 @@ from requant.graph.lifted import PAIR, Origin
 from requant.graph.nodes import name_of, op_of, readers
 from requant.kernels.layer import layers_of
 from requant.passes.job import Job
+from requant.record import RewriteName
 
 
 def derive_output_grids(job: Job, *, last_chance: bool = False) -> None:
@@ -39,5 +40,5 @@ def derive_output_grids(job: Job, *, last_chance: bool = False) -> None:
 
 def derive_what_was_not_measured(job: Job) -> None:
     """Rounded weights and a table make more layers fit for an output grid."""
-    if (job.has_done("round-weights") or job.editor.options.scales is not None) and not job.calibrates:
+    if (job.has_done(RewriteName.ROUND_WEIGHTS) or job.editor.options.scales is not None) and not job.calibrates:
         derive_output_grids(job, last_chance=True)

@@ -40,7 +40,7 @@ def derive_range_grids(job: Job) -> None:
         if job.editor.in_lossy_pass and coarser and _needs_small_values(output):
             continue
         slack = downstream_tolerance(output).slack
-        if edit := job.editor.cheapest("range-grid", node, str(fact.grid), error=fact.error, slack=slack):
+        if edit := job.editor.cheapest("range-grid", node, fact.grid, error=fact.error, slack=slack):
             approximate = fact.error > 0 and not job.editor.in_lossy_pass
             how: Literal["derived", "forward"] = "derived" if op_of(node) == "Gather" else "forward"
             edit.pair_for_all(output, fact.grid, Origin(how, name_of(node), name_of(fact.source), approximate))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from requant.decoders.positions import WAVES, WIDE_INTEGERS
+from requant.decoders.input_uses import WAVES
+from requant.decoders.roles import WIDE_INTEGERS
 from requant.execution.observe import observe
 from requant.frontend.normalize import normalize
 from requant.graph.constants import is_constant, values_of

@@ -18,7 +18,7 @@ from requant.verification.comparison.alignment import Alignment
 from requant.verification.comparison.dialect import as_static_as, spelled_like
 from requant.verification.comparison.grids import judge_new_grids
 from requant.verification.comparison.version import Version
-from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs, fail
+from requant.verification.gate import FAITHFUL_DB, USABLE_DB, add_outputs
 from requant.verification.kinds import after_decisions
 from requant.verification.limits import region_of
 from requant.verification.reference import Reference
@@ -43,7 +43,7 @@ def compare(reference: Reference, ours: ir.Model, runtime: Runtime) -> Verificat
         cases, runs = run_whole(record, reference, ours, runtime, reference.cases)
         record.notes += runtime.remarks(ours)
     except RunError as error:
-        fail(record, f"the result does not run, though the original does. {error.message}")
+        record.fail_to_run("the result does not run, though the original does", error.message)
         return record
     for value, wants, gots in zip(theirs.graph.outputs, cases.wants, runs[0], strict=True):
         record.outputs_db[name_of(value)] = sqnr_db(wants[: cases.typical], gots[: cases.typical])
@@ -53,7 +53,7 @@ def compare(reference: Reference, ours: ir.Model, runtime: Runtime) -> Verificat
     except RunError as error:
         raise RunError(f"the models cannot be compared layer by layer. {error.message}") from error
     if (wrong := record.first_wrong) is not None:
-        fail(record, describe(wrong))
+        record.fail_at(describe(wrong), wrong.node, wrong.tensor)
     asked_for = alignment.rounded_layers or not rounds_activations(theirs)
     for outputs in runs:
         add_outputs(record, reference, cases, outputs, USABLE_DB if asked_for else FAITHFUL_DB)

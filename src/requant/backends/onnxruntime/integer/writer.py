@@ -33,7 +33,6 @@ from requant.passes.job import Job
 from requant.record import Finding, Verification
 from requant.support.errors import InputError
 from requant.verification.baseline import Baseline, check_onnx
-from requant.verification.gate import fail
 from requant.verification.reference import Cases
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
@@ -56,7 +55,8 @@ class _CodedArtifact(OnnxArtifact):
                 for value, got, want in zip(self.model.graph.outputs, codes, twin(feed), strict=False):
                     grid = self.outputs.get(name_of(value))
                     if not np.array_equal(got if grid is None else grid.dequantize(got), want):
-                        fail(record, f"the quantized values of the output `{value.name}` are not those of its floats")
+                        text = f"the quantized values of the output `{value.name}` are not those of its floats"
+                        record.fail_at(text, name_of(value))
 
         return baseline.verify(check)
 
@@ -69,7 +69,7 @@ def emit(job: Job, interface: Interface) -> Artifact:
     if not editor.options.integer_io:
         return ChoosingArtifact(OnnxArtifact(_finished(editor.respell(), job, interface)))
     twin = _finished(Edit(job.model.clone()), job, interface)
-    grids = open_ports(editor, interface.output_names)
+    grids = open_ports(job, interface.output_names)
     return ChoosingArtifact(_CodedArtifact(_finished(editor.respell(), job, interface), twin, *grids))
 
 
