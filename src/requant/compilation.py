@@ -14,8 +14,9 @@ import onnx_ir as ir
 
 from requant import tuning
 from requant.analysis.accumulator import may_wrap
-from requant.backends import Format, pass_manager
 from requant.backends.backend import Artifact, Backend, OnnxArtifact
+from requant.backends.record import Format
+from requant.backends.registry import pass_manager
 from requant.decoders.roles import Roles
 from requant.frontend.dialects import standardize
 from requant.frontend.inference import infer_operators
@@ -275,5 +276,6 @@ def _trial(job: Job, choices: Choices) -> Job:
         job,
         editor=Editor(copy_of(job.model), job.editor.options, Report()),
         choices=choices,
+        progress=replace(job.progress),
         layers=deepcopy(job.layers),
     )

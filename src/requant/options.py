@@ -16,15 +16,6 @@ ACCEPT_LOSS = "loss"
 """The `--allow` name that accepts a loss of accuracy. It permits no rewrite, and is no part of `all`."""
 CALIBRATIONS = ("minmax", "percentile", "mse")
 FLOAT16_MAX = 65504.0
-_ONLY_FOR = {
-    "standard_ops": ("integer",),
-    "integer_io": ("integer", "tflite", "circle"),
-    "channels_last_io": ("tflite", "circle"),
-    "keep_float": ("qdq", "integer", "float16", "relax", "tflite", "circle"),
-    "max_positions": ("tflite", "circle", "qdq", "integer", "relax"),
-    "float16_limit": ("float16",),
-    "float16_headroom": ("float16",),
-}
 
 
 @dataclass(frozen=True)
@@ -57,13 +48,6 @@ class Options:
     @property
     def accepts_loss(self) -> bool:
         return ACCEPT_LOSS in self.allow
-
-    def check_format(self, format: str) -> None:
-        """An option that the format would ignore is a mistake."""
-        for name, formats in _ONLY_FOR.items():
-            if format not in formats and getattr(self, name) != getattr(Options, name):
-                message = f"`--{name.replace('_', '-')}` does nothing for the format {format}"
-                raise InputError(message, f"leave it out, or give `--format {formats[0]}`")
 
 
 def one_or_many(names: Iterable[str]) -> tuple[str, ...]:

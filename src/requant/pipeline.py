@@ -10,7 +10,7 @@ import onnx
 
 from requant import tuning
 from requant.accuracy import LabelSource, MetricSource
-from requant.backends import find_format, load_backend
+from requant.backends.registry import check_options, find_format, load_backend
 from requant.compilation import Compilation
 from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
@@ -108,9 +108,9 @@ def optimize(
         keep_float=one_or_many(keep_float),
         max_positions=max_positions,
     )
-    options.check_format(format)
+    check_options(options, output)
     if tune:
-        tuning.check_tunable(backend, format)
+        tuning.check_tunable(backend, output)
     samples = open_optional(samples, preprocess)
     goal = AccuracyGoal.of(samples, metric, labels, max_drop, repair=repair, verify=verify, exact=exact)
     source, data_files = model, set[Path]()

@@ -9,9 +9,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from requant.backends import find_format
 from requant.backends.backend import Artifact
 from requant.backends.destination import check_output
+from requant.backends.registry import find_format
 from requant.graph.save import serialize
 from requant.record import Report
 from requant.support.errors import InputError

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from requant.backends import find_runtime
 from requant.backends.backend import Artifact, Backend
+from requant.backends.record import Format
+from requant.backends.registry import find_runtime
 from requant.execution.session import Feed, Session, time_interleaved
 from requant.passes.choices import Choices, RegionKind
 from requant.record import Finding
@@ -24,9 +25,9 @@ _WORTHWHILE = 0.99
 """A way must be this much faster in every round, so that noise does not choose."""
 
 
-def check_tunable(backend: Backend, format: str) -> None:
-    if not backend.tunable or format != "qdq":
-        message = f"`--tune` times ONNX Runtime's kernels, so it cannot serve {format} for {backend.target.name}"
+def check_tunable(backend: Backend, format: Format) -> None:
+    if not backend.tunable or format.writer:
+        message = f"`--tune` times ONNX Runtime's kernels, so it cannot serve {format.name} for {backend.target.name}"
         raise InputError(message, "use it with an `ort-*` target and the `qdq` format")
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 from graphs import codes, floats, graph, grid, largest_error, ops, optimized, rewrites, run
 
-from requant.backends import find_runtime
+from requant.backends.registry import find_runtime
 
 pytest.importorskip("openvino")
 

@@ -13,17 +13,16 @@ from graphs import codes, feeds, graph, grid, largest_error
 from networks import network, scaled
 
 import requant
-from requant.backends import cpu_runtimes
+from requant.backends import registry
 from requant.cli import main
 from requant.commands import contenders
 from requant.commands import race as racing
-from requant.execution import ort
 from requant.execution.child import call
 from requant.execution.watchdog import OutOfTime, time_limit
 from requant.record import Verification
 from requant.support.errors import RunError
 
-ORT, *OTHERS = cpu_runtimes.cpu_runtimes()
+ORT, *OTHERS = registry.racing_engines()
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +33,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def enter(monkeypatch, *runtimes):
-    monkeypatch.setattr(cpu_runtimes, "_ALL", runtimes)
+    monkeypatch.setattr(registry, "ENGINES", {each.name: each for each in runtimes})
 
 
 def finish_in(monkeypatch, *seconds):
@@ -73,10 +72,10 @@ def test_the_untouched_file_can_win(monkeypatch, capsys):
 def test_a_file_that_its_runtime_misreads_does_not_win_however_fast(monkeypatch, factor, status):
     onnx.save(scaled(network(dtype=np.int8), "g_second_s", factor), "wrong.onnx")
 
-    def misread(path, inputs, threads):
-        return ort.load_file(Path("wrong.onnx") if path.name == "model.onnx" else path, threads)
+    def misread(path, like, threads):
+        return ORT.load(Path("wrong.onnx").absolute() if path.name == "model.onnx" else path, like, threads)
 
-    enter(monkeypatch, replace(ORT, open_file=misread))
+    enter(monkeypatch, replace(ORT, load=misread))
     finish_in(monkeypatch, 1.0, 2.0)
     fastest, winner = (report := race()).race.contenders
     assert (fastest.kind, fastest.status) == ("untouched", status) and "output `y`" in fastest.cause
@@ -96,7 +95,7 @@ def test_a_result_that_is_not_verified_neither_wins_nor_is_written(monkeypatch):
     assert report.race.winner is winner and not winner.compiled and not any(Path("out").iterdir())
 
 
-def refuse(path, inputs, threads):
+def refuse(path, like, threads):
     raise RunError("it has no such kernel")
 
 
@@ -104,9 +103,9 @@ def refuse(path, inputs, threads):
     ("change", "status", "cause"),
     [
         ({"module": "no_such_runtime"}, "missing", "`openvino` extra"),
-        ({"open_file": refuse}, "failed", "it has no such kernel"),
-        ({"open_file": lambda *_: call("the runtime", os.abort)}, "failed", "crashed: Abort"),
-        ({"open_file": lambda *_: call("the runtime", time.sleep, 3600)}, "slow", "stopped after"),
+        ({"load": refuse}, "failed", "it has no such kernel"),
+        ({"load": lambda *_: call("the runtime", os.abort)}, "failed", "crashed: Abort"),
+        ({"load": lambda *_: call("the runtime", time.sleep, 3600)}, "slow", "stopped after"),
     ],
     ids=["missing", "refuses", "crashes", "hangs"],
 )
@@ -124,21 +123,21 @@ def test_a_runtime_that_does_not_run_is_a_row_with_its_cause(monkeypatch, change
 def test_a_runtime_that_crashes_while_it_is_timed_is_withdrawn(monkeypatch):
     timing, untouched = racing.time_interleaved, []
 
-    def remember(path, inputs, threads):
-        session = ort.load_file(path, threads)
-        untouched.extend([session] * (path.name == "model.onnx"))
-        return session
+    def remember(path, like, threads):
+        loaded = ORT.load(path, like, threads)
+        untouched.extend([loaded.session] * (path.name == "model.onnx"))
+        return loaded
 
     def crash(sessions, *rest):
         return call("the runtime", os.abort) if untouched[0] in sessions else timing(sessions, *rest)
 
-    enter(monkeypatch, replace(ORT, open_file=remember))
+    enter(monkeypatch, replace(ORT, load=remember))
     monkeypatch.setattr(racing, "time_interleaved", crash)
     assert standings(race()) == {("onnxruntime", "compiled"): "right", ("onnxruntime", "untouched"): "failed"}
 
 
 def test_with_no_right_contender_the_status_is_1_and_the_report_is_written(monkeypatch, capsys):
-    enter(monkeypatch, replace(ORT, open_file=refuse))
+    enter(monkeypatch, replace(ORT, load=refuse))
     assert main("race model.onnx --report race.json".split()) == 1
     assert "no such kernel" in capsys.readouterr().out
     assert requant.load_report("race.json").race.winner is None

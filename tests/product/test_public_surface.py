@@ -5,9 +5,8 @@ import inspect
 import pytest
 
 import requant
-from requant.backends import FORMATS
+from requant.backends.registry import FORMATS, load_backend
 from requant.options import ALLOWANCES
-from requant.targets import load_target
 
 PARAMETERS = {
     "optimize": (
@@ -44,4 +43,4 @@ def test_option_values_stay():
     assert set("qdq integer primitives float16 relax tflite circle".split()) <= set(FORMATS)
     assert {"calibrate", "weights", "merge-grids", "regrid"} <= set(ALLOWANCES)
     for name in "generic ort-x86 ort-x86-vnni ort-arm64 openvino qnn tensorrt".split():
-        assert load_target(name).name == name
+        assert load_backend(name).target.name == name

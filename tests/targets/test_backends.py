@@ -6,7 +6,7 @@ import pytest
 from graphs import codes, graph, grid, largest_error, ops, optimized, rewrites
 
 import requant
-from requant.backends import load_backend
+from requant.backends.registry import load_backend
 from requant.cli import main
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from requant.backends import find_runtime
+from requant.backends.registry import RUNTIMES, find_runtime, load_backend
 from requant.support.errors import InputError
-from requant.targets import built_in_targets, load_target
-from requant.targets.file import KEYS, RUNTIMES
+from requant.targets import built_in_targets
+from requant.targets.file import KEYS
 
 CHIP = """format_version = 1
 extends = "qnn"  # größer
@@ -23,11 +23,11 @@ Tanh = {}
 
 def load(folder, text, encoding="utf-8", name="chip.toml"):
     (folder / name).write_bytes(text.encode(encoding))
-    return load_target(folder / name)
+    return load_backend(folder / name).target
 
 
 def test_a_file_changes_only_what_it_names(tmp_path):
-    chip, base = load(tmp_path, CHIP), load_target("qnn")
+    chip, base = load(tmp_path, CHIP), load_backend("qnn").target
     assert (chip.name, chip.activation_types, chip.accumulator_bits) == ("chip.toml", ("int8",), 24)
     assert (chip.same_grid_ops, chip.implies) == (base.same_grid_ops, base.implies)
     assert set(chip.fixed_grids) == {"Sigmoid", "Softmax"}
@@ -80,7 +80,7 @@ def test_a_mistake_is_named_with_what_is_allowed(tmp_path, text, words):
 @pytest.mark.parametrize("name", sorted(set(built_in_targets()) - {"ort-cpu"}))
 def test_each_built_in_target_is_a_valid_file(tmp_path, name):
     text = (resources.files("requant.targets") / f"{name}.toml").read_text(encoding="utf-8")
-    assert dataclasses.replace(load(tmp_path, text), name=name) == load_target(name)
+    assert dataclasses.replace(load(tmp_path, text), name=name) == load_backend(name).target
 
 
 def test_every_runtime_that_a_file_may_name_exists():

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from requant.accuracy.outputs import Outputs, are_probabilities, log_probabilities
+from requant.accuracy.outputs import are_probabilities, log_probabilities
+from requant.execution.executable import Outputs
 from requant.grid import Array
 
 _CONFIDENT = 0.25

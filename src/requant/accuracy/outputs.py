@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from requant.decoders.roles import TokenInputs
+from requant.execution.executable import Outputs
 from requant.execution.session import Feed
 from requant.grid import Array
 from requant.support.errors import InputError
 
-Outputs = dict[str, Array]
 _TINY = 1e-6
 
 

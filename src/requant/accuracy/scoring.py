@@ -8,8 +8,9 @@ import numpy as np
 
 from requant.accuracy.labels import Labels
 from requant.accuracy.metrics import Metric, fitting_metric
-from requant.accuracy.outputs import Outputs, Run, class_scores, holds_classes, main_name
+from requant.accuracy.outputs import Run, class_scores, holds_classes, main_name
 from requant.decoders.roles import TokenInputs
+from requant.execution.executable import Outputs
 from requant.execution.session import Feed
 from requant.grid import Array
 from requant.record import Score

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from requant.analysis.accumulator import accumulator_load
 from requant.analysis.dynamic import MEASURES
+from requant.costs import WITH_DOT_PRODUCTS, WITHOUT_DOT_PRODUCTS, CpuCosts
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, grid_after, grid_of
 from requant.graph.nodes import attribute, dims, name_of, op_of, operand, readers
@@ -59,6 +60,15 @@ class KernelSupport:
     @property
     def splits_leaky_relus(self) -> bool:
         return self.target.integer_only
+
+    @property
+    def picks_by_speed(self) -> bool:
+        """Whether an op goes on integers only where that is faster than float."""
+        return self.target.complete == "layers"
+
+    @property
+    def costs(self) -> CpuCosts:
+        return WITHOUT_DOT_PRODUCTS if self.target.saturating_pairs else WITH_DOT_PRODUCTS
 
     @property
     def takes_run_time_scales(self) -> bool:

@@ -14,6 +14,7 @@ from requant.analysis.support import KernelSupport
 from requant.backends.kernel_graph import KernelGraph
 from requant.backends.tied_weights import store_equal_weights_once, store_tied_weights_once
 from requant.decoders.roles import Roles
+from requant.execution.executable import Executable
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower
@@ -38,8 +39,8 @@ class Backend:
 
     format: ClassVar[str] = "qdq"
     """The format that its consumer reads."""
-    writer: ClassVar[str] = ""
-    """The module that writes that format for it, if the format's own will not do."""
+    writer: ClassVar[Emitter | None] = None
+    """What writes that format for it, if the format's own will not do."""
     reads_qdq: ClassVar[bool] = True
     tunable: ClassVar[bool] = False
     computes_in_float32: ClassVar[bool] = False
@@ -87,6 +88,10 @@ class Artifact(Protocol):
 
     def verify(self, baseline: Baseline) -> Verification: ...
 
+    def load(self, runtime: Runtime) -> Executable | None:
+        """As it will run. `runtime` is the target's, for a format that has none of its own. None if nothing here
+        loads it whole."""
+
     def save(self, path: Path) -> None:
         """Atomically."""
 
@@ -102,6 +107,9 @@ class OnnxArtifact:
         from requant.verification.baseline import check_onnx
 
         return baseline.verify(partial(check_onnx, baseline, self.model))
+
+    def load(self, runtime: Runtime) -> Executable:
+        return Executable(self.model, runtime.name, runtime.load(self.model))
 
     def save(self, path: Path) -> None:
         save(self.model, path)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from requant.backends import FORMATS, Format, find_format
+from requant.backends.record import Format
+from requant.backends.registry import FORMATS, find_format
 from requant.graph.atomic import check_destination, entry_of, same_file
 from requant.support.errors import InputError
 

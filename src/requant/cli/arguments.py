@@ -47,11 +47,11 @@ def data_files_at_risk(path: Path, *models: Path | None) -> list[Path]:
     """The files that hold these models' weights. Finding them takes a load, and only an existing file can be one."""
     if not os.path.isfile(path):  # noqa: PTH113
         return []
-    from requant.backends.flat_file import is_flat
+    from requant.backends.registry import engine_of_file
     from requant.frontend.load import load
     from requant.frontend.parse import may_have_external_data
 
-    split = [model for model in models if model and not is_flat(model) and may_have_external_data(model)]
+    split = [model for model in models if model and not engine_of_file(model) and may_have_external_data(model)]
     return [file for model in split for file in load(model).meta["data_files"]]
 
 

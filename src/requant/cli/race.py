@@ -44,9 +44,9 @@ def race(
         report: Also write the report, to a .json or .html file.
     """
     child.start()
-    from requant.backends.cpu_runtimes import cpu_runtimes
+    from requant.backends.registry import racing_engines
 
-    results = [output / each.file_name(model) for each in cpu_runtimes(runtime or ())] if output else []
+    results = [output / each.file_name(model) for each in racing_engines(runtime or ())] if output else []
     check_report_path(report, model, others=[samples, settings_file(preprocess), *results])
     shapes = parse_shapes(input_shape)
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.backends import load_backend
+from requant.backends.registry import find_format, load_backend
 from requant.execution.session import time_interleaved
 from requant.frontend.load import load
 from requant.frontend.opening import Shapes, file_bytes, open_model
@@ -23,7 +23,6 @@ from requant.support import progress
 from requant.support.errors import RequantError
 from requant.verification.runtime import Runtime
 
-_RUN_ON_CPUS = ("qdq", "integer")
 _LARGEST_TIMED = 1 << 30
 """Bytes. Timing holds both models in memory."""
 
@@ -52,7 +51,7 @@ def surveying(
             report.before, report.ranges = before.before, before.ranges
             if is_onnx:
                 report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
-        quick = report.verification.passed and report.format in _RUN_ON_CPUS and 0 < size < _LARGEST_TIMED
+        quick = report.verification.passed and find_format(report.format).timed and 0 < size < _LARGEST_TIMED
         # On a generated input, a Loop takes a number of trips that means nothing, and it may never end.
         timeable = is_onnx and (samples is not None or not any(nodes_of(result.model, "Loop")))
         if timeable and run and chosen.runtime.timed and (page or quick):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.backends.flat_file import is_flat, start_litert
-from requant.backends.runnable import Runnable, load_as_users_do, runtime_for_onnx
+from requant.backends.registry import engine_of_file
+from requant.commands.loading import load_onnx, load_own_file, runtime_for_onnx
+from requant.execution.executable import Executable
 from requant.execution.session import Feed, time_interleaved
 from requant.frontend.load import refuse_invalid
 from requant.frontend.opening import Shapes, file_bytes, open_model
@@ -34,13 +35,13 @@ def bench(
     """For each shape of the first model's inputs, a timing of each model. Those that can take that input all get it."""
     where = runtime_for_onnx(runtime, paths)
     where.load(ir.from_onnx_text(_WARM_UP), threads=threads)
-    models: list[Runnable] = []
+    models: list[Executable] = []
     feeds: list[list[Feed]] = []
     inputs: set[str] = set()
     loads, sizes = [], []
     for path in paths:
         progress.step(f"loading {path.name}")
-        model = None if is_flat(path) else open_model(path, shapes, skip_unknown=True)
+        model = None if engine_of_file(path) else open_model(path, shapes, skip_unknown=True)
         try:
             loaded, load_seconds = _load(path, model, where, threads)
             shared = [loaded.fitted(feed) for feed in feeds[0]] if feeds else []
@@ -84,18 +85,18 @@ def bench(
     return timings
 
 
-def _load(path: Path, model: ir.Model | None, runtime: Runtime, threads: int) -> tuple[Runnable, float]:
+def _load(path: Path, model: ir.Model | None, runtime: Runtime, threads: int) -> tuple[Executable, float]:
     if model is None:
-        start_litert()
+        load_own_file(path, threads)  # so that starting its runtime does not count toward the load time
     start = time.perf_counter()
-    if model is None:
-        return Runnable.of_flat(path, threads), time.perf_counter() - start
-    return Runnable(model, runtime.name, load_as_users_do(path, model, runtime, threads)), time.perf_counter() - start
+    loaded = load_own_file(path, threads) if model is None else load_onnx(path, model, runtime, threads)
+    assert loaded is not None
+    return loaded, time.perf_counter() - start
 
 
-def feeds_to_time(loaded: Runnable, samples: SampleSource | None, shapes: Shapes) -> list[Feed]:
+def feeds_to_time(loaded: Executable, samples: SampleSource | None, shapes: Shapes) -> list[Feed]:
     """One of each shape in the samples. With none, a generated one, and for a decoder also the step after it."""
-    if loaded.flat:
+    if not loaded.has_graph:
         names = set(map(name_of, fed_inputs(loaded.model)))
         fix_input_shapes(loaded.model, {name: tuple(shape) for name, shape in shapes.items() if name in names})
 
@@ -109,6 +110,6 @@ def feeds_to_time(loaded: Runnable, samples: SampleSource | None, shapes: Shapes
         return feeds
     variations = Variations(run, loaded.model)
     cases = [variations.usual()]
-    if variations.decoder and not loaded.flat:  # a .tflite file has one shape
+    if variations.decoder and loaded.has_graph:  # a .tflite file has one shape
         cases += Decoding(variations.decoder, variations, cases).phases()
     return [case.feed for case in cases]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.backends import find_runtime
-from requant.backends.cpu_runtimes import CpuRuntime
+from requant.backends.record import Engine
+from requant.backends.registry import find_runtime
 from requant.execution.child import Crash
 from requant.execution.session import Feed, Session, time_once
 from requant.execution.watchdog import Hang, OutOfTime, time_limit
@@ -73,14 +73,14 @@ class Contenders:
     def best_lap(self) -> float:
         return min((entry.lap for entry in self.entries if entry.record.status == "right"), default=math.inf)
 
-    def enter(self, runtime: CpuRuntime, name: str, seconds: float | None) -> None:
+    def enter(self, runtime: Engine, name: str, seconds: float | None) -> None:
         """The untouched file and the compiled one, each of which may take so many `seconds` to get ready."""
         untouched = Entry(Contender(runtime.name, name, False, "unverified"))
         compiled = Entry(Contender(runtime.name, runtime.file_name(self.source), True, "unverified"))
         if not runtime.installed:
             compiled.settle("missing", f"the `{runtime.extra}` extra installs it")
         else:
-            if runtime.reads_onnx:
+            if runtime.verifier:
                 self._attempt(self._ready_untouched, runtime, untouched, seconds)
                 self.entries.append(untouched)
             if runtime.usually_slow and untouched.broke_down:
@@ -90,7 +90,7 @@ class Contenders:
         self.entries.append(compiled)
 
     def _attempt(
-        self, ready: Callable[[CpuRuntime, Entry], None], runtime: CpuRuntime, entry: Entry, seconds: float | None
+        self, ready: Callable[[Engine, Entry], None], runtime: Engine, entry: Entry, seconds: float | None
     ) -> None:
         """Whatever goes wrong with one contender, the others go on."""
         try:
@@ -109,7 +109,7 @@ class Contenders:
         except Exception as error:
             entry.withdraw("failed", f"internal error: {type(error).__name__}: {str(error)[:400]}")
 
-    def _ready_untouched(self, runtime: CpuRuntime, entry: Entry) -> None:
+    def _ready_untouched(self, runtime: Engine, entry: Entry) -> None:
         session = self._load(runtime, self.source, entry)
         if self._retired(entry):
             return
@@ -121,12 +121,13 @@ class Contenders:
 
         _judge(entry, compare(self.reference, ours, replace(where, load=load, threaded=False)))
 
-    def _ready_compiled(self, runtime: CpuRuntime, entry: Entry) -> None:
+    def _ready_compiled(self, runtime: Engine, entry: Entry) -> None:
         def compiled(*, verify: bool) -> Result:
+            assert runtime.format is not None
             return optimize(
                 self.source,
                 runtime.target,
-                runtime.format,
+                runtime.format.name,
                 allow=[*self.allow, ACCEPT_LOSS],  # `_judge` keeps a lossy result from winning
                 samples=self.samples,
                 verify=verify,
@@ -152,10 +153,11 @@ class Contenders:
             if unasked := sorted(taken - {"", *self.allow}):
                 entry.settle("lossy", f"it may win only with `{' '.join(f'--allow {name}' for name in unasked)}`")
 
-    def _load(self, runtime: CpuRuntime, path: Path, entry: Entry) -> Session:
+    def _load(self, runtime: Engine, path: Path, entry: Entry) -> Session:
         progress.step("loading")
-        loaded = runtime.load(path, self.reference.model, self.threads)
-        fitted = [loaded.fitted(feed) if loaded.flat else feed for feed in self.feeds]
+        assert runtime.load is not None
+        loaded = runtime.load(path.absolute(), self.reference.model, self.threads)
+        fitted = [feed if loaded.has_graph else loaded.fitted(feed) for feed in self.feeds]
         if any(feed is None for feed in fitted):
             raise RunError("the file does not take every shape that is timed", "`--input-shape` fixes one")
         entry.session, entry.feeds = loaded.session, [loaded.stored(feed) for feed in fitted if feed is not None]

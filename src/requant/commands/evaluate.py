@@ -9,11 +9,12 @@ from pathlib import Path
 from requant.accuracy import LabelSource, MetricSource
 from requant.accuracy.labels import read_labels
 from requant.accuracy.metrics import METRICS, Metric, find_metric, fitting_metric
-from requant.accuracy.outputs import Outputs, Run, main_name, token_ids
+from requant.accuracy.outputs import Run, main_name, token_ids
 from requant.accuracy.scoring import Predictor, labels_by_sample, tally
-from requant.backends.runnable import Runnable, load_runnable, runtime_for_onnx
+from requant.commands.loading import load_executable, runtime_for_onnx
 from requant.decoders.roles import Roles
 from requant.execution.child import serving
+from requant.execution.executable import Executable, Outputs
 from requant.execution.session import Feed
 from requant.frontend.load import ModelSource, display_name
 from requant.frontend.opening import Shapes
@@ -63,7 +64,7 @@ def evaluate(
     for name, each in zip(names, sources, strict=True):
         progress.step(f"loading {name}")
         with _naming(name):
-            loaded.append(load_runnable(each, where, input_shapes))
+            loaded.append(load_executable(each, where, input_shapes))
     inputs = {name_of(value) for each in loaded for value in fed_inputs(each.model)}
     for name in sorted(set(input_shapes or ()) - inputs):
         raise unknown_name("input", name, inputs)
@@ -109,7 +110,7 @@ def _fitting(run: Run, labelled: bool, models: int) -> list[Metric]:
     return own + [comparing] * (models > 1 or not own)
 
 
-def _predictor(name: str, model: Runnable, samples: Samples, like: Outputs) -> Predictor:
+def _predictor(name: str, model: Executable, samples: Samples, like: Outputs) -> Predictor:
     """A model that takes images of another size reads them for itself."""
     own = Samples(samples.source, model.model, lazy=True) if isinstance(samples.source, ImageFolder) else None
 

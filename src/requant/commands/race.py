@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from requant.backends.cpu_runtimes import EMULATED, CpuRuntime, cpu_runtimes
-from requant.backends.runnable import Runnable
+from requant.backends.record import Engine
+from requant.backends.registry import racing_engines
 from requant.commands.bench import feeds_to_time
 from requant.commands.contenders import FAR_BEHIND, Contenders, Entry
 from requant.execution.child import serving
+from requant.execution.executable import Executable
 from requant.execution.scratch import scratch_folder
 from requant.execution.session import time_interleaved
 from requant.execution.stepper import reference_session
@@ -34,6 +35,7 @@ from requant.verification.runtime import REFERENCE
 _LEAST_PATIENCE, _PATIENCE = 30.0, 3
 """A contender may take so many seconds to get ready, or so many times what both of the first runtime's took."""
 _CLOSE = 1.03
+EMULATED = "`qnn` and other chips' runtimes are left out, as an emulator's time says nothing of the chip's"
 
 
 @serving()
@@ -69,10 +71,12 @@ def race(
         RequantError: The model does not run, or an option cannot be used.
     """
     check_timing(threads, seconds)
-    chosen, allowed = cpu_runtimes(one_or_many(runtimes)), parse_allowances(allow)
+    chosen, allowed = racing_engines(one_or_many(runtimes)), parse_allowances(allow)
     given, shapes, name = open_optional(samples, preprocess), input_shapes or {}, display_name(model)
     reference, report = _reference(model, given, shapes)
-    feeds = feeds_to_time(Runnable(reference.model, REFERENCE.name, reference_session(reference.model)), given, shapes)
+    feeds = feeds_to_time(
+        Executable(reference.model, REFERENCE.name, reference_session(reference.model)), given, shapes
+    )
     with scratch_folder() as scratch:
         if isinstance(model, str | os.PathLike):
             source = Path(model)
@@ -90,7 +94,7 @@ def race(
                 entry.record = replace(entry.record, path=str(path))
     ranking = sorted((entry.record for entry in contenders.entries), key=lambda each: each.seconds or math.inf)
     report.race = Race(ranking, threads, [{key: array.shape for key, array in feed.items()} for feed in feeds])
-    report.notes = _remarks(report.race, chosen) + [EMULATED] * (len(chosen) == len(cpu_runtimes()))
+    report.notes = _remarks(report.race, chosen) + [EMULATED] * (len(chosen) == len(racing_engines()))
     if (winner := report.race.winner) is None:
         raise VerificationError("no contender is verified to be right", "the report gives each one's cause", report)
     report.result = winner.file
@@ -121,7 +125,7 @@ def _prepare_folder(folder: Path, files: Iterable[str], in_use: Sequence[Path]) 
         check_destination(folder / file, in_use)
 
 
-def _enter_all(contenders: Contenders, runtimes: Sequence[CpuRuntime], name: str) -> None:
+def _enter_all(contenders: Contenders, runtimes: Sequence[Engine], name: str) -> None:
     """There is no time limit until there is a right contender to ship."""
     start, limit = time.monotonic(), None
     for runtime in runtimes:
@@ -173,7 +177,7 @@ def _fails_alone(entry: Entry) -> bool:
     return entry.session is None
 
 
-def _remarks(outcome: Race, runtimes: Sequence[CpuRuntime]) -> list[str]:
+def _remarks(outcome: Race, runtimes: Sequence[Engine]) -> list[str]:
     if (winner := outcome.winner) is None:
         return []
     notes = [

@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from requant.backends import find_runtime
-from requant.backends.flat_file import RUNTIME, is_flat
+from requant.backends.registry import engine_of_file, find_runtime
 from requant.commands.verify_flat import verify_flat
 from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, load
@@ -48,8 +47,8 @@ def verify(
     """
     samples = open_optional(samples, preprocess)
     progress.step("loading")
-    if is_flat(original) or is_flat(result):
-        if runtime not in (None, RUNTIME):
+    if engine := engine_of_file(original) or engine_of_file(result):
+        if runtime not in (None, engine.name):
             raise InputError(f"{runtime} runs no .tflite file", "leave `--runtime` out")
         return verify_flat(original, result, samples, input_shapes)
     where = find_runtime(runtime) if runtime else REFERENCE

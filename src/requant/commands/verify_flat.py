@@ -2,8 +2,8 @@
 
 import math
 
-from requant.backends.flat_file import is_flat
-from requant.backends.runnable import Runnable
+from requant.commands.loading import load_own_file
+from requant.execution.executable import Executable
 from requant.execution.metrics import sqnr_db
 from requant.execution.session import Feed
 from requant.frontend.load import ModelSource, load
@@ -28,10 +28,11 @@ def verify_flat(
     original: ModelSource, result: ModelSource, samples: SampleSource | None, shapes: Shapes | None
 ) -> Verification:
     """An ONNX model is the reference, on whichever side it is. With no regions to clear it, any loss fails."""
-    if is_flat(original) and is_flat(result):
-        return _both_flat(Runnable.of_flat(original), Runnable.of_flat(result), samples)
-    onnx_side, flat_side = (result, original) if is_flat(original) else (original, result)
-    untouched, flat = load(onnx_side), Runnable.of_flat(flat_side)
+    first, second = load_own_file(original), load_own_file(result)
+    if first is not None and second is not None:
+        return _both_flat(first, second, samples)
+    untouched, flat = load(result if first else original), first or second
+    assert flat is not None
     model = open_model(untouched, shapes)
     reference = Reference.of(model, None if samples is None else Samples(samples, model), untouched)
     cases = reference.require().without_empty().keeping(lambda feed: flat.fitted(feed) is not None)
@@ -59,7 +60,7 @@ def verify_flat(
     return record
 
 
-def _both_flat(original: Runnable, result: Runnable, samples: SampleSource | None) -> Verification:
+def _both_flat(original: Executable, result: Executable, samples: SampleSource | None) -> Verification:
     """With no graph, there is no measure of the model's own rounding noise."""
     if samples is None:
         feeds = [Variations(lambda feed: list(original.run(feed).values()), original.model).usual().feed]
@@ -76,7 +77,7 @@ def _both_flat(original: Runnable, result: Runnable, samples: SampleSource | Non
     return record
 
 
-def _columns(flat: Runnable, cases: list[tuple[Feed, Feed]]) -> list[Column]:
+def _columns(flat: Executable, cases: list[tuple[Feed, Feed]]) -> list[Column]:
     rows = []
     for feed, wants in cases:
         if (fitted := flat.fitted(feed)) is None:

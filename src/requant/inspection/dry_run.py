@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.backends import find_format, load_backend, pass_manager
 from requant.backends.backend import Backend
+from requant.backends.registry import find_format, load_backend, pass_manager
 from requant.frontend.opening import lift_model
 from requant.graph.edit import copy_of
 from requant.graph.editor import Editor

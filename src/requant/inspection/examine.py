@@ -9,9 +9,9 @@ import onnx_ir as ir
 from requant.analysis.dynamic import dynamic_convolutions
 from requant.analysis.ruin import evident_ruin
 from requant.analysis.unquantized import describe_unquantized, unquantized_tensors
-from requant.backends import load_backend, overflow_findings
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
+from requant.backends.registry import load_backend, overflow_findings
 from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, refuse_invalid
 from requant.frontend.mend import mending_notes

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from requant.analysis.unquantized import describe_unquantized
-from requant.backends import find_format, load_backend, pass_manager
+from requant.backends.registry import find_format, load_backend, pass_manager
 from requant.frontend.load import ModelSource, blaming_invalid
 from requant.frontend.opening import open_model
 from requant.graph.constants import is_constant

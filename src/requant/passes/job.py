@@ -14,6 +14,7 @@ from requant.kernels.layer import Layer
 from requant.passes.choices import Choices
 from requant.passes.ledger import LayerLedger
 from requant.passes.quantize.rounding import Rounding
+from requant.passes.stages import Progress
 from requant.record import RewriteName
 from requant.samples.samples import Samples
 from requant.support.errors import InputError
@@ -45,6 +46,7 @@ class Job:
     """What is measured where sizes were fixed, so that the graphs for prefill and decode get the same grids."""
     cache_ports: Sequence[tuple[ir.Value, int]] = ()
     """Each past, and the place of its present among the outputs, whose names do not last."""
+    progress: Progress = field(default_factory=Progress)
     choices: Choices = field(default_factory=Choices)
     layers: LayerLedger = field(default_factory=LayerLedger)
     proposed: dict[ir.Value, ProposedGrid] = field(default_factory=dict)

@@ -22,6 +22,8 @@ class LayerLedger:
     """Those that cannot saturate, by a proof or by a rewrite."""
     decided: dict[str, tuple[str, Cause | None]] = field(default_factory=dict)
     """Each layer's op, and what keeps it in float."""
+    float_scaling: dict[ir.Node, bool] = field(default_factory=dict)
+    """The nodes that scale a layer's integer sums in float, each with whether it is the layer's last."""
 
     def pin(self, layer: Layer, code: str, note: str) -> None:
         self.pinned.setdefault(layer.name, Cause(code, note))

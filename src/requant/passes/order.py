@@ -41,6 +41,7 @@ from requant.passes.simplify.pairs import simplify_pairs
 from requant.passes.simplify.propagate import propagate
 from requant.passes.simplify.rotary import tabulate_rotations, wants_tables
 from requant.passes.simplify.scales import repair_scales
+from requant.passes.stages import Stage
 
 
 def _lossy(run: Run, then: Step = ()) -> Pass:
@@ -48,7 +49,7 @@ def _lossy(run: Run, then: Step = ()) -> Pass:
 
 
 def _unmeasured(run: Run, then: Step = ()) -> Pass:
-    """It gives the grids that calibration must not, and so runs where that may."""
+    """Derives scales that samples cannot measure. Needs `--allow calibrate`."""
     return Pass(run, lossy=True, when=lambda job: "calibrate" in job.editor.options.allow, then=then)
 
 
@@ -74,7 +75,7 @@ _ADMIT: Step = (
     reach_layer_inputs,
 )
 
-SIMPLIFY: Step = (
+_SIMPLIFY: Step = (
     Hook.START,
     repair_scales,
     pair_boundaries,
@@ -86,9 +87,10 @@ SIMPLIFY: Step = (
     Pass(Hook.PROPAGATED, then=propagate),
     _DERIVE,
 )
+SIMPLIFY = Pass(_SIMPLIFY, gives=Stage.SIMPLIFIED)
 """Everything that follows from the model itself."""
 
-COMPLETE: Step = (
+_COMPLETE: Step = (
     _lossy(drop_dynamic_rounding, then=_SPREAD),
     _lossy(narrow_activations, then=(_SPREAD, _DERIVE)),
     _ADMIT,  # early, so that calibration measures with the grids that the target will have
@@ -115,9 +117,10 @@ COMPLETE: Step = (
     _lossy(grid_skips),
     Hook.COMPLETED,
 )
+COMPLETE = Pass(_COMPLETE, needs=Stage.SIMPLIFIED, gives=Stage.COMPLETED)
 """Every lossy pass. It settles the function that the result computes."""
 
-FIT: Step = (
+_FIT: Step = (
     spell_out_unfitted_pairs,
     Pass(drop_empty_operands, then=simplify_pairs),
     Pass((drop_nan_guards, reshape_idle_gathers), when=lambda job: job.target.integer_only, then=simplify_pairs),
@@ -140,7 +143,8 @@ FIT: Step = (
     quantize_biases,
     Hook.BIASED,
     prevent_saturation,
-    _decide_layers,
-    Hook.DECIDED,
+    Pass(_decide_layers, gives=Stage.LAYERS_DECIDED),
+    Pass(Hook.DECIDED, needs=Stage.LAYERS_DECIDED),
 )
+FIT = Pass(_FIT, needs=Stage.COMPLETED)
 """Encode that function for the target. `--tune` runs this again for each choice."""

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.analysis.unquantized import tensors_to_quantize
+from requant.costs import LAYER_TIMES, PRODUCTS_PER_FLOAT, WITHOUT_FLOAT_UNIT
 from requant.execution.observe import observe
 from requant.execution.session import Feed
 from requant.graph.constants import array_of, is_constant
@@ -29,11 +30,6 @@ from requant.samples.samples import Samples
 from requant.support import progress
 
 Kind = Literal["as it is", "refitted", "run-time scales", "16 bits", "float", "left out"]
-_TIMES: dict[Kind, float] = {"as it is": 0.3, "refitted": 0.3, "run-time scales": 0.38, "16 bits": 0.62, "float": 1.0}
-"""Of a layer, over its time in float. They are estimates, so that a result does not depend on a busy machine."""
-_GLUE = 8.0
-"""The products that take as long as an op's pass over one float."""
-_NO_FLOAT_UNIT = 20.0
 _MEASURED, _JUDGED, _RANKED = 32, 16, 4
 """How many samples measure ranges, judge a plan, and rank the ways."""
 _MOST_BATCHES, _SPLITS = 64, 24
@@ -124,7 +120,7 @@ class Alternatives:
 
         harms = share_out(self._trial_batches(tried), noises, measure, _SPLITS, enough)
         self._work = {node: self._products(layer, sizes) for node, layer in self._layers.items()}
-        total = sum(self._work.values()) + _GLUE * sum(sizes.values())
+        total = sum(self._work.values()) + PRODUCTS_PER_FLOAT * sum(sizes.values())
         costs = {
             option: self._time(option, sizes) / max(total, 1) for options in options_by_group for option in options
         }
@@ -135,7 +131,7 @@ class Alternatives:
 
     def time_of(self, plan: Plan) -> float:
         """An estimate for the layers with weights, over their time in float. The slowest way sets each one's."""
-        times = {node: _TIMES["as it is"] for node in self._work if is_constant(node.inputs[1])}
+        times = {node: LAYER_TIMES["as it is"] for node in self._work if is_constant(node.inputs[1])}
         for option in (scored.option for scored in plan.values()):
             for node in self.served(option.group) & times.keys():
                 times[node] = max(times[node], self._factor(option))
@@ -243,13 +239,15 @@ class Alternatives:
 
     def _factor(self, option: Option) -> float:
         if option.kind == "16 bits" and not self._wide_storage(self._places(option.group)):
-            return _TIMES["float"]
-        return _TIMES.get(option.kind, _TIMES["as it is"])
+            return LAYER_TIMES["float"]
+        return LAYER_TIMES.get(option.kind, LAYER_TIMES["as it is"])
 
     def _wide_storage(self, places: list[ir.Value]) -> Storage | None:
         """Without 16-bit kernels, a matrix product can still take the two bytes apart."""
         target = self._job.target
-        splits = all(map(self._matrix_readers, places)) and target.complete == "layers" and not target.saturating_pairs
+        splits = (
+            all(map(self._matrix_readers, places)) and self._job.support.picks_by_speed and not target.saturating_pairs
+        )
         return target.activation_storage(INT16) or (UINT16 if splits else None)
 
     def _time(self, option: Option, sizes: dict[str, int]) -> float:
@@ -258,9 +256,9 @@ class Alternatives:
         products = sum(
             self._work[node] * (1 if is_constant(node.inputs[1]) else 0.25) for node in self.served(option.group)
         )
-        glue = _GLUE * sum(sizes.get(name_of(value), 0) for value in self._places(option.group))
+        glue = PRODUCTS_PER_FLOAT * sum(sizes.get(name_of(value), 0) for value in self._places(option.group))
         slow = option.kind == "float" and self._job.target.integer_only
-        return (products + glue) * (_NO_FLOAT_UNIT if slow else self._factor(option))
+        return (products + glue) * (WITHOUT_FLOAT_UNIT if slow else self._factor(option))
 
 
 def row_noise(array: Array, rounding: Rounding) -> float:

@@ -86,7 +86,7 @@ def _conservative_attempts(
         first, number = next((n for n in ops if n.domain != LIFTED), ops[0]), sum(n.domain != LIFTED for n in ops)
         yield attempt, f"`{first.name}` {f'and {number - 1} more nodes are' if number > 1 else 'is'}"
         failed = attempt
-    if compilation.output.name == "qdq":
+    if compilation.output.takes_input_model:
         yield untouched(), "the whole model is"
     if unchanged != everything and (attempt := _tried(compilation, failed, everything)) is not None:
         yield attempt, "the whole model is"

@@ -7,12 +7,10 @@ import onnx_ir as ir
 
 from requant.accuracy.labels import Labels
 from requant.accuracy.metrics import Metric
-from requant.accuracy.outputs import Outputs
 from requant.accuracy.scoring import Predictor, labels_by_sample, tally
-from requant.backends.flat_file import is_flat
-from requant.backends.runnable import Runnable
 from requant.compilation import Attempt, Compilation
 from requant.decoders.roles import Roles
+from requant.execution.executable import Executable, Outputs
 from requant.execution.session import Feed
 from requant.execution.stepper import reference_session
 from requant.graph.save import weight_bytes
@@ -28,18 +26,15 @@ _MOST_KEPT = 256 << 20
 """Bytes of the input model's outputs."""
 
 
-def as_reference(model: ir.Model) -> Runnable:
-    return Runnable(model, REFERENCE.name, reference_session(model))
+def as_reference(model: ir.Model) -> Executable:
+    return Executable(model, REFERENCE.name, reference_session(model))
 
 
-def as_shipped(compilation: Compilation, attempt: Attempt) -> Runnable:
+def as_shipped(compilation: Compilation, attempt: Attempt) -> Executable:
     """In the target's runtime. A format that none here loads is scored by the function that it was verified to be."""
-    model, runtime = attempt.artifact.model, compilation.backend.runtime
     with contextlib.suppress(InputError, RunError):
-        if is_flat(model):
-            return Runnable.of_flat(model)
-        if isinstance(model, ir.Model):
-            return Runnable(model, runtime.name, runtime.load(model))
+        if (executable := attempt.artifact.load(compilation.backend.runtime)) is not None:
+            return executable
     assert attempt.baseline is not None
     return as_reference(attempt.baseline.intended)
 
@@ -62,7 +57,7 @@ class Judge:
         self._like = self._original.run(next(iter(samples)))
         self._labels = None if labels is None else labels_by_sample(labels, samples, self._like)
 
-    def scores(self, result: Runnable, samples: Samples, *, final: bool = False) -> list[Score]:
+    def scores(self, result: Executable, samples: Samples, *, final: bool = False) -> list[Score]:
         """The standard's first, and the result's last."""
         models = {"input": as_reference(self._ruined)} if final and self._ruined else {}
         models["result"] = result
@@ -82,7 +77,7 @@ class Judge:
             self._kept[position] = outputs
         return outputs
 
-    def _predictor(self, result: Runnable) -> Predictor:
+    def _predictor(self, result: Executable) -> Predictor:
         return lambda position, feed: result.run(result.fitted(feed) or feed, self._like)
 
 

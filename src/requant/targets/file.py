@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,26 +17,14 @@ from requant.support.errors import InputError
 from requant.targets.target import Target, middle_code
 
 FORMAT_VERSION = 1
-RUNTIMES = ("onnxruntime-reference", "onnxruntime", "openvino", "qnn", "tvm")
-BACKENDS = (
-    "qdq",
-    "onnxruntime",
-    "qoperator",
-    "openvino",
-    "qnn",
-    "tensorrt",
-    "tflite",
-    "circle",
-    "tflite-micro",
-    "ethos-u",
-)
-_CHOICES = {"backend": BACKENDS, "runtime": RUNTIMES, "kernels": BACKENDS[:2]}
+Choices = Mapping[str, Sequence[str]]
+"""The values that `backend` and `runtime` may have. The back ends say which there are."""
 _ACCUMULATOR_BITS = range(16, 65)
 _KINDS = {key: kind for key, kind in typing.get_type_hints(Target).items() if key != "name"}
-KEYS = ("format_version", "extends", *_CHOICES, *_KINDS)
+KEYS = ("format_version", "extends", "backend", "runtime", "kernels", *_KINDS)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, choices: Choices) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         settings = tomllib.loads(data.decode(json.detect_encoding(data), errors="replace"))
@@ -51,7 +39,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         if not settings:
             raise InputError("it has no settings", 'start with `extends = "generic"`')
         for key, value in settings.items():
-            _check(key, value)
+            _check(key, value, {**choices, "kernels": ("qdq", "onnxruntime")})
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.remedy) from None
     return settings
@@ -81,14 +69,14 @@ def _check_version(version: object) -> None:
         raise InputError(message, "upgrade requant")
 
 
-def _check(key: str, value: Any) -> None:
+def _check(key: str, value: Any, choices: Choices) -> None:
     if key not in KEYS:
         raise InputError(f"unknown key `{key}`", f"{_guess(key, KEYS)}The keys are {', '.join(KEYS)}")
     kind = _KINDS.get(key, str)
     if key == "fixed_grids":
         _check_fixed_grids(value)
-    elif key in _CHOICES or typing.get_origin(kind) is Literal:
-        _check_choice(key, value, typing.get_args(kind) or _CHOICES[key])
+    elif key in choices or typing.get_origin(kind) is Literal:
+        _check_choice(key, value, typing.get_args(kind) or choices[key])
     elif typing.get_origin(kind) is tuple:
         _check_list(key, value)
     elif key == "oldest_version" and not re.fullmatch(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from requant.support.errors import InputError, unknown_name
-from requant.targets.file import RUNTIMES, check_together, read_settings
+from requant.targets.file import Choices, check_together, read_settings
 from requant.targets.target import Target
 
 _ON_ONNXRUNTIME = ("onnxruntime", "qoperator")
@@ -23,15 +23,15 @@ class Settings(NamedTuple):
     target: Target
     backend: str
     runtime: str
-    """Where results are verified."""
+    """Where results are verified, if not in the reference."""
 
 
-def read_target(name: str | os.PathLike[str]) -> Settings:
+def read_target(name: str | os.PathLike[str], choices: Choices) -> Settings:
     """A built-in target by its name, or a target file by its path."""
     if isinstance(name, str) and not _names_a_file(name):
         return _settings(name, _built_in(name))
     path = Path(name)
-    settings = _settings(path.name, _from_file(path, ()))
+    settings = _settings(path.name, _from_file(path, choices, ()))
     check_together(settings.target, path)
     return settings
 
@@ -41,7 +41,7 @@ def _names_a_file(name: str) -> bool:
 
 
 def _settings(name: str, keys: dict[str, Any]) -> Settings:
-    backend, runtime = keys.pop("backend", None), keys.pop("runtime", RUNTIMES[0])
+    backend, runtime = keys.pop("backend", None), keys.pop("runtime", "")
     limits: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
     target = Target(name, **limits)
     # A file that describes the NPU from scratch, and names no back end, has only its runtime to tell it by.
@@ -57,15 +57,15 @@ def _built_in(name: str) -> dict[str, Any]:
     return _merged(_built_in(settings.pop("extends")) if "extends" in settings else {}, settings)
 
 
-def _from_file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    settings = read_settings(path)
+def _from_file(path: Path, choices: Choices, children: tuple[Path, ...]) -> dict[str, Any]:
+    settings = read_settings(path, choices)
     if path.resolve() in children:
         raise InputError(f"{path}: `extends` leads back to this file", "extend a built-in target, or another file")
     parent = settings.pop("extends", None)
     if parent is None:
         return _merged({}, settings)
     if _names_a_file(parent):
-        return _merged(_from_file(path.parent / parent, (*children, path.resolve())), settings)
+        return _merged(_from_file(path.parent / parent, choices, (*children, path.resolve())), settings)
     try:
         return _merged(_built_in(parent), settings)
     except InputError as error:

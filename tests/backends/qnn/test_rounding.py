@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 from graphs import codes, finding_codes, graph, grid, largest_error, ops, optimized, rewrites, run
 
-from requant.backends import find_runtime
+from requant.backends.registry import find_runtime
 
 IMAGES = codes(4, 1, 8, 12, 12, low=-128, high=127).astype(np.float32) / 16
 SAMPLES = {"x": IMAGES}

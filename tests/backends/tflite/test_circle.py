@@ -7,12 +7,12 @@ import samsung
 from flat_cases import CASES, build, convert, float_kinds, ints, kinds
 from graphs import codes, feeds, finding_codes, floats, graph, grid, rewrites, run
 
+from requant.backends.registry import load_backend
 from requant.backends.tflite.dialect import CIRCLE
 from requant.backends.tflite.model import INDEX, Model, Operator, Tensor
 from requant.backends.tflite.serialize import serialize
 from requant.backends.tflite.verifier import violations
 from requant.grid import INT16, Grid
-from requant.targets import load_target
 
 pytest.importorskip("ai_edge_litert")
 pytest.importorskip("circle_schema")
@@ -76,7 +76,7 @@ def test_a_table_is_indexed_by_codes_in_either_reading_of_cast(gx, gy, target):
 
 def test_a_cast_of_scaled_codes_breaks_a_rule():
     x, y = Tensor("x", INT16.dtype, (2,), Grid.of(INT16, 0.5)), Tensor("y", INDEX, (2,))
-    (broken,) = violations(Model([x], [y], [Operator("CAST", [x], [y])]), CIRCLE, load_target("circle"))
+    (broken,) = violations(Model([x], [y], [Operator("CAST", [x], [y])]), CIRCLE, load_backend("circle").target)
     assert "integers or real values" in broken
 
 

@@ -8,12 +8,12 @@ from flat_cases import build, convert, layer, samples
 from graphs import graph, grid
 
 import requant
+from requant.backends.registry import load_backend
 from requant.backends.tflite import artifact
 from requant.backends.tflite.dialect import CIRCLE, TFLITE
 from requant.backends.tflite.runtimes import litert, onert
 from requant.backends.tflite.serialize import ALIGNMENT
 from requant.backends.tflite.verifier import violations
-from requant.targets import load_target
 
 pytest.importorskip("ai_edge_litert")
 pytest.importorskip("circle_schema")
@@ -64,9 +64,9 @@ def retype(tensor, dtype):
 )
 def test_the_verifier_finds(spoil, message):
     _, flat = convert(network())
-    assert not list(violations(flat, TFLITE, load_target("tflite")))
+    assert not list(violations(flat, TFLITE, load_backend("tflite").target))
     spoil(flat)
-    assert any(message in problem for problem in violations(flat, TFLITE, load_target("tflite")))
+    assert any(message in problem for problem in violations(flat, TFLITE, load_backend("tflite").target))
 
 
 @pytest.mark.parametrize(("scale", "factor", "passes"), [(1e-7, 0.5, False), (10.0, 1 + 2e-7, True)])
@@ -74,7 +74,7 @@ def test_o14_the_tolerance_of_a_bias_scale_is_relative(scale, factor, passes):
     _, flat = convert(network(gw=grid([scale] * 4, 0, np.int8), bias=np.zeros(4)), "circle", target="circle-int8")
     bias = last(flat, "CONV_2D").inputs[2]
     regrid(bias, scale=bias.grid.scale.astype(np.float64) * factor)
-    assert (not list(violations(flat, CIRCLE, load_target("circle-int8")))) == passes
+    assert (not list(violations(flat, CIRCLE, load_backend("circle-int8").target))) == passes
 
 
 def spoiled(monkeypatch, spoil):

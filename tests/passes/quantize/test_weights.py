@@ -8,7 +8,7 @@ from graphs import codes, feeds, floats, graph, grid, largest_error, optimized, 
 from structure import Structure, exactly
 
 import requant.pipeline
-from requant.backends import load_backend
+from requant.backends.registry import load_backend
 from requant.execution.metrics import sqnr_db
 
 LAYERS = {

@@ -30,8 +30,6 @@ from requant.ops.qoperators import QLINEAR_FORMS
 from requant.passes.job import Job
 
 _SEARCH_DEPTH = 6
-_NARROW_SOFTMAX = 8
-"""Over more classes than this, the integer Softmax is slower than the float one."""
 _CONVS = ("Conv", "ConvTranspose")
 _BLOCK = 16
 """The channels in a block of the runtime's own layout for float Convs."""
@@ -86,7 +84,7 @@ def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:
     eight_bits = source.domain == LIFTED and node_grid(source).storage.bits == 8
     if node.op_type == "Softmax":
         width = (dims(operand(node)) or [None])[-1] if attribute(node, "axis", -1) == -1 else None
-        slower = width is None or width > _NARROW_SOFTMAX
+        slower = width is None or width > job.support.costs.widest_integer_softmax
         fuses = eight_bits and _goes_to_codes(node.outputs[0])
         return fuses and job.choices.wants("float-softmax", node, usually=slower)
     if node.op_type == "AveragePool":
@@ -95,9 +93,7 @@ def _would_fuse(job: Job, node: ir.Node, source: ir.Node) -> bool:
         return not has_integer_pool(node) or job.choices.wants("float-pool", node, usually=_pools_in_blocks(job, node))
     if node.op_type == "MaxPool":  # it moves onto codes unless they are rounded anew right after it
         after = quantizer_of(node.outputs[0])
-        return (
-            eight_bits and job.target.complete == "layers" and (after is None or node_grid(after) == node_grid(source))
-        )
+        return eight_bits and job.support.picks_by_speed and (after is None or node_grid(after) == node_grid(source))
     if is_constant(node.inputs[1]):  # it would round the weights, whatever the input's type
         # On x86 it fails to load an int8 DQ that it has moved into the Gemm of a MatMul and its bias.
         signed = eight_bits and node_grid(source).storage.signed and node.op_type == "MatMul"
@@ -109,7 +105,7 @@ def _pools_in_blocks(job: Job, node: ir.Node) -> bool:
     """The float kernel is then vectorized, as the integer one is only over a whole image."""
     _, channels, *image = dims(operand(node)) or [None] * 2
     blocked = len(image) == 2 and channels is not None and channels % _BLOCK == 0
-    return blocked and Window.of(node).kernel != image and job.target.complete == "layers"
+    return blocked and Window.of(node).kernel != image and job.support.picks_by_speed
 
 
 def _keeps_its_dq(job: Job, layer: Layer) -> bool:

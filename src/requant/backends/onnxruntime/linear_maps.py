@@ -21,7 +21,6 @@ from requant.grid import Grid, Interval, grid_for_range
 from requant.ops import affine_of
 from requant.passes.job import Job
 
-_WORTH_THREE_KERNELS = 4096
 _LARGEST_CODE = 1e6
 """The kernel converts to int32 before it saturates."""
 
@@ -97,7 +96,7 @@ def _leak(job: Job, node: ir.Node) -> None:
         return
     faithful = all(ties_agree(source.grid, line, grid) for line in (1, slope))
     faithful = faithful and serves(job.target, first_with("Max", grid.storage.name))
-    large = count_along(operand(node), slice(None)) >= _WORTH_THREE_KERNELS
+    large = count_along(operand(node), slice(None)) >= job.support.costs.values_for_three_kernels
     if (
         faithful
         and job.choices.wants("leak-as-maximum", node, usually=large)

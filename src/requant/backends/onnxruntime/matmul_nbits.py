@@ -26,7 +26,7 @@ _FLOAT_PRODUCTS, _INT8_PRODUCTS = 1, 4
 
 def round_inputs_at_run_time(job: Job) -> None:
     """Where calibration left a MatMul without an input grid, the kernel measures one for each block of each row."""
-    if job.target.complete != "layers" or job.editor.options.standard_ops:
+    if not job.support.picks_by_speed or job.editor.options.standard_ops:
         return
     for layer in layers_of(job.model, "MatMul"):
         stored, grid = _packable(layer), grid_of(layer.input)

@@ -27,9 +27,6 @@ from requant.grid import INT8, INT32, UINT8
 from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 
-_ROWS_FOR_CONV = 24
-_ROWS_FOR_SIGNED = 64
-"""With fewer rows, converting the other operand costs more than it saves."""
 _BIAS_SHARE = 0.01
 """Of the output's step, how far rounding may move a bias."""
 
@@ -65,7 +62,12 @@ def _suits_conv_kernel(job: Job, layer: Layer, tables: Container[object]) -> boo
         return False
     symmetric = stored.grid.storage == INT8 and not stored.grid.zero_point.any()
     aligned = min(stored.shape) > 0 and stored.shape[0] % 4 == 0 and stored.shape[1] % 16 == 0
-    return symmetric and aligned and (sizes[1] or 0) >= _ROWS_FOR_CONV and _has_dot_product(job, layer)
+    return (
+        symmetric
+        and aligned
+        and (sizes[1] or 0) >= job.support.costs.rows_for_conv_kernel
+        and _has_dot_product(job, layer)
+    )
 
 
 def _write_as_conv(job: Job, edit: Edit, layer: Layer) -> bool:
@@ -92,7 +94,9 @@ def _write_as_conv(job: Job, edit: Edit, layer: Layer) -> bool:
 def _signed(job: Job, at: Builder, layer: Layer, columns: Coded) -> Coded:
     """VNNI has no product of two uint8, which takes twice as long. A cache is too large to convert at each step."""
     rows = (dims(layer.input) or [])[-2:-1]
-    many = rows and (rows[0] >= _ROWS_FOR_SIGNED if rows[0] is not None else not job.cache_ports)
+    many = rows and (
+        rows[0] >= job.support.costs.rows_for_signed_product if rows[0] is not None else not job.cache_ports
+    )
     if is_constant(layer.weight) or columns.grid.storage != UINT8 or not has_kernels(columns.grid):
         return columns
     if not many or not _has_dot_product(job, layer) or not job.choices.wants("signed-operand", layer.node):

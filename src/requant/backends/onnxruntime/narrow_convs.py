@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.backends.onnxruntime.layout import to_channels_first, to_channels_last, with_tail
+from requant.costs import CpuCosts
 from requant.graph.constants import Stored, stored_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import PAIR, Origin, node_grid, origin_of
@@ -22,10 +23,6 @@ from requant.passes.job import Job
 
 _WIDEST = 128
 _FOLDS = (1, 2, 3, 4, 5, 6, 7, 8, 16)
-_LEAST_GAIN = 1.15
-"""The cost model is rough, so a fold must promise this much."""
-_LEAST_SAVING_NS = 4000
-"""What the added Reshapes may cost."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ def widen_narrow_convs(job: Job) -> None:
         folds = _folds(layer)
         if not folds or sole_reader(layer.output, PAIR) is None or 0 in sizes_of(layer.weight):
             continue
-        ways = _ranked(layer, folds, job.target.saturating_pairs)
+        ways = _ranked(layer, folds, job.support.costs)
         if len(ways) == 1 or job.why_float(layer):
             continue
         chosen = job.choices.choose("widen-conv", layer.node, list(ways))
@@ -53,33 +50,38 @@ def widen_narrow_convs(job: Job) -> None:
 
 def float_thin_volumes(job: Job) -> None:
     """In three dimensions the integer kernel takes longer to find each tap than the float one to unfold it."""
+    costs = job.support.costs
     for layer in layers_of(job.model, "Conv"):
         if layer.stored is None or len(layer.stored.shape) != 5 or layer.groups > 1 or job.why_float(layer):
             continue
         outputs, inputs, *kernel = layer.stored.shape
         taps, pixels = math.prod(kernel), count_along(layer.output, slice(2, None))
-        on_integers = _nanoseconds(inputs, outputs, 1, kernel, job.target.saturating_pairs)
-        folded = [_folded_nanoseconds(layer, fold, job.target.saturating_pairs) for fold in _folds(layer)]
-        loss = min([on_integers, *folded]) - _LEAST_GAIN * (taps * inputs * (0.6 + 0.014 * outputs) + inputs + outputs)
-        if taps > 1 and job.choices.wants("float-volume", layer.node, usually=loss * pixels > 10 * _LEAST_SAVING_NS):
+        on_integers = costs.conv_ns(inputs, outputs, 1, kernel)
+        folded = [_folded_nanoseconds(layer, fold, costs) for fold in _folds(layer)]
+        loss = min([on_integers, *folded]) - costs.least_fold_gain * costs.float_volume_ns(inputs, outputs, kernel)
+        if taps > 1 and job.choices.wants(
+            "float-volume", layer.node, usually=loss * pixels > 10 * costs.least_fold_saving_ns
+        ):
             job.layers.pin(layer, "no-kernel", "the integer kernel for a 3-D Conv of so few channels is slower")
 
 
 def merge_groups(job: Job) -> None:
     """The kernel pays for each group as if it had 16 channels, so smaller ones might as well share a product."""
+    costs = job.support.costs
     for layer in layers_of(job.model, "Conv"):
         stored, groups = layer.stored, layer.groups
         if stored is None or groups == 1 or layer.depthwise or stored.grid.zero_point.any() or job.why_float(layer):
             continue
         outputs, inputs, *kernel = stored.shape
-        slow = job.target.saturating_pairs
-        costs = {
-            count: _nanoseconds(inputs * count, outputs, groups // count, kernel, slow)
+        times = {
+            count: costs.conv_ns(inputs * count, outputs, groups // count, kernel)
             for count in range(1, groups + 1)
             if groups % count == 0
         }
-        best = min(costs, key=costs.__getitem__)
-        if best == 1 or not job.choices.wants("merge-groups", layer.node, usually=costs[best] * _LEAST_GAIN < costs[1]):
+        best = min(times, key=times.__getitem__)
+        if best == 1 or not job.choices.wants(
+            "merge-groups", layer.node, usually=times[best] * costs.least_fold_gain < times[1]
+        ):
             continue
         if edit := job.editor.bounded("merge-groups", layer.node, f"{best} at once"):
             edit.set_constant(layer.node, 1, Stored(ir.Tensor(_merged(stored.codes(), groups, best)), stored.grid))
@@ -115,41 +117,29 @@ def _folds(layer: Layer) -> list[_Fold]:
     return folds
 
 
-def _ranked(layer: Layer, folds: list[_Fold], slow_products: bool) -> dict[str, _Fold | None]:
+def _ranked(layer: Layer, folds: list[_Fold], costs: CpuCosts) -> dict[str, _Fold | None]:
     """The Conv as it is and its most promising folds, by name, the likely fastest first."""
     assert layer.stored is not None
     outputs, inputs, *kernel = layer.stored.shape
     pixels = math.prod(size or 1 for size in sizes_of(layer.output)[2:])
-    plain = _nanoseconds(inputs, outputs, layer.groups, kernel, slow_products) * pixels
+    plain = costs.conv_ns(inputs, outputs, layer.groups, kernel) * pixels
 
     def cost(fold: _Fold) -> float:
-        return _folded_nanoseconds(layer, fold, slow_products) * pixels
+        return _folded_nanoseconds(layer, fold, costs) * pixels
 
     best = [fold for fold in sorted(folds, key=cost)[:3] if cost(fold) < 1.3 * plain]
     ways: dict[str, _Fold | None] = {f"{fold.outputs} pixels at once": fold for fold in best}
-    gains = best and cost(best[0]) * _LEAST_GAIN < plain and plain - cost(best[0]) > _LEAST_SAVING_NS
+    gains = (
+        best and cost(best[0]) * costs.least_fold_gain < plain and plain - cost(best[0]) > costs.least_fold_saving_ns
+    )
     return {**ways, "off": None} if gains else {"off": None, **ways}
 
 
-def _folded_nanoseconds(layer: Layer, fold: _Fold, slow_products: bool) -> float:
+def _folded_nanoseconds(layer: Layer, fold: _Fold, costs: CpuCosts) -> float:
     assert layer.stored is not None
     outputs, inputs, *kernel = layer.stored.shape
     channels = inputs * layer.groups * fold.inputs
-    return _nanoseconds(channels, outputs * fold.outputs, 1, [*kernel[:-1], fold.taps], slow_products) / fold.outputs
-
-
-def _nanoseconds(inputs: int, outputs: int, groups: int, kernel: list[int], slow_products: bool) -> float:
-    """The time of one pixel in QLinearConv, fitted on an AVX-512 CPU, as is the float time in `float_thin_volumes`."""
-    taps = math.prod(kernel)
-    finding = (7 if len(kernel) > 2 else 1.2) * taps if taps > 1 else 0
-    if groups > 1 and inputs == 1 and outputs == groups:
-        return 5 + taps * (0.45 + 0.022 * outputs) if outputs % 16 == 0 else 5 + taps * (1 + 0.07 * outputs)
-    width = -(-outputs // groups // 16) * 16
-    # A lone vector of outputs reuses no input that it loads.
-    products = taps * inputs * max(width, 24) * (0.0052 if slow_products else 0.0026)
-    if groups == 1 and inputs % 4 == 0 and outputs >= 16 and outputs % 4 == 0:  # the direct kernel
-        return 3 + 0.05 * width + finding + products
-    return groups * (7 + 0.28 * width + 10 * (taps > 1) + finding + 1.3 * products)
+    return costs.conv_ns(channels, outputs * fold.outputs, 1, [*kernel[:-1], fold.taps]) / fold.outputs
 
 
 def _widen(edit: Edit, layer: Layer, fold: _Fold) -> None:

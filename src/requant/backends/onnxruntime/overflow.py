@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from requant.backends.backend import OnnxArtifact
 from requant.backends.onnxruntime.versions import permit_byte_sums
+from requant.execution.executable import Executable
 from requant.graph.edit import Edit
 from requant.graph.lower import tidy
 from requant.graph.nodes import name_of
@@ -20,6 +21,7 @@ from requant.ops.weight_choice import mark_choice, with_choices
 from requant.passes.job import Job
 from requant.record import Verification
 from requant.targets import Target
+from requant.verification.runtime import Runtime
 
 if TYPE_CHECKING:
     from requant.verification.baseline import Baseline
@@ -74,6 +76,9 @@ class ChoosingArtifact:
 
     def verify(self, baseline: Baseline) -> Verification:
         return self.marked.verify(baseline)
+
+    def load(self, runtime: Runtime) -> Executable:
+        return OnnxArtifact(self.model).load(runtime)
 
     def save(self, path: Path) -> None:
         save(self.model, path)

@@ -25,8 +25,6 @@ from requant.ops.geometry import Window, reduced_axes
 from requant.ops.scaling import SCALE_OPS
 from requant.passes.job import Job
 
-_POOL_LANES = 8
-
 
 def means_to_global_pools(job: Job) -> None:
     """A mean over all spatial axes has an integer kernel only under its other name, which takes no empty image."""
@@ -49,11 +47,11 @@ def slow_max_pools(job: Job) -> set[ir.Node]:
     Anywhere else it takes up to ten times as long as on floats."""
     channels_last: set[ir.Value] = set()
     slow = set()
-    for node in nodes_of(job.model) if job.target.complete == "layers" else ():
+    for node in nodes_of(job.model) if job.support.picks_by_speed else ():
         arrives = not channels_last.isdisjoint(node.inputs)
         if node.op_type == "MaxPool" and is_float(node.outputs[0]):
-            channels = (dims(operand(node)) or [None] * 2)[1] or _POOL_LANES
-            if job.choices.wants("float-pool", node, usually=not arrives or channels < _POOL_LANES):
+            channels = (dims(operand(node)) or [None] * 2)[1] or job.support.costs.pool_lanes
+            if job.choices.wants("float-pool", node, usually=not arrives or channels < job.support.costs.pool_lanes):
                 slow.add(node)
         elif node.op_type in LAYER_OPS:
             arrives = node.op_type == "Conv" and job.layers.is_integer(node)

@@ -21,13 +21,10 @@ from requant.ops import Trait, before_moves, ops_with
 from requant.passes.job import Job
 from requant.record import RewriteName
 
-_FEWEST_WEIGHTS = 150_000
-"""In R, times the root of the number of steps. With fewer, the float kernel is faster than the unrolled products."""
-
 
 def unroll_recurrences(job: Job) -> None:
     """Only where the products can then be put on integers."""
-    options, everything = job.editor.options, job.target.complete != "layers"
+    options, everything = job.editor.options, not job.support.picks_by_speed
     for node in nodes_of(job.model, *ops_with(Trait.RECURRENT)) if job.calibrates else ():
         from requant.passes.decompose.expansion import expand  # few models need that package
         from requant.passes.decompose.recurrent import unrolled
@@ -36,7 +33,10 @@ def unroll_recurrences(job: Job) -> None:
         if not coded or (recipe := unrolled(node)) is None:
             continue
         steps = count_along(operand(node), [attribute(node, "layout", 0)])
-        pays = node.op_type != "LSTM" and count_along(operand(node, 2), slice(None)) >= _FEWEST_WEIGHTS * steps**0.5
+        pays = (
+            node.op_type != "LSTM"
+            and count_along(operand(node, 2), slice(None)) >= job.support.costs.weights_to_unroll * steps**0.5
+        )
         if (everything or pays) and (edit := job.editor.bounded("replace-op", node, node.op_type)):
             expand(edit, node, recipe)
 

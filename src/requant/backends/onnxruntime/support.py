@@ -32,7 +32,7 @@ class CpuKernels(KernelSupport):
         if node.op_type.startswith("Fused"):
             return "weights" not in options.allow
         if is_dynamic(node):
-            static = node.op_type == "ConvInteger" or (self.target.complete != "layers" and is_layer(node.op_type))
+            static = node.op_type == "ConvInteger" or (not self.picks_by_speed and is_layer(node.op_type))
             return not (calibrates and static)
         if node.op_type not in (*SIGNATURES, "ConvInteger", "MatMulInteger"):
             return True

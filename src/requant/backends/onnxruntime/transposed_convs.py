@@ -15,9 +15,6 @@ from requant.kernels.layer import Layer, layers_of
 from requant.ops.geometry import Window
 from requant.passes.job import Job
 
-_FEWEST_CHANNELS = 8
-_NEGLIGIBLE = 2048
-"""On so few values, leaving the integers costs as much as any kernel."""
 _TO_THE_END = np.iinfo(np.int64).max
 
 
@@ -31,7 +28,7 @@ def expand_transposed_convs(job: Job) -> None:
         plain = window.explicit and window.dense and layer.groups == 1
         if not (reachable and plain and rank(layer.input)):
             continue
-        if (job.target.complete != "layers" or _pays(job, layer, stored, window)) and (
+        if (not job.support.picks_by_speed or _pays(job, layer, stored, window)) and (
             edit := job.editor.bounded("expand-conv", node)
         ):
             _expand(edit, layer, stored, window)
@@ -42,10 +39,9 @@ def _pays(job: Job, layer: Layer, stored: Stored, window: Window) -> bool:
     rounded = job.calibrates or bool(job.editor.options.scales) or demand_on(layer.output) is not None
     phases, run = math.prod(window.strides), stored.shape[1] * window.strides[-1]
     depth = stored.shape[0] * math.prod(stored.shape[2:]) / phases
-    # The shuffle copies runs of codes, and each copy takes as long as the float kernel does for 15 shallow outputs.
-    shuffles_well = phases == window.strides[-1] or run * (1 + depth / 80) > 15
-    gains = shuffles_well and stored.shape[1] * phases >= _FEWEST_CHANNELS
-    return rounded and (gains or count_along(layer.input, slice(1, None)) < _NEGLIGIBLE)
+    shuffles_well = phases == window.strides[-1] or job.support.costs.shuffles_well(run, depth)
+    gains = shuffles_well and stored.shape[1] * phases >= job.support.costs.fewest_phase_channels
+    return rounded and (gains or count_along(layer.input, slice(1, None)) < job.support.costs.negligible_values)
 
 
 def _expand(edit: Edit, layer: Layer, stored: Stored, window: Window) -> None:

@@ -1,57 +1,20 @@
-"""OpenVINO: remedies for what it computes wrongly without a word."""
+"""OpenVINO on x86 CPUs."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from requant.backends.qdq import QDQ
+from requant.backends.record import Engine, Record, deferred
 
-from requant.backends.backend import Backend
-from requant.backends.openvino import runtime as openvino
-from requant.backends.openvino.emulation import protect_emulated_pairs
-from requant.backends.openvino.faults import (
-    keep_dequantization_in_place,
-    keep_extremes_unfused,
-    keep_factors_unfused,
-    keep_products_apart,
-    keep_unproved_products_in_float,
-    keep_weights_right,
+_ENGINE = Engine(
+    "openvino",
+    "openvino",
+    "openvino",
+    deferred(f"{__name__}.runtime:runtime"),
+    deferred(f"{__name__}.runtime:load_file"),
+    QDQ,
+    "openvino",
+    settings="`INFERENCE_PRECISION_HINT` to `f32` and `DYNAMIC_QUANTIZATION_GROUP_SIZE` to 0",
 )
-from requant.backends.openvino.pair_sums import separate_products
-from requant.backends.openvino.resize import gather_nearest_samples
-from requant.graph.nodes import nodes_of
-from requant.ops.geometry import Window
-from requant.passes.job import Job
-from requant.passes.legalize.padding import (
-    counts_padding,
-    drop_ceil_mode,
-    state_transposed_padding,
-    trim_overhanging_windows,
+RECORD = Record(
+    {"openvino": f"{__name__}.backend:OpenVino"},
+    engines=(_ENGINE,),
+    keyed_passes={f"{__name__}.backend:KEYED": lambda target: target.saturating_pairs or target.emulated_types},
 )
-from requant.passes.manager import Hook, Step
-from requant.verification.runtime import Runtime
-
-# It takes a Q and a DQ for one op.
-RUNTIME = Runtime("openvino", openvino.load, needs_whole_pairs=True, timed=True, threaded=True, has_cpu_fallback=True)
-KEYED: Step = (separate_products, protect_emulated_pairs)
-
-
-def _avoid_ceil_mode(job: Job) -> None:
-    """With `ceil_mode` it keeps a last window that begins in the padding, and counts what lies beyond the padding."""
-    for node in nodes_of(job.model, "AveragePool", "MaxPool"):
-        window = Window.of(node)
-        backs = zip(window.pads[len(window.kernel) :], window.strides, window.reaches, strict=True)
-        if counts_padding(node) or any(back + stride > reach for back, stride, reach in backs):
-            drop_ceil_mode(job, node)
-
-
-class OpenVino(Backend):
-    folds_constants = True
-    hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: (state_transposed_padding, trim_overhanging_windows, _avoid_ceil_mode, gather_nearest_samples),
-        Hook.ENCODED: (
-            keep_weights_right,
-            keep_dequantization_in_place,
-            keep_extremes_unfused,
-            keep_factors_unfused,
-            keep_products_apart,
-            keep_unproved_products_in_float,
-        ),
-    }

@@ -10,14 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.execution.child import Remote
+from requant.execution.executable import Executable
 from requant.execution.session import Feed, Session, load_in_child, require
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.support.errors import as_run_error
+from requant.targets import Target
+from requant.verification.runtime import Runtime
 
-SETTINGS = "`INFERENCE_PRECISION_HINT` to `f32` and `DYNAMIC_QUANTIZATION_GROUP_SIZE` to 0"
-"""What `compile_file` sets, in words."""
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "CI": "true"}
 """Importing OpenVINO reports the import. Its telemetry package obeys the first of these, and older ones the second."""
 
@@ -53,8 +54,14 @@ def load(model: ir.Model, threads: int = 0) -> Session:
     return load_in_child("OpenVINO", _open, model, {name_of(value) for value in fed_inputs(model)}, threads)
 
 
-def load_file(path: Path, inputs: list[str], threads: int) -> Session:
-    return Remote("OpenVINO", _open, lambda: contextlib.nullcontext((path, set(inputs), threads)))
+def load_file(path: Path, like: ir.Model, threads: int) -> Executable:
+    arguments = path, set(map(name_of, fed_inputs(like))), threads
+    return Executable(like, "openvino", Remote("OpenVINO", _open, lambda: contextlib.nullcontext(arguments)))
+
+
+def runtime(target: Target | None) -> Runtime:
+    """It takes a Q and a DQ for one op, so regions are cut around whole pairs."""
+    return Runtime("openvino", load, needs_whole_pairs=True, timed=True, threaded=True, has_cpu_fallback=True)
 
 
 def _open(source: Path | bytes, names: set[str], threads: int) -> Session:

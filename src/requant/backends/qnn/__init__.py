@@ -1,52 +1,9 @@
-"""Qualcomm's Hexagon NPUs: their rounding, and the faults of their compiler."""
+"""Qualcomm's Hexagon NPUs, through ONNX Runtime's QNN provider."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from requant.backends.record import Engine, Record, deferred
 
-from requant.backends.backend import Backend
-from requant.backends.qnn import runtime as qnn
-from requant.backends.qnn.faults import (
-    avoid_faulty_extrema,
-    respell_float_ops,
-    tell_biases_apart,
-    widen_vanishing_scales,
+RECORD = Record(
+    {"qnn": f"{__name__}.backend:Qnn"},
+    engines=(Engine("qnn", "onnxruntime_qnn", "qnn", deferred(f"{__name__}.runtime:runtime")),),
+    keyed_passes={f"{__name__}.backend:KEYED": lambda target: target.ties == "up" or target.rescaling != "exact"},
 )
-from requant.backends.qnn.forms import (
-    report_refused_ops,
-    rewrite_refused_ops,
-    rewrite_transposed_convs,
-    unroll_recurrent_layers,
-)
-from requant.backends.qnn.norms import fuse_norms, unround_statistics
-from requant.backends.qnn.rescaling import aim_biases, fit_multipliers, settle_weights
-from requant.backends.qnn.ties import round_ties_to_even
-from requant.backends.qnn.weights import widen_narrow_weights
-from requant.passes.legalize.operands import grid_operands
-from requant.passes.legalize.padding import state_transposed_padding
-from requant.passes.manager import Hook, Pass, Step
-from requant.passes.simplify.constants import fold_constants
-from requant.passes.simplify.propagate import propagate
-from requant.verification.runtime import Runtime, Tolerance
-
-# The NPU evaluates curves from tables, holds its multipliers in few bits, and computes floats in half precision.
-# A 16-bit layer drops the low byte of its sum, and before Hexagon v73 also that of the constant which it adds.
-_TOLERANCE = Tolerance(steps=4, share=2**-9, float_db=40, half_db=30, dropped_counts=512, multiplier_error=2**-11)
-RUNTIME = Runtime("qnn", qnn.load, _TOLERANCE, remarks=qnn.remarks, has_cpu_fallback=True)
-KEYED: Step = (round_ties_to_even, aim_biases)
-
-
-class Qnn(Backend):
-    hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: (state_transposed_padding, unroll_recurrent_layers),
-        Hook.FOLDED: (fuse_norms, Pass(rewrite_refused_ops, then=fold_constants), widen_narrow_weights),
-        Hook.COMPLETED: (
-            Pass(unround_statistics, lossy=True, then=(fuse_norms, Pass(grid_operands, lossy=True))),
-            widen_narrow_weights,
-            Pass(rewrite_transposed_convs, then=propagate),
-            Pass(widen_vanishing_scales, lossy=True),
-            widen_vanishing_scales,
-            settle_weights,
-            Pass(fit_multipliers, lossy=True),
-        ),
-        Hook.ENCODED: (avoid_faulty_extrema, respell_float_ops, tell_biases_apart, report_refused_ops),
-    }

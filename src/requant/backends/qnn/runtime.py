@@ -13,10 +13,19 @@ from requant.execution.ort_child import Loaded
 from requant.execution.scratch import scratch_folder
 from requant.execution.session import Session, load_in_child, require
 from requant.support.errors import RunError, as_run_error
+from requant.targets import Target
+from requant.verification.runtime import Runtime, Tolerance
 
 _FLOAT_CLASS = 2
 """The high byte of a QNN data type."""
 _CONVERSIONS = ("Quantize", "Dequantize")
+# The NPU evaluates curves from tables, holds its multipliers in few bits, and computes floats in half precision.
+# A 16-bit layer drops the low byte of its sum, and before Hexagon v73 also that of the constant which it adds.
+_TOLERANCE = Tolerance(steps=4, share=2**-9, float_db=40, half_db=30, dropped_counts=512, multiplier_error=2**-11)
+
+
+def runtime(target: Target | None) -> Runtime:
+    return Runtime("qnn", load, _TOLERANCE, remarks=remarks, has_cpu_fallback=True)
 
 
 def load(model: ir.Model, threads: int = 0) -> Session:

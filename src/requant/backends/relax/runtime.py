@@ -13,12 +13,15 @@ import onnx
 import onnx_ir as ir
 
 from requant.execution.child import Remote
+from requant.execution.executable import Executable
 from requant.execution.session import Feed, Session, require
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.graph.save import INLINE_LIMIT, serialize, weight_bytes
 from requant.grid import Array
 from requant.support.errors import RunError
+from requant.targets import Target
+from requant.verification.runtime import Runtime
 
 
 def load(model: ir.Model, threads: int = 0) -> Session:
@@ -29,14 +32,22 @@ def load(model: ir.Model, threads: int = 0) -> Session:
     )
 
 
+TVM = Runtime("tvm", load)
+
+
+def runtime(target: Target | None) -> Runtime:
+    return TVM
+
+
 def load_saved(text: str, inputs: Sequence[str]) -> Session:
     """From the JSON of a module."""
     return Remote("TVM", _open, lambda: contextlib.nullcontext((text, inputs)))
 
 
-def load_file(path: Path, inputs: list[str], threads: int) -> Session:
+def load_file(path: Path, like: ir.Model, threads: int) -> Executable:
     """An ONNX file, or the .json of a module. Kernels that nobody has tuned take one thread."""
-    return Remote("TVM", _open_file, lambda: contextlib.nullcontext((path, inputs)))
+    arguments = path, list(map(name_of, fed_inputs(like)))
+    return Executable(like, TVM.name, Remote("TVM", _open_file, lambda: contextlib.nullcontext(arguments)))
 
 
 def _open_file(path: Path, inputs: Sequence[str]) -> Session:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from requant.backends.backend import Artifact
 from requant.backends.expand_qdq import expand_qdq
-from requant.backends.primitives import report_overflow
-from requant.backends.relax.runtime import import_module, load, load_saved
+from requant.backends.qdq.primitives import report_overflow
+from requant.backends.relax.runtime import TVM, import_module, load, load_saved
 from requant.execution.session import require
 from requant.graph.atomic import write_atomically
 from requant.graph.interface import Interface, fed_inputs
@@ -24,7 +24,6 @@ from requant.verification.reference import Cases
 from requant.verification.runtime import Runtime
 from requant.verification.whole import run_whole
 
-TVM = Runtime("tvm", load)
 _CODES = frozenset({ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16})
 
 
@@ -44,6 +43,9 @@ class RelaxArtifact:
             baseline.add_outputs(record, cases, outputs)
 
         return baseline.verify(check, TVM.name)
+
+    def load(self, runtime: Runtime) -> None:
+        """Building the module again would take far longer than scoring it."""
 
     def save(self, path: Path) -> None:
         write_atomically(path, self._text().encode())

@@ -1,55 +1,22 @@
-"""TFLite and Circle share one writer: a model whose tensors carry their grids, and the way to it."""
+"""TFLite and Circle files, for LiteRT, TFLite Micro, Ethos-U NPUs and Samsung's ONE. They share one writer."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import ClassVar
+from requant.backends.record import COMMON_OPTIONS, Engine, Format, Record, deferred
 
-from requant.backends.backend import Backend
-from requant.backends.tflite.activations import join_activations, unround_activations
-from requant.backends.tflite.constants import grid_first_operands, invert_divisors
-from requant.passes.decompose import decompose
-from requant.passes.job import Job
-from requant.passes.legalize.kernel_grids import meet_kernel_grids
-from requant.passes.legalize.moves import move_real_values
-from requant.passes.legalize.operands import grid_operands
-from requant.passes.manager import Hook, Pass, Step
-from requant.passes.simplify.pairs import simplify_pairs
-from requant.passes.simplify.propagate import propagate
-from requant.passes.simplify.range_grids import derive_range_grids
+_OPTIONS = ("integer_io", "channels_last_io", *COMMON_OPTIONS)
+_TFLITE = Format("tflite", "tflite", deferred(f"{__name__}.writer:emit"), (".tflite",), _OPTIONS, checks_limits=True)
+_CIRCLE = Format("circle", "circle", deferred(f"{__name__}.circle:emit"), (".circle",), _OPTIONS, checks_limits=True)
+_BACKENDS = {"tflite": "TFLite", "circle": "Circle", "tflite-micro": "TFLiteMicro", "ethos-u": "EthosU"}
+_RUNTIMES = f"{__name__}.runtimes"
 
-
-def _decompose(job: Job) -> None:
-    from requant.backends.tflite.translate import has_no_translation  # the writer is imported only when asked for
-
-    decompose(job, has_no_translation)
-
-
-def _completion(*ops: str) -> Step:
-    """Grids for what would else run in float. `ops` have a kernel for a constant first operand."""
-    merge = Pass(meet_kernel_grids, lossy=True, then=propagate)
-    derive = tuple(Pass(derive_range_grids, lossy, then=(simplify_pairs, propagate, merge)) for lossy in (False, True))
-    first_operands = partial(grid_first_operands, ops=ops)
-    # Each round lets the grids of the last one, carried through joins and moves, give rise to more.
-    return derive * 3, invert_divisors, Pass((grid_operands, first_operands), lossy=True), first_operands
-
-
-class TFLite(Backend):
-    format, reads_qdq = "tflite", False
-    hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: (_decompose, move_real_values, Pass(unround_activations, lossy=True), join_activations),
-        Hook.FOLDED: _decompose,
-        Hook.COMPLETED: _completion("MatMul"),
-    }
-
-
-class Circle(TFLite):
-    format = "circle"
-    hooks: ClassVar[Mapping[Hook, Step]] = {**TFLite.hooks, Hook.COMPLETED: _completion("MatMul", "Div")}
-
-
-class TFLiteMicro(TFLite):
-    writer = "tflite.micro"
-
-
-class EthosU(TFLite):
-    writer = "tflite.ethos_u"
+RECORD = Record(
+    {name: f"{__name__}.backend:{kind}" for name, kind in _BACKENDS.items()},
+    (_TFLITE, _CIRCLE),
+    (
+        Engine(
+            "litert", "ai_edge_litert", "tflite", None, deferred(f"{_RUNTIMES}.litert:load"), _TFLITE, "tflite", b"TFL3"
+        ),
+        Engine(
+            "onert", "onert", "onert", None, deferred(f"{_RUNTIMES}.onert:load"), _CIRCLE, "circle", usually_slow=True
+        ),
+    ),
+)

@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from requant.analysis.support import Cause
-from requant.backends.tflite.dialect import Dialect
+from requant.backends.tflite.dialect import TFLITE, Dialect
 from requant.backends.tflite.kernels import LAYERS, PLUMBING
 from requant.backends.tflite.model import Model
 from requant.backends.tflite.ports import Port
 from requant.backends.tflite.regions import Run, check_operators
+from requant.backends.tflite.runtimes import litert
 from requant.backends.tflite.serialize import read, serialize
 from requant.backends.tflite.translate import Translated, has_no_translation, translate
 from requant.backends.tflite.verifier import violations
+from requant.execution.executable import Executable
 from requant.execution.session import Feed, run_all
 from requant.execution.stepper import reference_session
 from requant.graph.atomic import write_atomically
@@ -31,7 +33,7 @@ from requant.remedy import Flag, Remedy
 from requant.support.errors import RunError
 from requant.verification.baseline import Baseline, add_checks, add_regions
 from requant.verification.reference import Cases
-from requant.verification.runtime import REFERENCE
+from requant.verification.runtime import REFERENCE, Runtime
 
 _READ_BACK = "read-back"
 _NOT_RUN = "the file was read back and checked against the format's rules, but not run; the `tflite` extra runs it"
@@ -59,6 +61,9 @@ class FlatArtifact:
         self._translated = translate(job, interface, dialect)
         _report_floats(job, self._translated)
         self.model = serialize(self._translated.model, dialect)
+
+    def load(self, runtime: Runtime) -> Executable | None:
+        return litert.load(self.model) if self._dialect.identifier == TFLITE.identifier else None
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model)

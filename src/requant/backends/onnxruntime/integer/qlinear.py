@@ -31,19 +31,17 @@ from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 
 
-def write_layers(job: Job) -> dict[ir.Node, bool]:
-    """Gives the nodes that scale a layer's integer sums in float, and for each whether it is the layer's last."""
-    done, in_float = set(), dict[ir.Node, bool]()
+def write_layers(job: Job) -> None:
+    done = set()
     for layer in layers_of(job.model, "Conv", "Gemm", "MatMul"):
         if _multiplies_codes(layer) and (edit := job.editor.bounded("integer-kernel", layer.node)):
             done.add(layer.name)
             _retype_weight(edit, layer)
             tail = _Writer(edit, layer, job.editor.options.standard_ops).write()
-            in_float |= {producer_of(value): value is tail[-1] for value in tail}
+            job.layers.float_scaling.update({producer_of(value): value is tail[-1] for value in tail})
     job.layers.revise(
         done, Cause("no-kernel", "`--exact` refuses integer kernels, or ONNX has none for its quantization parameters")
     )
-    return in_float
 
 
 def _multiplies_codes(layer: Layer) -> bool:

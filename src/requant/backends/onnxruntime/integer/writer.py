@@ -22,7 +22,6 @@ from requant.backends.tied_weights import store_equal_weights_once
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant
 from requant.graph.edit import Edit
-from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, is_kept
 from requant.graph.lower import lower, split_pairs
@@ -30,6 +29,8 @@ from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, o
 from requant.grid import Grid
 from requant.kernels.layer import LAYER_OPS
 from requant.passes.job import Job
+from requant.passes.manager import Pass, PassManager, Step, editing, respelling
+from requant.passes.stages import Stage
 from requant.record import Finding, Verification
 from requant.support.errors import InputError
 from requant.verification.baseline import Baseline, check_onnx
@@ -63,35 +64,12 @@ class _CodedArtifact(OnnxArtifact):
 
 def emit(job: Job, interface: Interface) -> Artifact:
     editor = job.editor
-    _list_float_ops(editor, _write_integer_ops(job))
-    requantize_by_table(editor)  # only what has no table is left, and gets a fence
-    prepare_float_ops(job)
+    PassManager(job).run(_WRITE)
     if not editor.options.integer_io:
         return ChoosingArtifact(OnnxArtifact(_finished(editor.respell(), job, interface)))
     twin = _finished(Edit(job.model.clone()), job, interface)
     grids = open_ports(job, interface.output_names)
     return ChoosingArtifact(_CodedArtifact(_finished(editor.respell(), job, interface), twin, *grids))
-
-
-def _write_integer_ops(job: Job) -> dict[ir.Node, bool]:
-    """Gives the float nodes that belong to integer layers, as `write_layers` does."""
-    editor = job.editor
-    spell_global_max_pools(editor)
-    split_pairs(editor.respell())
-    gather_before_dequantizing(editor)
-    align_joins(editor)
-    move_codes(editor)
-    read_codes(editor)
-    convolve_transposed(editor)
-    scaling = write_layers(job)
-    write_tables(editor)
-    if not editor.options.standard_ops:
-        match_constant_types(editor)
-    write_arithmetic(editor)
-    write_softmaxes(editor)
-    collapse_scale_ops(editor)
-    move_codes(editor)
-    return scaling
 
 
 def _finished(edit: Edit, job: Job, interface: Interface) -> ir.Model:
@@ -110,8 +88,9 @@ def _finished(edit: Edit, job: Job, interface: Interface) -> ir.Model:
     return edit.model
 
 
-def _list_float_ops(editor: Editor, scaling: dict[ir.Node, bool]) -> None:
+def _list_float_ops(job: Job) -> None:
     """Layers have findings of their own."""
+    editor, scaling = job.editor, job.layers.float_scaling
     for node in nodes_of(editor.model):
         if (
             op_of(node) in (QUANTIZE, DEQUANTIZE, "Identity", *SIZE_OPS, *RAW_OPS, *LAYER_OPS)
@@ -137,3 +116,21 @@ def _list_float_ops(editor: Editor, scaling: dict[ir.Node, bool]) -> None:
             else "it has no integer form for these quantization parameters"
         )
         editor.find(Finding("stays-float", "note", message, name_of(node), (note,)))
+
+
+_WRITE: Step = (
+    Pass(editing(spell_global_max_pools), needs=Stage.LAYERS_DECIDED),
+    Pass(respelling(split_pairs), gives=Stage.PAIRS_SPLIT),
+    Pass((editing(gather_before_dequantizing), editing(align_joins)), needs=Stage.PAIRS_SPLIT),
+    Pass((editing(move_codes), editing(read_codes)), needs=Stage.PAIRS_SPLIT, gives=Stage.CODES_MOVED),
+    Pass((editing(convolve_transposed), write_layers), needs=Stage.CODES_MOVED, gives=Stage.MATRICES_WRITTEN),
+    editing(write_tables),
+    Pass(editing(match_constant_types), when=lambda job: not job.editor.options.standard_ops),
+    Pass(
+        tuple(map(editing, (write_arithmetic, write_softmaxes, collapse_scale_ops, move_codes))),
+        needs=Stage.MATRICES_WRITTEN,
+    ),
+    _list_float_ops,
+    editing(requantize_by_table),  # only what has no table is left, and gets a fence
+    prepare_float_ops,
+)

@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from requant.execution.child import Remote, call
+from requant.execution.executable import Executable
 from requant.execution.scratch import scratch_folder, writing_scratch
 from requant.execution.session import Feed, Session, require
+from requant.graph.interface import fed_inputs
+from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.support.errors import as_run_error
 
@@ -33,8 +37,9 @@ def _run(path: Path, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
         return [[np.array(out) for out in onert.infer.session(str(path)).infer(list(feed))] for feed in feeds]
 
 
-def load_file(path: Path, inputs: list[str], threads: int) -> Session:
-    return Remote("onert", _open, lambda: contextlib.nullcontext((path, inputs, threads)))
+def load(path: Path, like: ir.Model, threads: int) -> Executable:
+    arguments = path, list(map(name_of, fed_inputs(like))), threads
+    return Executable(like, "onert", Remote("onert", _open, lambda: contextlib.nullcontext(arguments)))
 
 
 def _open(path: Path, inputs: list[str], threads: int) -> Session:

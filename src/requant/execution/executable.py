@@ -1,37 +1,65 @@
-"""A model of either format, loaded in a runtime, that takes and gives arrays as another version of it does."""
+"""A loaded model of any format, which takes and gives real values as another version of the model does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.accuracy.outputs import Outputs
-from requant.backends import find_runtime
-from requant.backends.flat_file import RUNTIME, FlatModel, is_flat
 from requant.execution.session import Feed, Session
-from requant.frontend.load import ModelSource
-from requant.frontend.opening import Shapes, open_model
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import fits, name_of
-from requant.grid import Array
+from requant.grid import Array, Grid, Interval
 from requant.support.errors import InputError
-from requant.verification.runtime import Runtime
+
+Outputs = dict[str, Array]
+
+
+class StoredPort(NamedTuple):
+    """An input or output of a file that is no ONNX model."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+    grid: Grid | None
+
+    def as_value(self) -> ir.Value:
+        dtype = ir.DataType.FLOAT if self.grid else ir.DataType.from_numpy(self.dtype)
+        value = ir.Value(name=self.name, type=ir.TensorType(dtype), shape=ir.Shape(self.shape))
+        value.meta["span"] = self.grid and Interval(*self.grid.bounds)
+        return value
+
+    def stored(self, array: Array) -> Array:
+        """Integers are taken for codes. uint8 and int8 codes of one grid lie 128 apart."""
+        if self.grid and array.dtype.kind == "f":
+            return self.grid.quantize(array)
+        if self.grid and array.dtype != self.dtype and array.itemsize == self.dtype.itemsize == 1:
+            return np.asarray(array.view(np.uint8) ^ 128).view(self.dtype)
+        return array.astype(self.dtype, copy=False)
 
 
 @dataclass(frozen=True)
-class Runnable:
+class Executable:
     model: ir.Model
-    """Of a .tflite file, only the inputs and outputs."""
+    """For a file with stored ports, only its inputs and outputs, with floats in the place of codes."""
     runtime: str
     session: Session
-    flat: FlatModel | None = None
+    """It takes and gives what the file stores, and is what gets timed."""
+    stored_inputs: Sequence[StoredPort] = ()
+    stored_outputs: Sequence[StoredPort] = ()
 
     @staticmethod
-    def of_flat(source: ModelSource | bytes, threads: int = 0) -> "Runnable":
-        flat = FlatModel(source, threads)  # type: ignore[arg-type]
-        return Runnable(flat.interface, RUNTIME, flat.session, flat)
+    def of_ports(
+        runtime: str, session: Session, inputs: Sequence[StoredPort], outputs: Sequence[StoredPort]
+    ) -> "Executable":
+        sides = ([port.as_value() for port in ports] for ports in (inputs, outputs))
+        return Executable(ir.Model(ir.Graph(*sides, nodes=[]), ir_version=10), runtime, session, inputs, outputs)
+
+    @property
+    def has_graph(self) -> bool:
+        return not self.stored_outputs
 
     def fitted(self, feed: Feed) -> Feed | None:
         """Another version's feed, by name or else by position, with channels moved if need be. None if it cannot be."""
@@ -41,7 +69,7 @@ class Runnable:
             return None
         fitted = {}
         for value, array in zip(inputs, arrays, strict=True):
-            moved = _moved(array, lambda shape, value=value: value.shape is None or fits(value, shape))  # type: ignore[misc]
+            moved = _moved(array, partial(_may_have, value))
             dtype = array.dtype if value.dtype is None or value.meta.get("span") else value.dtype.numpy()
             if moved is None or (dtype.kind == "f") != (array.dtype.kind == "f"):
                 return None
@@ -50,14 +78,18 @@ class Runnable:
 
     def stored(self, feed: Feed) -> Feed:
         """What `session` takes."""
-        return self.flat.stored(feed) if self.flat else feed
+        return feed if self.has_graph else {port.name: port.stored(feed[port.name]) for port in self.stored_inputs}
 
     def run(self, feed: Feed, like: Outputs | None = None) -> Outputs:
-        """With `like`, the outputs have its names and layouts."""
-        arrays = self.flat.run(feed, like) if self.flat else self.session(feed)
+        """With `like`, the outputs have its names and layouts, and stay codes where it has integers."""
+        arrays = self.session(self.stored(feed))
         if not all(isinstance(array, np.ndarray | np.generic) for array in arrays):
             raise InputError("an output is a sequence or a map, which no metric reads", "cut it off with `--outputs`")
         outputs = dict(zip(map(name_of, self.model.graph.outputs), map(np.asarray, arrays), strict=True))
+        partners = dict(zip(outputs, _paired(list(outputs), like or {}) or (), strict=False))
+        for name, _, _, grid in self.stored_outputs:
+            if grid and (name not in partners or partners[name].dtype.kind == "f"):
+                outputs[name] = grid.dequantize(outputs[name])
         if like is None:
             return outputs
         if (paired := _paired(list(like), outputs)) is None:
@@ -67,25 +99,8 @@ class Runnable:
         return {name: array if new is None else new for name, array, new in zip(like, paired, moved, strict=True)}
 
 
-def runtime_for_onnx(name: str | None, sources: Sequence[object]) -> Runtime:
-    """A .tflite file runs in LiteRT, whatever the others do."""
-    if name == RUNTIME and not all(map(is_flat, sources)):
-        raise InputError("LiteRT runs no ONNX model", "leave `--runtime` out: .tflite files run in LiteRT anyway")
-    return find_runtime("onnxruntime" if name in (None, RUNTIME) else str(name))
-
-
-def load_runnable(source: ModelSource | bytes, runtime: Runtime, shapes: Shapes | None = None) -> Runnable:
-    if isinstance(source, bytes) or is_flat(source):
-        return Runnable.of_flat(source)
-    model = open_model(source, shapes, skip_unknown=True)
-    return Runnable(model, runtime.name, load_as_users_do(source, model, runtime, 0))
-
-
-def load_as_users_do(source: ModelSource, model: ir.Model, runtime: Runtime, threads: int) -> Session:
-    """A runtime that can reads the file itself, unless its data lies behind links, which it refuses."""
-    if runtime.load_file and isinstance(source, Path) and not (source.is_symlink() and model.meta["data_files"]):
-        return runtime.load_file(source, threads)
-    return runtime.load(model, threads=threads) if threads else runtime.load(model)
+def _may_have(value: ir.Value, shape: tuple[int, ...]) -> bool:
+    return value.shape is None or fits(value, shape)
 
 
 def _paired(names: Sequence[str], arrays: Mapping[str, Array]) -> list[Array] | None:

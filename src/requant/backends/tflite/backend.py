@@ -1,0 +1,56 @@
+"""The passes that prepare a graph for TFLite and Circle."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import ClassVar
+
+from requant.backends.backend import Backend
+from requant.backends.record import deferred
+from requant.backends.tflite.activations import join_activations, unround_activations
+from requant.backends.tflite.constants import grid_first_operands, invert_divisors
+from requant.passes.decompose import decompose
+from requant.passes.job import Job
+from requant.passes.legalize.kernel_grids import meet_kernel_grids
+from requant.passes.legalize.moves import move_real_values
+from requant.passes.legalize.operands import grid_operands
+from requant.passes.manager import Hook, Pass, Step
+from requant.passes.simplify.pairs import simplify_pairs
+from requant.passes.simplify.propagate import propagate
+from requant.passes.simplify.range_grids import derive_range_grids
+
+
+def _decompose(job: Job) -> None:
+    from requant.backends.tflite.translate import has_no_translation  # the writer is imported only when asked for
+
+    decompose(job, has_no_translation)
+
+
+def _completion(*ops: str) -> Step:
+    """Grids for what would else run in float. `ops` have a kernel for a constant first operand."""
+    merge = Pass(meet_kernel_grids, lossy=True, then=propagate)
+    derive = tuple(Pass(derive_range_grids, lossy, then=(simplify_pairs, propagate, merge)) for lossy in (False, True))
+    first_operands = partial(grid_first_operands, ops=ops)
+    # Each round lets the grids of the last one, carried through joins and moves, give rise to more.
+    return derive * 3, invert_divisors, Pass((grid_operands, first_operands), lossy=True), first_operands
+
+
+class TFLite(Backend):
+    format, reads_qdq = "tflite", False
+    hooks: ClassVar[Mapping[Hook, Step]] = {
+        Hook.START: (_decompose, move_real_values, Pass(unround_activations, lossy=True), join_activations),
+        Hook.FOLDED: _decompose,
+        Hook.COMPLETED: _completion("MatMul"),
+    }
+
+
+class Circle(TFLite):
+    format = "circle"
+    hooks: ClassVar[Mapping[Hook, Step]] = {**TFLite.hooks, Hook.COMPLETED: _completion("MatMul", "Div")}
+
+
+class TFLiteMicro(TFLite):
+    writer = deferred(f"{__package__}.micro:emit")
+
+
+class EthosU(TFLite):
+    writer = deferred(f"{__package__}.ethos_u:emit")
