@@ -9,10 +9,12 @@ from requant.analysis.accumulator import accumulator_load
 from requant.analysis.dynamic import MEASURES
 from requant.costs import WITH_DOT_PRODUCTS, WITHOUT_DOT_PRODUCTS, CpuCosts
 from requant.graph.constants import is_constant
-from requant.graph.lifted import PAIR, grid_after, grid_of
+from requant.graph.lifted import PAIR, grid_of
 from requant.graph.nodes import attribute, dims, name_of, op_of, operand, readers
 from requant.grid import Grid
+from requant.kernels.epilogue import Epilogue, Fusion, epilogue_of
 from requant.kernels.layer import Layer
+from requant.kernels.table import Table
 from requant.ops import Trait, before_moves, has_trait
 from requant.ops.qoperators import multiplies_codes
 from requant.options import Options
@@ -81,6 +83,18 @@ class KernelSupport:
     def runs(self, node: ir.Node) -> bool:
         """Whether it can run such an op, if one is left."""
         return self.takes_any_grid and not node.domain and node.op_type != "SimplifiedLayerNormalization"
+
+    def fusions(self, layer: Layer) -> Fusion:
+        """What its kernel for this layer can do to the sums."""
+        floats = layer.op in ("Gemm", "MatMul") or self.target.complete == "none"
+        return Fusion.FLOAT_OUTPUT if floats else Fusion.NONE
+
+    def epilogue(self, layer: Layer) -> Epilogue:
+        return epilogue_of(layer, self.fusions(layer))
+
+    def prefers_table(self, table: Table) -> bool:
+        """Whether it runs this chain as one lookup table, even if the tensors inside could get grids."""
+        return False
 
     def wants_fitting(self, layer: Layer) -> bool:
         """Whether to fit the layer's bias to its accumulator."""
@@ -162,14 +176,15 @@ class KernelSupport:
         return None
 
     def _output_cause(self, layer: Layer) -> Cause | None:
-        grid = grid_after(layer.output)
-        if layer.op in ("Gemm", "MatMul") or self.target.complete == "none" or (grid and self.has_kernel_for(grid)):
+        epilogue = self.epilogue(layer)
+        grid, output = epilogue.rounding, epilogue.output
+        if not epilogue.needs_rounding or (grid and self.has_kernel_for(grid)):
             return None
         if grid is not None:
             return Cause("no-kernel", f"{self.target.name} has no integer kernel for its output ({grid})")
-        others = [node for node in readers(layer.output) if op_of(node) != PAIR]
+        others = [node for node in readers(output) if op_of(node) != PAIR]
         goes = f"goes to {others[0].op_type} `{others[0].name}`" if others else "is read at several scales"
-        goes = "is a graph output" if layer.output.is_graph_output() else goes
+        goes = "is a graph output" if output.is_graph_output() else goes
         note = f"its output {goes}, and no scale follows from the model"
         return Cause("no-output-grid", note, _CALIBRATE, tuple(map(name_of, others[:1])))
 

@@ -5,12 +5,13 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from requant.analysis.integer_paths import on_integer_paths
-from requant.analysis.support import takes_weight
+from requant.analysis.support import KernelSupport, takes_weight
 from requant.graph.constants import is_constant
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, QUANTIZE, grid_of
 from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, op_of, readers, sole_reader
 from requant.kernels.layer import LAYER_OPS, Layer, layers_of
+from requant.kernels.table import Tables
 from requant.ops import Kind, Trait, before_moves, has_trait, rule_of
 from requant.ops.patterns import decomposed_activation, decomposed_norms
 from requant.ops.qoperators import QLINEAR_FORMS
@@ -68,30 +69,44 @@ def describe_unquantized(value: ir.Value) -> UnquantizedTensor:
 
 
 def tensors_to_quantize(
-    model: ir.Model, target: Target, *, ports: bool = False, refused: Collection[ir.Value] = ()
+    model: ir.Model, support: KernelSupport, *, ports: bool = False, refused: Collection[ir.Value] = ()
 ) -> list[ir.Value]:
     """The tensors that the target gains from quantizing, in running order, if the `refused` ones stay in float.
 
     `ports` says that the model's inputs and outputs are to be codes.
     """
+    target, fused = support.target, _inside_kernels(model, support)
     if target.complete == "all":
-        unquantized = [value for value in unquantized_tensors(model) if value not in refused]
         # Squares need twice the bits of their input. On a grid a small variance is 0, and then it is divided by.
-        statistics = {value for norm in decomposed_norms(model) for value in norm.inner_values}
-        return [value for value in unquantized if value not in statistics or value.is_graph_output()]
+        fused |= {
+            value for norm in decomposed_norms(model) for value in norm.inner_values if not value.is_graph_output()
+        }
+        return [value for value in unquantized_tensors(model) if value not in refused and value not in fused]
     if paths := target.complete not in ("layers", "none"):
         layers = [x for x in layers_of(model) if _can_be_integer(x, target) or not is_constant(x.weight)]
     else:
         layers = [x for x in layers_of(model, "Conv", "Gemm", "MatMul") if _can_be_integer(x, target)]
-    needs_output = {layer for layer in layers if layer.op == "Conv" and target.complete != "none"}
-    layers = [x for x in layers if x.input not in refused and not (x in needs_output and x.output in refused)]
-    inputs, outputs = [layer.input for layer in layers], [layer.output for layer in layers if layer in needs_output]
+    epilogues = (support.epilogue(layer) for layer in layers if layer.op != "ConvTranspose")
+    rounded = {each.layer: each.output for each in epilogues if each.needs_rounding}
+    layers = [layer for layer in layers if layer.input not in refused and rounded.get(layer) not in refused]
+    inputs, outputs = [layer.input for layer in layers], [rounded[layer] for layer in layers if layer in rounded]
     if paths:
-        wanted = on_integer_paths(model, layers, ports=ports)
+        wanted = on_integer_paths(model, layers, ports=ports) | set(outputs)
     else:
         wanted = {*inputs, *outputs, *(_between(model, outputs, inputs) - _silu_gates(model))}
-    wanted = {value for value in wanted if is_unquantized(value) and value not in refused}
+    wanted = {value for value in wanted - fused if is_unquantized(value) and value not in refused}
     return [value for value in unquantized_tensors(model) if value in wanted] if wanted else []
+
+
+def _inside_kernels(model: ir.Model, support: KernelSupport) -> set[ir.Value]:
+    """The values inside the back end's epilogues, and inside its tables on a quantized input."""
+    inner = {value for layer in layers_of(model) for value in support.epilogue(layer).inner_values}
+    tables = Tables(nodes := list(nodes_of(model)) if support.target.integer_only else [])
+    for end in (node.outputs[0] for node in nodes if node.outputs and node.outputs[0] in tables):
+        table = tables.ending_in(end)
+        if not tables.is_inner(end) and grid_of(table.source) is not None and support.prefers_table(table):
+            inner.update(filter(tables.is_inner, (node.outputs[0] for node in table.nodes)))
+    return inner
 
 
 def leaders_of(unquantized: Sequence[ir.Value]) -> dict[ir.Value, ir.Value]:

@@ -8,12 +8,13 @@ from requant.graph.constants import values_of
 from requant.graph.nodes import CONTRIB
 from requant.graph.opset import opset_of
 from requant.grid import Array
+from requant.kernels.table import Table
 from requant.support.errors import RunError
 
 
-def tabulate(model: ir.Model, chain: list[ir.Node], start: ir.Value, values: Array) -> Array | None:
-    """What the reference makes of `values` in the place of `start`, if it can run the nodes. Their other inputs
-    are single numbers."""
+def tabulate(model: ir.Model, table: Table, values: Array) -> Array | None:
+    """What the reference makes of `values` in the place of the table's source, if it can run the nodes."""
+    chain, start = table.nodes, table.source
     if not chain:
         return values
     copies = {start: ir.Value(name="x", type=start.type, shape=ir.Shape(values.shape))}

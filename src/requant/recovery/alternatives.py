@@ -84,7 +84,7 @@ class Alternatives:
         self._job, self.values, self._samples = job, values_by_name(job.model), samples
         self._layers = {layer.node: layer for layer in layers_of(job.model) if layer.name not in fixed}
         placed = (each.tensor for group in groups for each in group.roundings)
-        self._wanted = set(placed if new else map(name_of, tensors_to_quantize(job.model, job.target)))
+        self._wanted = set(placed if new else map(name_of, tensors_to_quantize(job.model, job.support)))
         self._work: dict[ir.Node, float] = {}
         self._feeds = _most_varied_first(samples.spread(_JUDGED))
         self.groups, self._storage = groups, eight_bit_storage(job.target) or usual_storage(job)

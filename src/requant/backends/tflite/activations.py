@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import is_constant, values_of
+from requant.graph.constants import is_constant
 from requant.graph.editor import GridChange
-from requant.graph.evaluate import Evaluator
 from requant.graph.lifted import PAIR, grid_after, grid_of, node_grid
 from requant.graph.nodes import CONTRIB, nodes_of, op_of, operand, readers
 from requant.graph.opset import opset_of
-from requant.grid import Array
+from requant.kernels.table import Table
 from requant.ops.patterns import DecomposedActivation, decomposed_activation
 from requant.passes.job import Job
 
@@ -54,7 +53,8 @@ def unround_activations(job: Job) -> None:
         if not all(node_grid(pair).per_tensor for pair in pairs) or any(_reads_more(n, found, inner) for n in inner):
             continue
         x = before.dequantize(np.arange(before.qmin, before.qmax + 1))
-        stated, smooth = (_evaluate(job, [*inner, last], found.source, x, rounds) for rounds in (True, False))
+        table, opset = Table(found.source, [*inner, last]), opset_of(job.model)
+        stated, smooth = table.estimate(x, opset), table.estimate(x, opset, rounding=False)
         if np.abs(after.round(stated) - after.round(smooth)).max() > _MOST_STEPS * after.step * 1.001:
             continue
         for pair in pairs:
@@ -67,17 +67,6 @@ def unround_activations(job: Job) -> None:
 def _reads_more(node: ir.Node, found: DecomposedActivation, inner: list[ir.Node]) -> bool:
     """As a second pair on the unrounded source does."""
     return any(v and v is not found.source and not is_constant(v) and v.producer() not in inner for v in node.inputs)
-
-
-def _evaluate(job: Job, nodes: list[ir.Node], source: ir.Value, x: Array, rounds: bool) -> Array:
-    known: dict[ir.Value | None, Array] = {source: x}
-    for node in nodes:
-        inputs = [known[value] if value in known else values_of(value) for value in node.inputs]
-        if op_of(node) != PAIR:
-            known[node.outputs[0]] = Evaluator(node, opset_of(job.model))(inputs)[0]
-        else:
-            known[node.outputs[0]] = node_grid(node).round(known[node.inputs[0]]) if rounds else known[node.inputs[0]]
-    return known[nodes[-1].outputs[0]]
 
 
 def join_activations(job: Job) -> None:

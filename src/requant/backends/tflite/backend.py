@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar
 
+from requant.analysis.support import KernelSupport
 from requant.backends.backend import Backend
 from requant.backends.record import deferred
 from requant.backends.tflite.activations import join_activations, unround_activations
 from requant.backends.tflite.constants import grid_first_operands, invert_divisors
+from requant.kernels.table import Table
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.passes.legalize.kernel_grids import meet_kernel_grids
@@ -34,7 +36,21 @@ def _completion(*ops: str) -> Step:
     return derive * 3, invert_divisors, Pass((grid_operands, first_operands), lossy=True), first_operands
 
 
+_WITH_KERNELS = frozenset(
+    """Abs Add Clip Div Elu Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Max Min Mul Neg Pow PRelu Relu Sigmoid Sub
+    Sum Swish Tanh""".split()
+)
+"""The elementwise ops that can run on codes without a table."""
+
+
+class _Kernels(KernelSupport):
+    def prefers_table(self, table: Table) -> bool:
+        """If one op of a chain needs a table anyway, the others might as well join it."""
+        return any(node.op_type not in _WITH_KERNELS for node in table.nodes)
+
+
 class TFLite(Backend):
+    kernel_support = _Kernels
     format, reads_qdq = "tflite", False
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (_decompose, move_real_values, Pass(unround_activations, lossy=True), join_activations),

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import is_constant, values_of
-from requant.graph.evaluate import Evaluator
 from requant.graph.lifted import grid_after, grid_of
-from requant.graph.nodes import readers, sole_reader, static_shape
+from requant.graph.nodes import sole_reader
 from requant.grid import Array, Grid, Interval
-from requant.ops import Trait, clamp_limits, has_trait
+from requant.kernels.table import table_after
+from requant.ops import Trait, clamp_limits
 
-_LONGEST_CHAIN = 12
 _POINTS = 4097
 
 
@@ -48,44 +46,14 @@ class ActivationCurve:
 def activation_curve(value: ir.Value, extent: Interval, opset: int) -> ActivationCurve:
     reach = 2 * max(extent.magnitude, 1e-30)
     inputs = np.linspace(-reach, reach, _POINTS).astype(np.float32)
-    chain = _pointwise_chain(value)
-    arrays = {value: inputs}
-    for node in chain:
-        operands = [None if v is None else arrays[v] if v in arrays else _scalar(v) for v in node.inputs]
-        arrays[node.outputs[0]] = Evaluator(node, opset)(operands)[0]
-    end = chain[-1].outputs[0] if chain else value
-    outputs = arrays[end].astype(np.float64)
+    table = table_after(value, Trait.GENTLE)
+    end, outputs = table.output, table.estimate(inputs, opset).astype(np.float64)
     if not np.isfinite(outputs).all():
         return ActivationCurve(inputs, inputs)
     grid = grid_after(end)
     if grid is not None and grid.per_tensor and grid.stable:
         return ActivationCurve(inputs, outputs.clip(*grid.bounds), grid.step)
     return ActivationCurve(inputs, outputs, _step_after_sum(end))
-
-
-def _scalar(value: ir.Value) -> Array:
-    return np.asarray(values_of(value), np.float32).reshape(())
-
-
-def _pointwise_chain(start: ir.Value) -> list[ir.Node]:
-    """The most nodes that compute one tensor from `start` and scalars alone, and show nothing else of it."""
-    nodes: list[ir.Node] = []
-    values, closed = [start], 0
-    while len(nodes) < _LONGEST_CHAIN:
-        ready = (n for v in values for n in readers(v) if n not in nodes and _is_pointwise(n, values))
-        if (node := next(ready, None)) is None:
-            break
-        nodes.append(node)
-        if not any(v.is_graph_output() or not set(readers(v)).issubset(nodes) for v in values):
-            closed = len(nodes)
-        values.append(node.outputs[0])
-    return nodes[:closed]
-
-
-def _is_pointwise(node: ir.Node, known: list[ir.Value]) -> bool:
-    others = [value for value in node.inputs if value is not None and value not in known]
-    scalars = all(is_constant(value) and set(static_shape(value) or ()) <= {1} for value in others)
-    return has_trait(node, Trait.GENTLE) and scalars
 
 
 def _step_after_sum(value: ir.Value) -> float:

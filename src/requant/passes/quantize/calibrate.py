@@ -89,7 +89,7 @@ def measured_grids(job: Job, values: list[ir.Value], samples: Samples, storage: 
 def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:
     exact_only = (value for name, value in values_by_name(job.model).items() if name in job.editor.exact_only)
     return tensors_to_quantize(
-        job.model, job.target, ports=job.editor.options.integer_io, refused={*(refused or ()), *exact_only}
+        job.model, job.support, ports=job.editor.options.integer_io, refused={*(refused or ()), *exact_only}
     )
 
 

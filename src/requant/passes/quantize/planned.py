@@ -47,7 +47,7 @@ def _wanted_wide_pairs(job: Job) -> list[ir.Node]:
     for value in (known[name_of(pair.outputs[0])] for pair in pairs):
         twin = producer_of(value)
         edit.rebuild(twin, edit.at(twin).Identity(operand(twin), like=value))
-    wanted = set(map(name_of, tensors_to_quantize(bare, job.target)))
+    wanted = set(map(name_of, tensors_to_quantize(bare, job.support)))
     return [pair for pair in pairs if not wanted.isdisjoint(map(name_of, (operand(pair), pair.outputs[0])))]
 
 

@@ -33,7 +33,7 @@ def grid_positional_values(job: Job) -> None:
 
 
 def wanted_among(job: Job, values: list[ir.Value]) -> list[ir.Value]:
-    wanted = set(tensors_to_quantize(job.model, job.target, ports=job.editor.options.integer_io)) if values else set()
+    wanted = set(tensors_to_quantize(job.model, job.support, ports=job.editor.options.integer_io)) if values else set()
     return [value for value in values if value in wanted]
 
 

@@ -54,7 +54,7 @@ def propose_table_ranges(job: Job) -> None:
     """A range becomes a grid where the target gains from one, there or through data movement."""
     leaders = leaders_of(unquantized_tensors(job.model))
     wanted = {
-        leaders[tensor] for tensor in tensors_to_quantize(job.model, job.target, ports=job.editor.options.integer_io)
+        leaders[tensor] for tensor in tensors_to_quantize(job.model, job.support, ports=job.editor.options.integer_io)
     }
     ranges, storage = Ranges(job.model), usual_storage(job)
     for value, leader in leaders.items():

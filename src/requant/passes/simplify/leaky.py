@@ -25,9 +25,11 @@ def split_leaky_relus(job: Job) -> None:
 
 
 def leak_after(job: Job, layer: Layer) -> tuple[ir.Node, Array] | None:
-    """The activation and its slopes, if the Conv can be split."""
+    """The activation and its slopes, if the Conv can be split and its kernel cannot apply them."""
     node = sole_reader(layer.output, "LeakyRelu", "PRelu") if job.support.splits_leaky_relus else None
     if node is None or layer.stored is None or layer.product_scales is None:
+        return None
+    if node in job.support.epilogue(layer).nodes:
         return None
     if layer.bias() is None or not takes_weight(layer, job.target):
         return None

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from requant.backends.onnxruntime.integer.averages import write_pool, write_reduction
 from requant.backends.onnxruntime.integer.codes import (
-    Coded,
     coded,
     has_kernels,
     may_end_empty,
@@ -16,19 +14,17 @@ from requant.backends.onnxruntime.integer.codes import (
     write_kernel,
 )
 from requant.backends.onnxruntime.integer.fixed_point import FixedPoint, code_span, has_arithmetic, widened
-from requant.graph.constants import is_constant, values_of
+from requant.graph.constants import is_constant
 from requant.graph.editor import Editor
 from requant.graph.lifted import node_grid
-from requant.graph.nodes import attribute, count_along, nodes_of, op_of, operand, rank
-from requant.grid import Array
-from requant.ops import affine_of
+from requant.graph.nodes import attribute, count_along, nodes_of, op_of
+from requant.kernels.sum import SUM_OPS, match_sum
 
-_POINTWISE = ("Add", "Sub", "Sum", "Mul", "Div", "BatchNormalization")
 _REDUCTIONS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
 
 
 def write_arithmetic(editor: Editor) -> None:
-    for node in nodes_of(editor.model, *_POINTWISE, *_REDUCTIONS, "AveragePool"):
+    for node in nodes_of(editor.model, *SUM_OPS, *_REDUCTIONS, "AveragePool"):
         quantize = quantizer_of(node.outputs[0])
         if quantize is None or not has_arithmetic(node_grid(quantize)) or len(node.outputs) > 1:
             continue
@@ -74,41 +70,14 @@ def _write_contrib(editor: Editor, node: ir.Node, quantize: ir.Node) -> bool:
 
 
 def _write_sum(editor: Editor, node: ir.Node, quantize: ir.Node) -> None:
-    """Whatever is linear in its activations, with constants of any shape."""
-    if (linear := _as_linear(node)) is None:
+    if (found := match_sum(node)) is None:
         return
-    terms, offset = linear
+    terms, offset = [(source_of(value), factor) for value, factor in found.terms], found.offset
     units = [factor * source.grid.step for source, factor in terms]
     offset = offset - sum(unit * int(source.grid.zero_point) for unit, (source, _) in zip(units, terms, strict=True))
     scaling = FixedPoint.onto(node_grid(quantize), units, [code_span(source.grid) for source, _ in terms], offset)
     if scaling is not None and (edit := editor.bounded("fixed-point", node)):
         scaling.write(edit, node, quantize, [source.codes for source, _ in terms])
-
-
-def _as_linear(node: ir.Node) -> tuple[list[tuple[Coded, Array]], Array] | None:
-    """Each activation with its factor, and the constant that is added."""
-    op = op_of(node)
-    constants = {
-        at: array.astype(np.float64) for at, v in enumerate(node.inputs) if (array := values_of(v)) is not None
-    }
-    if op == "BatchNormalization":
-        affine, count = affine_of(node), rank(operand(node))
-        if affine is None or count is None:
-            return None
-        shape = [-1] + [1] * (count - 2)
-        return [(source_of(node.inputs[0]), affine.factor.reshape(shape))], affine.offset.reshape(shape)
-    if op == "Div":
-        return (
-            ([(source_of(node.inputs[0]), 1 / constants[1])], np.zeros(()))
-            if 1 in constants and constants[1].all()
-            else None
-        )
-    if op == "Mul":
-        ((at, factor),) = constants.items()
-        return [(source_of(node.inputs[1 - at]), factor)], np.zeros(())
-    signs = np.array([1.0, -1.0] if op == "Sub" else [1.0] * len(node.inputs))
-    terms = [(source_of(value), signs[at]) for at, value in enumerate(node.inputs) if at not in constants]
-    return terms, np.asarray(sum(signs[at] * array for at, array in constants.items()))
 
 
 def _write_product(editor: Editor, node: ir.Node, quantize: ir.Node) -> None:

@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.backends.onnxruntime.integer.codes import coded, has_kernels, quantizer_of, replace_quantizer
-from requant.graph.constants import LAZY_FROM, is_constant, stored_of, values_of
+from requant.graph.constants import is_constant, values_of
 from requant.graph.edit import Edit
 from requant.graph.editor import Editor
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, grid_of, node_grid
 from requant.graph.nodes import SIZE_OPS, is_float, name_of, nodes_of, op_of, operand, producer_of, readers
 from requant.grid import Grid
+from requant.kernels.move import match_move
 from requant.ops import TABLE, Rule, clamp_limits, rule_of
 from requant.ops.geometry import reduced_axes
 
@@ -33,8 +34,8 @@ def move_codes(editor: Editor, leaving: Container[ir.Node] = ()) -> None:
             _cancel(editor, node)
         elif node in leaving:
             continue
-        elif is_float(node.outputs[0]) and (rule := rule_of(node)).commutes and (grid := _common_grid(node, rule)):
-            _move(editor.exact("move-codes", node), node, rule, grid)
+        elif (move := match_move(node)) and op_of(node) in _OPS_BY_BITS.get(move.grid.storage.bits, ()):
+            _move(editor.exact("move-codes", node), node, rule_of(node), move.grid)
     for node in nodes_of(editor.model, *SIZE_OPS):
         if (source := coded(node.inputs[0])) is not None:
             editor.respell().set_input(node, 0, source.codes)
@@ -67,36 +68,6 @@ def _cancel(editor: Editor, quantize: ir.Node) -> None:
         and (grid.storage.bits == 8 or not grid.narrowed)
     ):
         replace_quantizer(editor.respell(), quantize, source.codes)
-
-
-def _common_grid(node: ir.Node, rule: Rule) -> Grid | None:
-    """The grid on whose codes the node gives the same result, if there is one."""
-    data = [value for _, value in rule.data_inputs(node)]
-    leading = [value for value in data if not is_constant(value)] or data[:1]
-    sources = [coded(value) for value in leading]
-    grid = None if sources[0] is None else sources[0].grid
-    if grid is None or not grid.per_tensor or not grid.stable or any(s is None or s.grid != grid for s in sources):
-        return None
-    if op_of(node) not in _OPS_BY_BITS.get(grid.storage.bits, ()):
-        return None
-    # Where the result is rounded to this grid anyway, its constants may be rounded first.
-    outputs = rule.data_outputs(node)
-    after = [reader for output in outputs for reader in readers(output)]
-    rounded = not any(value.is_graph_output() for value in outputs) and all(
-        op_of(reader) == QUANTIZE and node_grid(reader).full == grid for reader in after
-    )
-    literals = rule.literal_values(node)
-    if literals is None:
-        return None
-    if clamp_limits(node) is not None:
-        literals = np.clip(literals, *grid.bounds).tolist()
-    for value in data:
-        stored = stored_of(value)
-        if value not in leading and (stored is None or stored.grid != grid):
-            array = np.asarray(values_of(value))
-            if array.size >= LAZY_FROM or not (rounded or grid.holds(array)):
-                return None
-    return grid if rounded or grid.holds(literals) else None
 
 
 def _move(edit: Edit, node: ir.Node, rule: Rule, grid: Grid) -> None:

@@ -1,19 +1,19 @@
 """Lookup tables: for whatever is a function of one code, as activations and requantizations are, and for Softmax."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.integer_paths import pointwise_sources
 from requant.backends.onnxruntime.integer.codes import Coded, coded, has_kernels, quantizer_of, write_kernel
 from requant.backends.onnxruntime.integer.fixed_point import put_codes
 from requant.execution.tabulate import tabulate
 from requant.graph.edit import Edit
 from requant.graph.editor import Editor
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE, node_grid
-from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, producer_of
+from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand
 from requant.grid import Array, Grid
+from requant.kernels.table import Tables
 
 _ONE = 2.0**30
 _FINEST_STEP = 2.0**-20
@@ -23,16 +23,13 @@ _FINEST_STEP = 2.0**-20
 def write_tables(editor: Editor) -> None:
     # x * Sigmoid(x) is a function of one tensor only if both read the same Dequantize.
     editor.respell().merge_twins(nodes_of(editor.model, DEQUANTIZE))
-    sources = pointwise_sources(list(nodes_of(editor.model)))
-    places = {value: place for place, value in enumerate(sources)}
+    tables = Tables(nodes_of(editor.model))
     for quantize in nodes_of(editor.model, QUANTIZE):
-        result, grid = operand(quantize), node_grid(quantize)
-        start = sources.get(result, result)
-        source = coded(start)
+        table, grid = tables.ending_in(operand(quantize)), node_grid(quantize)
+        source, chain = coded(table.source), table.nodes
         if source is None or not _has_table(source.grid) or not _has_table(grid):
             continue
-        chain = _chain(result, places)
-        values = tabulate(editor.model, chain, start, source.grid.dequantize(_codes(source.grid)))
+        values = tabulate(editor.model, table, source.grid.dequantize(_codes(source.grid)))
         if values is None:
             continue
         named = chain[-1] if chain else quantize
@@ -53,15 +50,7 @@ def _codes(grid: Grid) -> Array:
     return np.arange(1 << grid.storage.bits).astype(grid.storage.dtype)
 
 
-def _chain(end: ir.Value, places: Mapping[ir.Value, int]) -> list[ir.Node]:
-    """The pointwise nodes that lead to `end`, in running order. `places` gives that order for their outputs."""
-    values = [end] if end in places else []
-    for value in values:
-        values += {v for v in producer_of(value).inputs if v is not None and v in places}.difference(values)
-    return [producer_of(value) for value in sorted(values, key=places.__getitem__)]
-
-
-def _write_contrib(edit: Edit, chain: list[ir.Node], source: Coded, quantize: ir.Node) -> bool:
+def _write_contrib(edit: Edit, chain: Sequence[ir.Node], source: Coded, quantize: ir.Node) -> bool:
     """These kernels are tables too, and faster than a Gather. A LeakyRelu of slope 1 requantizes."""
     grid, ops = node_grid(quantize), [op_of(node) for node in chain]
     if ops not in ([], ["LeakyRelu"], ["Sigmoid"]) or source.grid.storage != grid.storage:

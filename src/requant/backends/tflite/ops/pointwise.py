@@ -12,6 +12,7 @@ from requant.backends.tflite.translation import Translation, Translator
 from requant.execution.tabulate import tabulate
 from requant.graph.constants import is_constant, values_of
 from requant.graph.nodes import CONTRIB, attribute, is_float, op_of, operand
+from requant.kernels.table import Table
 from requant.ops import clamp_limits
 
 
@@ -31,7 +32,7 @@ def look_up(t: Translation, node: ir.Node) -> bool:
     if grid is None or moving[0].dtype is None or view.rank != len(t.shape_of(node.outputs[0])):
         return False
     real = grid.dequantize(np.arange(grid.qmin, grid.qmax + 1)).astype(moving[0].dtype.numpy())
-    if (results := tabulate(t.job.model, [node], moving[0], real)) is None:
+    if (results := tabulate(t.job.model, Table(moving[0], [node]), real)) is None:
         return False
     table = t.constant(t.wanted.quantize(results), t.wanted, "table")
     places = t.cast(x, INDEX)
