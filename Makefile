@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# EXTRAS=,backends also installs the optional back ends, whose tests are skipped without them.
+# EXTRAS=,backends also installs the vendors' other runtimes, whose tests are skipped without them.
 EXTRAS ?=
 # Samsung's Circle verifier and reference runtime, for tests/samsung.py. Without --no-deps it brings PyTorch.
 TICO = tico==0.3.0

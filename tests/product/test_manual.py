@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import detectors
@@ -17,6 +18,8 @@ from requant.demo import demo_network
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)(?: (\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+OPTIONAL = {"relax": "tvm", "qnn": "onnxruntime_qnn", "openvino": "openvino"}
+"""An example that names one of these back ends is left out where its package is not installed."""
 
 
 def examples(page):
@@ -48,13 +51,13 @@ def test_examples_run(page, tmp_path, images_and_model):
     paths = {"PATH": Path(sys.executable).parent, "PYTHONPATH": ROOT / "tests"}
     environment = os.environ | {name: f"{path}{os.pathsep}{os.environ.get(name, '')}" for name, path in paths.items()}
     for language, file_name, text in examples(page):
+        if any(word in text and not find_spec(module) for word, module in OPTIONAL.items()):
+            continue
         if file_name:
             (tmp_path / file_name).write_text(text)
             continue
         command = [sys.executable, "-c", text] if language == "python" else ["sh", "-ec", text]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-        if done.returncode and "pip install" in done.stderr:
-            pytest.skip("an example needs an optional back end")
         assert done.returncode == 0, f"{text}\n{done.stdout}\n{done.stderr}"
 
 

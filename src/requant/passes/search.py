@@ -32,8 +32,8 @@ class Step(NamedTuple, Generic[T]):
 
 
 def steps_by_worth(options_by_place: Iterable[Sequence[ScoredOption[T]]]) -> list[Step[T]]:
-    """For each place, the steps from its first option to its least harmful one, past those not worth a stop. One place's
-    steps stay in order, so every prefix is a plan: the one with the least harm for its cost."""
+    """For each place, the steps from its first option to its least harmful one, past those not worth a stop.
+    One place's steps stay in order, so every prefix is a plan: the one with the least harm for its cost."""
     steps: list[tuple[float, Step[T]]] = []
     for current, *others in options_by_place:
         worth = math.inf

@@ -9,10 +9,11 @@ from graphs import codes, feeds, finding_codes, floats, graph, grid, rewrites, r
 
 from requant.backends.registry import load_backend
 from requant.backends.tflite.dialect import CIRCLE
-from requant.backends.tflite.model import INDEX, Model, Operator, Tensor
 from requant.backends.tflite.serialize import serialize
 from requant.backends.tflite.verifier import violations
 from requant.grid import INT16, Grid
+from requant.program.ir import INDEX, Operator, Program, Tensor
+from requant.program.ops import Kind
 
 pytest.importorskip("ai_edge_litert")
 pytest.importorskip("circle_schema")
@@ -57,7 +58,7 @@ def test_each_op_in_tico(name):
 
 def test_tico_refuses_a_tensor_that_is_never_made():
     x, stray, y = (Tensor(name, INDEX, (2,)) for name in ("x", "stray", "y"))
-    assert samsung.errors(serialize(Model([x], [y], [Operator("ADD", [x, stray], [y])]), CIRCLE))
+    assert samsung.errors(serialize(Program([x], [y], [Operator([x, stray], [y], Kind.ADD)]), CIRCLE))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,9 @@ def test_a_table_is_indexed_by_codes_in_either_reading_of_cast(gx, gy, target):
 
 def test_a_cast_of_scaled_codes_breaks_a_rule():
     x, y = Tensor("x", INT16.dtype, (2,), Grid.of(INT16, 0.5)), Tensor("y", INDEX, (2,))
-    (broken,) = violations(Model([x], [y], [Operator("CAST", [x], [y])]), CIRCLE, load_backend("circle").target)
+    ((_, broken),) = violations(
+        Program([x], [y], [Operator([x], [y], Kind.CAST)]), CIRCLE, load_backend("circle").target
+    )
     assert "integers or real values" in broken
 
 
@@ -214,7 +217,7 @@ def four_bits(shape, scales, signed=True):
 
 
 def weight_types(flat):
-    return {x.dtype.name for x in flat.tensors() if x.data is not None and x.data.size >= 256}
+    return {x.dtype.name for x in flat.tensors() if x.is_constant and x.data.size >= 256}
 
 
 def blocked(rows=64, signed=True):

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import requant
-from requant.backends.tflite.builder import Builder
 from requant.backends.tflite.dialect import TFLITE
-from requant.backends.tflite.layout import View
 from requant.backends.tflite.runtimes import litert
+from requant.program.builder import Builder
+from requant.program.layout import View
 
 interpreter = pytest.importorskip("ai_edge_litert.interpreter")
 

@@ -105,7 +105,7 @@ def llama():
 def test_llama_is_all_integer_in_circle(llama, target):
     result, flat = convert(llama[0], "circle", target=target, samples=llama[1])
     assert not float_kinds(flat)
-    assert {x.dtype.name for x in flat.tensors() if x.grid is not None and x.data is None} == {"int16"}
+    assert {x.dtype.name for x in flat.tensors() if x.grid is not None and not x.is_constant} == {"int16"}
     counts = kinds(flat)
     assert (counts["FULLY_CONNECTED"], counts["BATCH_MATMUL"], counts["RMS_NORM"]) == (15, 4, 5)
     assert result.report.verification.outputs_db["logits"] > 60

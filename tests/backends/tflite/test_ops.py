@@ -13,7 +13,7 @@ FLOAT_AT_16_BITS = {"prelu", "depth-to-space", "pixel-shuffle", "space-to-depth"
 def test_in_float(name):
     result, flat = convert(build(name))
     assert result.report.verification.outputs_db["y"] > 100
-    assert all(tensor.grid is None for tensor in flat.tensors() if tensor.data is None)
+    assert all(tensor.grid is None for tensor in flat.tensors() if not tensor.is_constant)
 
 
 @pytest.mark.parametrize(("storage", "floor"), [("int8", 28), ("int16", 60)])

@@ -11,9 +11,11 @@ import requant
 from requant.backends.registry import load_backend
 from requant.backends.tflite import artifact
 from requant.backends.tflite.dialect import CIRCLE, TFLITE
-from requant.backends.tflite.runtimes import litert, onert
+from requant.backends.tflite.encoding import decode
+from requant.backends.tflite.runtimes import onert
 from requant.backends.tflite.serialize import ALIGNMENT
 from requant.backends.tflite.verifier import violations
+from requant.program.ops import Kind
 
 pytest.importorskip("ai_edge_litert")
 pytest.importorskip("circle_schema")
@@ -46,49 +48,50 @@ def retype(tensor, dtype):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda m: regrid(last(m, "CONCATENATION").outputs[0], scale=0.5), "must share one scale"),
-        (lambda m: regrid(last(m, "LOGISTIC").outputs[0], scale=1 / 255), "its kernel writes"),
-        (lambda m: regrid(last(m, "CONV_2D").inputs[2], scale=1e-3), "scale of its bias"),
-        (lambda m: regrid(last(m, "CONV_2D").inputs[1], zero_point=3), "zero points must be 0"),
-        (lambda m: regrid(last(m, "CONV_2D").inputs[1], axis=3), "scales on axis 3"),
-        (lambda m: regrid(last(m, "CONV_2D").inputs[1], axis=1), "4 scales on axis 1"),
-        (lambda m: regrid(last(m, "CONV_2D").outputs[0], scale=[1, 2, 3, 4], axis=3), "scale for each channel"),
-        (lambda m: regrid(last(m, "CONV_2D").outputs[0], scale=0.0), "not a positive number"),
-        (lambda m: regrid(last(m, "CONV_2D").outputs[0], zero_point=128), "zero point outside"),
-        (lambda m: retype(last(m, "CONV_2D").outputs[0], np.int16), "mixes int8 and int16"),
-        (lambda m: retype(last(m, "CONV_2D").inputs[1], np.uint8), "uint8 weights do not go"),
-        (lambda m: retype(last(m, "CONV_2D").inputs[2], np.int64), "int64 bias does not go"),
-        (lambda m: setattr(last(m, "LOGISTIC"), "kind", "SIN"), "no int8 kernel"),
+        (lambda m: regrid(last(m, Kind.CONCAT).outputs[0], scale=0.5), "must share one scale"),
+        (lambda m: regrid(last(m, Kind.SIGMOID).outputs[0], scale=1 / 255), "its kernel writes"),
+        (lambda m: regrid(last(m, Kind.CONV).inputs[2], scale=1e-3), "scale of its bias"),
+        (lambda m: regrid(last(m, Kind.CONV).inputs[1], zero_point=3), "zero points must be 0"),
+        (lambda m: regrid(last(m, Kind.CONV).inputs[1], axis=3), "scales on axis 3"),
+        (lambda m: regrid(last(m, Kind.CONV).inputs[1], axis=1), "4 scales on axis 1"),
+        (lambda m: regrid(last(m, Kind.CONV).outputs[0], scale=[1, 2, 3, 4], axis=3), "scale for each channel"),
+        (lambda m: regrid(last(m, Kind.CONV).outputs[0], scale=0.0), "not a positive number"),
+        (lambda m: regrid(last(m, Kind.CONV).outputs[0], zero_point=128), "zero point outside"),
+        (lambda m: retype(last(m, Kind.CONV).outputs[0], np.int16), "mixes int8 and int16"),
+        (lambda m: retype(last(m, Kind.CONV).inputs[1], np.uint8), "uint8 weights do not go"),
+        (lambda m: retype(last(m, Kind.CONV).inputs[2], np.int64), "int64 bias does not go"),
+        (lambda m: setattr(last(m, Kind.SIGMOID), "op", Kind.SIN), "no int8 kernel"),
         (lambda m: m.operators.reverse(), "read before it is made"),
     ],
 )
 def test_the_verifier_finds(spoil, message):
-    _, flat = convert(network())
-    assert not list(violations(flat, TFLITE, load_backend("tflite").target))
-    spoil(flat)
-    assert any(message in problem for problem in violations(flat, TFLITE, load_backend("tflite").target))
+    program = decode(convert(network())[1])
+    assert not list(violations(program, TFLITE, load_backend("tflite").target))
+    spoil(program)
+    assert any(message in problem for _, problem in violations(program, TFLITE, load_backend("tflite").target))
 
 
 @pytest.mark.parametrize(("scale", "factor", "passes"), [(1e-7, 0.5, False), (10.0, 1 + 2e-7, True)])
-def test_o14_the_tolerance_of_a_bias_scale_is_relative(scale, factor, passes):
+def test_the_tolerance_of_a_bias_scale_is_relative(scale, factor, passes):
     _, flat = convert(network(gw=grid([scale] * 4, 0, np.int8), bias=np.zeros(4)), "circle", target="circle-int8")
-    bias = last(flat, "CONV_2D").inputs[2]
+    program = decode(flat)
+    bias = last(program, Kind.CONV).inputs[2]
     regrid(bias, scale=bias.grid.scale.astype(np.float64) * factor)
-    assert (not list(violations(flat, CIRCLE, load_backend("circle-int8").target))) == passes
+    assert (not list(violations(program, CIRCLE, load_backend("circle-int8").target))) == passes
 
 
 def spoiled(monkeypatch, spoil):
-    def translate(*arguments, original=artifact.translate):
-        translated = original(*arguments)
-        spoil(translated.model)
-        return translated
+    def lower(*arguments, original=artifact.lower, **options):
+        lowered = original(*arguments, **options)
+        spoil(lowered.program)
+        return lowered
 
-    monkeypatch.setattr(artifact, "translate", translate)
+    monkeypatch.setattr(artifact, "lower", lower)
 
 
 def swap_rows_and_columns(model):
-    weight = last(model, "CONV_2D").inputs[1]
-    weight.data = weight.data.transpose(0, 2, 1, 3)
+    weight = last(model, Kind.CONV).inputs[1]
+    weight.content = weight.data.transpose(0, 2, 1, 3)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,7 @@ def test_a_wrong_weight_fails_and_names_its_node(monkeypatch, format, g, runtime
 
 
 def test_a_broken_rule_fails_and_names_its_node(monkeypatch):
-    spoiled(monkeypatch, lambda model: regrid(last(model, "LOGISTIC").outputs[0], scale=0.004))
+    spoiled(monkeypatch, lambda model: regrid(last(model, Kind.SIGMOID).outputs[0], scale=0.004))
     with pytest.raises(requant.VerificationError, match="LOGISTIC `gate`: its kernel writes"):
         requant.optimize(network(), format="tflite")
 
@@ -124,13 +127,12 @@ def test_a_file_that_onert_refuses_is_read_back():
     assert record.outputs_db["y"] > 35
 
 
-def test_without_any_runtime_the_report_says_so(monkeypatch):
+def test_without_onert_the_interpreter_runs_the_file(monkeypatch):
     monkeypatch.setattr(onert, "is_installed", lambda: False)
-    monkeypatch.setattr(litert, "is_installed", lambda: False)
     record = convert(network(), "circle")[0].report.verification
     assert record.runtime == "read-back"
     assert "onert is not installed" in record.notes[0]
-    assert "not run" in record.notes[1]
+    assert "own interpreter" in record.notes[1]
 
 
 @pytest.mark.parametrize(

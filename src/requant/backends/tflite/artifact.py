@@ -9,17 +9,13 @@ import numpy as np
 
 from requant.analysis.support import Cause
 from requant.backends.tflite.dialect import TFLITE, Dialect
-from requant.backends.tflite.kernels import LAYERS, PLUMBING
-from requant.backends.tflite.model import Model
-from requant.backends.tflite.ports import Port
-from requant.backends.tflite.regions import Run, check_operators
+from requant.backends.tflite.encoding import decode
+from requant.backends.tflite.legalize import legalize
 from requant.backends.tflite.runtimes import litert
 from requant.backends.tflite.serialize import read, serialize
-from requant.backends.tflite.translate import Translated, has_no_translation, translate
 from requant.backends.tflite.verifier import violations
 from requant.execution.executable import Executable
-from requant.execution.session import Feed, run_all
-from requant.execution.stepper import reference_session
+from requant.execution.session import Feed
 from requant.graph.atomic import write_atomically
 from requant.graph.interface import Interface
 from requant.graph.lifted import release
@@ -28,6 +24,12 @@ from requant.graph.nodes import name_of, op_of
 from requant.grid import Array
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
+from requant.program.cuts import Run, check_operators
+from requant.program.interpret import interpret
+from requant.program.ir import Operator, Program
+from requant.program.lower.graph import Lowered, has_no_translation, lower
+from requant.program.lower.ports import Port
+from requant.program.ops import LAYERS, PLUMBING, Kind
 from requant.record import Finding, Verification
 from requant.remedy import Flag, Remedy
 from requant.support.errors import RunError
@@ -36,11 +38,12 @@ from requant.verification.reference import Cases
 from requant.verification.runtime import REFERENCE, Runtime
 
 _READ_BACK = "read-back"
-_NOT_RUN = "the file was read back and checked against the format's rules, but not run; the `tflite` extra runs it"
 
 
 @dataclass(frozen=True)
 class Runner:
+    """A way to run a program, or any part of it."""
+
     name: str
     run: Run
     note: str = ""
@@ -48,8 +51,13 @@ class Runner:
     """Whether it may refuse a right file, and so leaves one that it refuses to the next runner."""
 
 
-Runners = Callable[[Model, list[str]], list[Runner]]
-"""The ways to run a model, best first. It adds to the notes why others will not do."""
+INTERPRETER = Runner(
+    _READ_BACK,
+    lambda program, feeds: [interpret(program, feed) for feed in feeds],
+    "the file was read back, and its operators were run in requant's own interpreter",
+)
+Runners = Callable[[Program, list[str]], list[Runner]]
+"""The vendors' runtimes that can run a program, best first. It adds to the notes why others will not do."""
 
 
 class FlatArtifact:
@@ -58,9 +66,9 @@ class FlatArtifact:
         self._job, self._dialect, self._runners = job, dialect, runners
         release(job.model)
         decompose(job, has_no_translation, forced=True)
-        self._translated = translate(job, interface, dialect)
-        _report_floats(job, self._translated)
-        self.model = serialize(self._translated.model, dialect)
+        self._lowered = lower(job, None, dialect, output_names=interface.output_names, legalize=legalize)
+        _report_floats(job, self._lowered)
+        self.model = serialize(self._lowered.program, dialect)
 
     def load(self, runtime: Runtime) -> Executable | None:
         return litert.load(self.model) if self._dialect.identifier == TFLITE.identifier else None
@@ -70,22 +78,22 @@ class FlatArtifact:
 
     def verify(self, baseline: Baseline) -> Verification:
         """Two steps: the fitted graph against the input, and the file against the fitted graph."""
-        translated = self._read_back()
-        if broken := list(violations(translated.model, self._dialect, self._job.target)):
+        lowered = self._read_back()
+        if broken := list(violations(lowered.program, self._dialect, self._job.target)):
             record = Verification("passed", _READ_BACK, notes=[text for _, text in broken[1:10]])
             record.fail_at(f"the file breaks a rule of {self._dialect.name}. {broken[0][1]}", broken[0][0])
             return record
-        return baseline.verify(partial(self._check, baseline, translated), _READ_BACK)
+        return baseline.verify(partial(self._check, baseline, lowered), _READ_BACK)
 
-    def _check(self, baseline: Baseline, translated: Translated, record: Verification, cases: Cases) -> None:
+    def _check(self, baseline: Baseline, lowered: Lowered, record: Verification, cases: Cases) -> None:
         fitted, cases = lowered_copy(self._job.model), cases.without_empty()
         feeds, record.variation_count = cases.feeds, len(cases.all) - cases.typical
         add_regions(record, baseline.intended, fitted, feeds, REFERENCE)
-        inputs = [[port.stored(feed[port.view.tensor.name]) for port in translated.inputs] for feed in feeds]
-        for runner in self._runners(translated.model, record.notes):
+        inputs = [[port.stored(feed[port.view.tensor.name]) for port in lowered.inputs] for feed in feeds]
+        for runner in [*self._runners(lowered.program, record.notes), INTERPRETER]:
             try:
-                rows = runner.run(translated.model, inputs)
-                add_checks(record, check_operators(translated, fitted, feeds, runner.run))
+                rows = runner.run(lowered.program, inputs)
+                add_checks(record, check_operators(lowered, fitted, feeds, runner.run, _table_error))
             except RunError as error:
                 if not runner.optional:
                     raise
@@ -93,36 +101,39 @@ class FlatArtifact:
                 continue
             record.runtime = runner.name
             record.notes += [runner.note] if runner.note else []
-            columns = zip(translated.outputs, zip(*rows, strict=True), cases.wants, strict=True)
+            columns = zip(lowered.outputs, zip(*rows, strict=True), cases.wants, strict=True)
             outputs = [
                 [_as_onnx(port, got, want) for got, want in zip(*sides, strict=True)] for port, *sides in columns
             ]
-            cases = cases.decoded_by(partial(_run_once, translated, runner, cases))
-            break
-        else:
-            record.notes.append(_NOT_RUN)
-            session = reference_session(fitted)
-            outputs, cases = run_all(session, feeds), cases.decoded_by(session)
-        baseline.add_outputs(record, cases, outputs)
+            return baseline.add_outputs(record, cases.decoded_by(partial(_run_once, lowered, runner, cases)), outputs)
 
-    def _read_back(self) -> Translated:
-        """The model that the bytes hold, with what is known of where each of its parts came from."""
-        written, model = self._translated, read(self.model, self._dialect)
-        for ours, theirs in zip(written.model.operators, model.operators, strict=True):
-            theirs.node, theirs.op = ours.node, ours.op
-        twin = dict(zip(written.model.tensors(), model.tensors(), strict=True))
+    def _read_back(self) -> Lowered:
+        """The program that the bytes hold, with what is known of where each of its parts came from."""
+        written, program = self._lowered, decode(read(self.model, self._dialect))
+        twin = dict(zip(written.program.inputs, program.inputs, strict=True))
+        for ours, theirs in zip(written.program.operators, program.operators, strict=True):
+            theirs.node, theirs.node_type = ours.node, ours.node_type
+            twin.update(zip(ours.outputs, theirs.outputs, strict=True))
         inputs, outputs = (
             [replace(port, view=port.view.holding(twin[port.view.tensor])) for port in ports]
             for ports in (written.inputs, written.outputs)
         )
         cuts = [replace(cut, view=cut.view.holding(twin[cut.view.tensor])) for cut in written.cuts]
-        return Translated(model, inputs, outputs, cuts)
+        return Lowered(program, inputs, outputs, cuts)
 
 
-def _run_once(translated: Translated, runner: Runner, cases: Cases, feed: Feed) -> list[Array]:
+def _table_error(operator: Operator, longest: int) -> float:
+    """The 16-bit Tanh may be off by two steps. Softmax's table ends at -10, so each score under that counts for two."""
+    result = operator.outputs[0]
+    if result.grid is None or operator.kind != Kind.SOFTMAX:
+        return 2 if result.grid is not None and operator.kind == Kind.TANH else 0
+    return 2 * (result.shape[-1] if isinstance(result.shape[-1], int) else longest)
+
+
+def _run_once(lowered: Lowered, runner: Runner, cases: Cases, feed: Feed) -> list[Array]:
     assert cases.rollout is not None
-    (row,) = runner.run(translated.model, [[port.stored(feed[port.view.tensor.name]) for port in translated.inputs]])
-    return [_as_onnx(*each) for each in zip(translated.outputs, row, cases.rollout.like(feed), strict=True)]
+    (row,) = runner.run(lowered.program, [[port.stored(feed[port.view.tensor.name]) for port in lowered.inputs]])
+    return [_as_onnx(*each) for each in zip(lowered.outputs, row, cases.rollout.like(feed), strict=True)]
 
 
 def _as_onnx(port: Port, stored: Array, like: Array) -> Array:
@@ -136,9 +147,9 @@ def _as_onnx(port: Port, stored: Array, like: Array) -> Array:
     return ordered.reshape(like.shape)
 
 
-def _report_floats(job: Job, translated: Translated) -> None:
-    floats = [op for op in translated.model.operators if op.kind not in PLUMBING and op.outputs[0].is_float]
-    products = {op.node for op in floats if op.kind in LAYERS or op.kind == "BATCH_MATMUL"}
+def _report_floats(job: Job, lowered: Lowered) -> None:
+    floats = [op for op in lowered.program.operators if op.kind not in PLUMBING and op.outputs[0].is_float]
+    products = {op.node for op in floats if op.kind in LAYERS or op.kind == Kind.MATMUL}
     cause = Cause(
         "no-kernel",
         "its output is not quantized, or no kernel takes its types",
@@ -153,7 +164,7 @@ def _report_floats(job: Job, translated: Translated) -> None:
         job.editor.find(
             Finding("stays-float", "note", f"{op_of(node)} `{node.name}` stays in float", name_of(node), (note,))
         )
-    for role, ports in (("input", translated.inputs), ("output", translated.outputs)):
+    for role, ports in (("input", lowered.inputs), ("output", lowered.outputs)):
         for tensor in (port.view.tensor for port in ports if port.holds_codes):
             job.editor.find(
                 Finding("integer-port", "note", f"the {role} `{tensor.name}` holds quantized values: {tensor.grid}")

@@ -22,7 +22,7 @@ from requant.passes.simplify.range_grids import derive_range_grids
 
 
 def _decompose(job: Job) -> None:
-    from requant.backends.tflite.translate import has_no_translation  # the writer is imported only when asked for
+    from requant.program.lower.graph import has_no_translation  # the writer is imported only when asked for
 
     decompose(job, has_no_translation)
 

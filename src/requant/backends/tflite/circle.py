@@ -1,18 +1,17 @@
-"""A Circle file. It is verified in onert where that can run it, and else by reading it back."""
+"""A Circle file. It is verified in onert where that can run it, and else in the interpreter."""
 
 from collections.abc import Sequence
 
 from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact, Runner
 from requant.backends.tflite.dialect import CIRCLE
-from requant.backends.tflite.kernels import LAYERS
-from requant.backends.tflite.model import FLOAT, Model, Operator, Tensor
-from requant.backends.tflite.runtimes import litert, onert
+from requant.backends.tflite.runtimes import onert
 from requant.backends.tflite.serialize import serialize
-from requant.backends.tflite.simulate import SIMULATED, run_simulated
 from requant.graph.interface import Interface
 from requant.grid import Array
 from requant.passes.job import Job
+from requant.program.ir import FLOAT, Operator, Program, Tensor
+from requant.program.ops import LAYERS, Kind
 
 _MIXED = ("int16", "int8")
 
@@ -21,35 +20,33 @@ def emit(job: Job, interface: Interface) -> Artifact:
     return FlatArtifact(job, interface, CIRCLE, _runners)
 
 
-def _runners(model: Model, notes: list[str]) -> list[Runner]:
+def _runners(program: Program, notes: list[str]) -> list[Runner]:
     runners = []
     if any(
-        op.kind in LAYERS and (op.outputs[0].dtype.name, op.sources[1].dtype.name) == _MIXED for op in model.operators
+        op.kind in LAYERS and (op.outputs[0].dtype.name, op.inputs[1].dtype.name) == _MIXED for op in program.operators
     ):
         notes.append("ONE's own tools refuse int16 activations with int8 weights; `--target circle-int16` suits them")
-    obstacle = next(filter(None, map(_beyond_onert, model.operators)), None)
+    obstacle = next(filter(None, map(_beyond_onert, program.operators)), None)
     if not onert.is_installed():
         notes.append("onert is not installed; the `onert` extra brings it")
     elif obstacle is not None:
         notes.append(f"onert cannot run the model: it has no {obstacle}")
     else:
         runners.append(Runner("onert", _run_in_onert, optional=True))
-    if litert.is_installed():
-        runners.append(Runner("read-back", run_simulated, SIMULATED))
     return runners
 
 
-def _run_in_onert(model: Model, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
+def _run_in_onert(program: Program, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
     """Its Python binding cannot feed codes, so they cross as the floats that they stand for."""
-    inputs, outputs = ([_real(x) for x in ports] for ports in (model.inputs, model.outputs))
+    inputs, outputs = ([_real(x) for x in ports] for ports in (program.inputs, program.outputs))
     operators = [
-        *(Operator("QUANTIZE", [real], [x]) for real, x in zip(inputs, model.inputs, strict=True) if x.grid),
-        *model.operators,
-        *(Operator("DEQUANTIZE", [x], [real]) for real, x in zip(outputs, model.outputs, strict=True) if x.grid),
+        *(Operator([real], [x], Kind.QUANTIZE) for real, x in zip(inputs, program.inputs, strict=True) if x.grid),
+        *program.operators,
+        *(Operator([x], [real], Kind.DEQUANTIZE) for real, x in zip(outputs, program.outputs, strict=True) if x.grid),
     ]
-    fed = [[x.grid.dequantize(a) if x.grid else a for x, a in zip(model.inputs, feed, strict=True)] for feed in feeds]
-    rows = onert.run(serialize(Model(inputs, outputs, operators), CIRCLE), fed)
-    return [[x.grid.quantize(a) if x.grid else a for x, a in zip(model.outputs, row, strict=True)] for row in rows]
+    fed = [[x.grid.dequantize(a) if x.grid else a for x, a in zip(program.inputs, feed, strict=True)] for feed in feeds]
+    rows = onert.run(serialize(Program(inputs, outputs, operators), CIRCLE), fed)
+    return [[x.grid.quantize(a) if x.grid else a for x, a in zip(program.outputs, row, strict=True)] for row in rows]
 
 
 def _real(x: Tensor) -> Tensor:
@@ -58,7 +55,7 @@ def _real(x: Tensor) -> Tensor:
 
 def _beyond_onert(operator: Operator) -> str | None:
     """What onert is known to lack, or to get wrong without a word."""
-    coded = [tensor for tensor in (*operator.sources, *operator.outputs) if tensor.grid is not None]
+    coded = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor.grid is not None]
     if other := next((x.dtype.name for x in coded if x.dtype.name not in ("uint8", "int32")), None):
         return f"full set of {other} kernels"
     return None

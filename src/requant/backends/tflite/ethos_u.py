@@ -38,10 +38,10 @@ class _EthosArtifact(FlatArtifact):
             f"{npu.cpu_operators} on the CPU. It estimates {npu.cycles:,} cycles for the NPU's, with "
             f"{npu.sram_bytes / 1024:,.0f} KiB of SRAM and {npu.external_bytes / 1024:,.0f} KiB of flash or DRAM"
         )
-        left = [op for op in self._read_back().model.operators if op.outputs[0].name in placement.reasons]
+        left = [op for op in self._read_back().program.operators if op.outputs[0].name in placement.reasons]
         for operator in left:
-            message = f"{operator.op} `{operator.node}` stays on the CPU"
-            note = f"Vela, of its {operator.kind}: {placement.reasons[operator.outputs[0].name]}"
+            message = f"{operator.node_type} `{operator.node}` stays on the CPU"
+            note = f"Vela, of its {ETHOS_U.name_of(operator.kind)}: {placement.reasons[operator.outputs[0].name]}"
             self._job.editor.find(Finding("stays-on-cpu", "warning", message, operator.node, (note,)))
         if npu.cpu_operators and not left:
             message = f"Vela leaves {count(npu.cpu_operators, 'operator')} to the CPU, and gives no reason"

@@ -1,4 +1,4 @@
-"""Write a model as a flatbuffer, and read one back."""
+"""Write a program as a flatbuffer, and read one back."""
 
 import hashlib
 import math
@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from requant.backends.tflite.builtins import BUILTINS, File, FileOperator
 from requant.backends.tflite.dialect import Dialect
-from requant.backends.tflite.kernels import KERNELS, LAYERS
-from requant.backends.tflite.model import Model, Operator, Tensor
+from requant.backends.tflite.encoding import encode
 from requant.backends.tflite.versions import version_of
 from requant.grid import INT32, STORAGES, Array, Grid, storage_of
+from requant.program.ir import Program, Tensor
+from requant.program.ops import LAYERS
 from requant.support.errors import InputError
 
 ALIGNMENT = 16
@@ -23,16 +25,10 @@ _LAST_OLD_CODE = 127
 _NIBBLES = {name: STORAGES[name].dtype for name in ("int4", "uint4")}
 
 
-def type_code(dialect: Dialect, dtype: np.dtype[Any]) -> int:
-    code: int | None = getattr(dialect.schema("TensorType"), dtype.name.upper(), None)
-    if code is None:
-        raise InputError(f"{dialect.name} has no tensors of type {dtype.name}")
-    return code
-
-
-def serialize(model: Model, dialect: Dialect) -> bytes:
+def serialize(program: Program, dialect: Dialect) -> bytes:
     import flatbuffers
 
+    model = encode(program, dialect)
     buffers, tensors = _Buffers(dialect), model.tensors()
     index = {tensor: position for position, tensor in enumerate(tensors)}
     names = _unique_names([*model.inputs, *model.outputs, *tensors])
@@ -73,12 +69,12 @@ def serialize(model: Model, dialect: Dialect) -> bytes:
     return bytes(builder.Output())
 
 
-def _channel_axes(model: Model) -> dict[Tensor, int]:
+def _channel_axes(model: File) -> dict[Tensor, int]:
     """Of the weights and biases of convolutions on signed codes."""
     axes: dict[Tensor, int] = {}
     for operator in model.operators:
         if "CONV" in operator.kind and operator.outputs[0].dtype.kind == "i":
-            axes |= {operator.sources[1]: LAYERS[operator.kind], operator.sources[-1]: 0}
+            axes |= {operator.inputs[1]: LAYERS[BUILTINS[operator.kind].kind], operator.inputs[-1]: 0}
     return axes
 
 
@@ -156,9 +152,7 @@ def _unique_names(tensors: list[Tensor]) -> dict[Tensor, str]:
     return names
 
 
-def _bytes(data: Array | None) -> bytes:
-    if data is None:
-        return b""
+def _bytes(data: Array) -> bytes:
     if data.dtype.name not in _NIBBLES:
         return data.tobytes()
     nibbles = np.append(data.astype(np.int8).ravel(), np.zeros(data.size % 2, np.int8)).view(np.uint8) & 15
@@ -167,9 +161,9 @@ def _bytes(data: Array | None) -> bytes:
 
 def _tensor(dialect: Dialect, tensor: Tensor, name: str, buffers: _Buffers, axis: int | None) -> Any:
     """With an `axis`, even one scale is written for each position along it."""
-    buffer = buffers.add(_bytes(tensor.data))
+    buffer = buffers.add(_bytes(tensor.data)) if tensor.is_constant else 0
     signature = [size if isinstance(size, int) else -1 for size in tensor.shape]
-    made = _table(dialect, "Tensor", name=name, type=type_code(dialect, tensor.dtype), buffer=buffer, hasRank=True)
+    made = _table(dialect, "Tensor", name=name, type=dialect.type_code(tensor.dtype), buffer=buffer, hasRank=True)
     made.shape = [abs(size) for size in signature]
     made.shapeSignature = signature if -1 in signature else None
     if (grid := tensor.grid) is not None:
@@ -180,7 +174,7 @@ def _tensor(dialect: Dialect, tensor: Tensor, name: str, buffers: _Buffers, axis
     return made
 
 
-def _opcode(operator: Operator) -> tuple[str, int]:
+def _opcode(operator: FileOperator) -> tuple[str, int]:
     return operator.kind, version_of(operator)
 
 
@@ -191,18 +185,18 @@ def _operator_code(dialect: Dialect, kind: str, version: int) -> Any:
     return _table(dialect, "OperatorCode", builtinCode=code, deprecatedBuiltinCode=old, version=version)
 
 
-def _operator(dialect: Dialect, operator: Operator, code: int, index: dict[Tensor, int]) -> Any:
-    inputs = [-1 if tensor is None else index[tensor] for tensor in operator.inputs]
+def _operator(dialect: Dialect, operator: FileOperator, code: int, index: dict[Tensor, int]) -> Any:
+    inputs = [index[tensor] for tensor in operator.inputs]
     made = _table(dialect, "Operator", opcodeIndex=code, inputs=inputs, outputs=[index[t] for t in operator.outputs])
-    if options := KERNELS[operator.kind].options:
+    if options := BUILTINS[operator.kind].options:
         made.builtinOptionsType = getattr(dialect.schema("BuiltinOptions"), f"{options}Options")
         fields = {dialect.spellings.get(name, name): value for name, value in operator.options.items()}
         made.builtinOptions = _table(dialect, f"{options}Options", **fields)
     return made
 
 
-def read(content: bytes, dialect: Dialect) -> Model:
-    """The model in a file that `serialize` wrote. Its tensors come in the same order."""
+def read(content: bytes, dialect: Dialect) -> File:
+    """The contents of a file that `serialize` wrote."""
     root = dialect.schema("ModelT").InitFromObj(dialect.schema("Model").GetRootAs(content, 0))
     kinds, types = (
         {code: name for name, code in vars(dialect.schema(enum)).items() if name[0].isupper()}
@@ -211,10 +205,10 @@ def read(content: bytes, dialect: Dialect) -> Model:
     graph = root.subgraphs[0]
     tensors = [_read_tensor(t, types[t.type].lower(), root.buffers[t.buffer].data) for t in graph.tensors]
     operators = [
-        Operator(
-            kinds[root.operatorCodes[operator.opcodeIndex].builtinCode],
-            [None if at < 0 else tensors[at] for at in operator.inputs],
+        FileOperator(
+            [tensors[at] for at in operator.inputs],
             [tensors[at] for at in operator.outputs],
+            kinds[root.operatorCodes[operator.opcodeIndex].builtinCode],
             _read_options(operator.builtinOptions, dialect),
         )
         for operator in graph.operators
@@ -223,8 +217,8 @@ def read(content: bytes, dialect: Dialect) -> Model:
     inputs, outputs = ([tensors[at] for at in ports] for ports in (graph.inputs, graph.outputs))
     for tensor in set(tensors).difference(inputs, *(operator.outputs for operator in operators)):
         if 0 in tensor.shape:  # a constant with no elements has no buffer
-            tensor.data = np.empty(tuple(map(int, tensor.shape)), tensor.dtype)
-    return Model(inputs, outputs, operators, root.description.decode(), metadata)
+            tensor.content = np.empty(tuple(map(int, tensor.shape)), tensor.dtype)
+    return File(inputs, outputs, operators, root.description.decode(), metadata)
 
 
 def _read_options(table: Any, dialect: Dialect) -> dict[str, Any]:
@@ -244,7 +238,7 @@ def _read_tensor(table: Any, type_name: str, raw: Array | None) -> Tensor:
         tensor.grid = Grid.of(storage_of(dtype) or INT32, given.scale, given.zeroPoint, given.quantizedDimension)
     if raw is not None and type_name in _NIBBLES:
         nibbles = np.stack([raw << 4, raw & 240], -1).ravel()[: math.prod(sizes)]
-        tensor.data = (nibbles.view(np.int8 if type_name == "int4" else np.uint8) >> 4).astype(dtype).reshape(sizes)
+        tensor.content = (nibbles.view(np.int8 if type_name == "int4" else np.uint8) >> 4).astype(dtype).reshape(sizes)
     elif raw is not None:
-        tensor.data = raw.view(dtype).reshape(sizes)
+        tensor.content = raw.view(dtype).reshape(sizes)
     return tensor

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
-from requant.backends.tflite.builder import Builder
-from requant.backends.tflite.kernels import Padding
-from requant.backends.tflite.layout import View
-from requant.backends.tflite.model import INDEX, Operator, Tensor
-from requant.backends.tflite.ops.resize import kernel_picks, npu_resizes
+from requant.backends.tflite.encoding import crops_to_same, is_block
 from requant.grid import Array
+from requant.program.builder import Builder
+from requant.program.interpret import nearest_picks
+from requant.program.ir import INDEX, Operator, Tensor
+from requant.program.layout import View
+from requant.program.lower.families.resize import npu_resizes
+from requant.program.ops import Blocks, Conv, Kind, OnAxis, Pad, Reduce, Resize, Slice, TransposedConv, Window
 
+T = TypeVar("T")
 _MOST_JOINED = 10
 """TFLite Micro's limit on the inputs of a CONCATENATION."""
 _MOST_AXES = 4
@@ -20,7 +24,7 @@ _LONGEST_MEAN = 4096
 
 
 def substitute_operators(t: Builder) -> None:
-    pending, kept = t.model.operators[::-1], []
+    pending, kept = t.program.operators[::-1], []
     while pending:
         operator = pending.pop()
         others = substituted(t, operator, _SUBSTITUTES[operator.kind]) if operator.kind in _SUBSTITUTES else None
@@ -28,27 +32,32 @@ def substitute_operators(t: Builder) -> None:
             kept.append(operator)
         else:
             pending += others[::-1]
-    t.model.operators = kept
-    t.model.prune()
+    t.program.operators = kept
+    t.program.prune()
 
 
 def substituted(
     t: Builder, operator: Operator, substitute: Callable[[Builder, Operator], Tensor | None]
 ) -> list[Operator] | None:
     """The operators that `substitute` writes, ending in this one's result. The caller sets the model's list again."""
-    t.model.operators = []
-    t.node, t.op, t.hint = operator.node, operator.op, operator.outputs[0].name
+    t.program.operators = []
+    t.node, t.node_type, t.hint = operator.node, operator.node_type, operator.outputs[0].name
     t.forget()
     if (result := substitute(t, operator)) is None:
         return None
-    if not t.model.operators or t.model.operators[-1].outputs != [result]:
+    if not t.program.operators or t.program.operators[-1].outputs != [result]:
         t.copy(result, result.shape)
-    t.model.operators[-1].outputs = operator.outputs
-    return t.model.operators
+    t.program.operators[-1].outputs = operator.outputs
+    return t.program.operators
+
+
+def _op(operator: Operator, kind: type[T]) -> T:
+    assert isinstance(operator.op, kind)
+    return operator.op
 
 
 def _is_slow(t: Builder, operator: Operator) -> bool:
-    return t.dialect.for_npu or not t.dialect.takes(operator)
+    return t.capabilities.for_npu or not t.capabilities.takes(operator)
 
 
 def _cut(t: Builder, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
@@ -62,7 +71,7 @@ def _as_blocks(t: Builder, x: Tensor, axis: int) -> Tensor:
 
 
 def _concatenation(t: Builder, operator: Operator) -> Tensor | None:
-    parts, axis = operator.sources, operator.options["axis"]
+    parts, axis = operator.inputs, _op(operator, OnAxis).axis
     groups = [parts[start : start + _MOST_JOINED] for start in range(0, len(parts), _MOST_JOINED)]
     return t.concat([t.concat(group, axis) for group in groups], axis) if len(groups) > 1 else None
 
@@ -70,7 +79,7 @@ def _concatenation(t: Builder, operator: Operator) -> Tensor | None:
 def _repeat(t: Builder, operator: Operator) -> Tensor | None:
     if not _is_slow(t, operator):
         return None
-    x = operator.sources[0]
+    x = operator.inputs[0]
     for axis, (size, wanted) in enumerate(zip(t.fixed(x.shape), t.fixed(operator.outputs[0].shape), strict=True)):
         while size < wanted:
             more = min(size, wanted - size)
@@ -80,38 +89,38 @@ def _repeat(t: Builder, operator: Operator) -> Tensor | None:
 
 def _pad(t: Builder, operator: Operator) -> Tensor | None:
     """The kernel takes four axes."""
-    x, widths, *fill = operator.sources
+    x, *fill = operator.inputs
     if len(x.shape) <= _MOST_AXES:
         return None
-    for axis, (front, back) in enumerate(np.asarray(widths.data).tolist()):
+    for axis, (front, back) in enumerate(_op(operator, Pad).widths):
         if front or back:
             blocks, size = _as_blocks(t, x, axis), t.fixed(x.shape)[axis] + front + back
-            inputs = [blocks, t.indices([(0, 0), (front, back), (0, 0)]), *fill]
-            padded = t.add(operator.kind, inputs, (blocks.shape[0], size, blocks.shape[2]))
+            op = Pad(Kind.PAD, ((0, 0), (front, back), (0, 0)))
+            padded = t.add(op, [blocks, *fill], (blocks.shape[0], size, blocks.shape[2]))
             x = t.reshape(padded, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
     return x
 
 
 def _mirror_pad(t: Builder, operator: Operator) -> Tensor | None:
-    if t.dialect.takes(operator):
+    if t.capabilities.takes(operator):
         return None
-    x, widths = operator.sources
-    for axis, (size, width) in enumerate(zip(t.fixed(x.shape), np.asarray(widths.data), strict=True)):
-        x = t.gather(x, t.indices(np.pad(np.arange(size), width, "reflect")), axis) if width.any() else x
+    x, widths = operator.inputs[0], _op(operator, Pad).widths
+    for axis, (size, width) in enumerate(zip(t.fixed(x.shape), widths, strict=True)):
+        x = t.gather(x, t.indices(np.pad(np.arange(size), width, "reflect")), axis) if any(width) else x
     return x
 
 
 def _gather(t: Builder, operator: Operator) -> Tensor | None:
-    (x, indices), axis = operator.sources, operator.options["axis"]
-    if indices.data is not None and _is_slow(t, operator) and (y := _picked(t, x, indices.data.ravel(), axis)):
+    (x, indices), axis = operator.inputs, _op(operator, OnAxis).axis
+    if indices.is_constant and _is_slow(t, operator) and (y := _picked(t, x, indices.data.ravel(), axis)):
         return t.reshape(y, operator.outputs[0].shape)
-    if x.data is None or x.dtype != np.int16:
+    if not x.is_constant or x.dtype != np.int16:
         return None
     # Only bytes can be looked up, so each entry is put together from two.
     high, low = (x.data >> 8).astype(np.int8), ((x.data & 255) - 128).astype(np.int8)
     upper, lower = (t.cast(t.gather(t.constant(part, role="table"), indices, axis), INDEX) for part in (high, low))
-    total = t.binary("ADD", t.binary("ADD", t.binary("MUL", upper, [256]), lower), [128])
-    return t.add("CAST", [total], total.shape, x.grid or x.dtype)
+    total = t.binary(Kind.ADD, t.binary(Kind.ADD, t.binary(Kind.MUL, upper, [256]), lower), [128])
+    return t.add(Kind.CAST, [total], total.shape, x.grid or x.dtype)
 
 
 def _picked(t: Builder, x: Tensor, picks: Array, axis: int) -> Tensor | None:
@@ -131,10 +140,10 @@ def _picked(t: Builder, x: Tensor, picks: Array, axis: int) -> Tensor | None:
 
 def _extreme(t: Builder, operator: Operator) -> Tensor | None:
     """Of two halves again and again. They overlap where the size is odd."""
-    if t.dialect.takes(operator):
+    if t.capabilities.takes(operator):
         return None
-    x, kind = operator.sources[0], "MAXIMUM" if operator.kind == "REDUCE_MAX" else "MINIMUM"
-    for axis in np.asarray(operator.sources[1].data).tolist():
+    x, kind = operator.inputs[0], Kind.MAXIMUM if operator.kind == Kind.REDUCE_MAX else Kind.MINIMUM
+    for axis in _op(operator, Reduce).axes:
         while (size := t.fixed(x.shape)[axis]) > 1:
             x = t.binary(kind, _cut(t, x, axis, 0, size - size // 2), _cut(t, x, axis, size // 2, size))
     return t.reshape(x, operator.outputs[0].shape)
@@ -142,9 +151,9 @@ def _extreme(t: Builder, operator: Operator) -> Tensor | None:
 
 def _mean(t: Builder, operator: Operator) -> Tensor | None:
     """The NPU takes that of height and width, in a batch of one."""
-    x, y, axes = operator.sources[0], operator.outputs[0], np.asarray(operator.sources[1].data).tolist()
+    x, y, axes = operator.inputs[0], operator.outputs[0], list(_op(operator, Reduce).axes)
     sizes, last = t.fixed(x.shape), len(x.shape) - 1
-    if not t.dialect.for_npu or (last == 3 and sizes[0] == 1 and last not in axes and 0 not in axes):
+    if not t.capabilities.for_npu or (last == 3 and sizes[0] == 1 and last not in axes and 0 not in axes):
         return None
     count, kept = math.prod(sizes[axis] for axis in axes), [axis for axis in range(last + 1) if axis not in axes]
     if axes == list(range(axes[0], axes[-1] + 1)) and count < _LONGEST_MEAN:
@@ -152,26 +161,23 @@ def _mean(t: Builder, operator: Operator) -> Tensor | None:
     else:
         shape = 1, count // sizes[axes[-1]], sizes[axes[-1]], math.prod(sizes) // count
         image, places = t.place(View.of(x), [*axes, *kept], shape), [1, 2]
-    return t.reshape(t.reduce("MEAN", image, places, y.grid), y.shape)
+    return t.reshape(t.reduce(Kind.MEAN, image, places, y.grid), y.shape)
 
 
 def _strided_slice(t: Builder, operator: Operator) -> Tensor | None:
     """The NPU steps forward, along height and width. The kernel takes four axes."""
-    x, (starts, stops, steps) = operator.sources[0], (np.asarray(each.data).tolist() for each in operator.sources[1:])
+    x, op = operator.inputs[0], _op(operator, Slice)
+    steps = [cut.step or 1 for cut in op.cuts]
     on_image = len(steps) == 4 and min(steps) > 0 and steps[0] == steps[3] == 1
-    if on_image or not (t.dialect.for_npu or len(steps) > _MOST_AXES):
+    if is_block(op, x.shape) or on_image or not (t.capabilities.for_npu or len(steps) > _MOST_AXES):
         return None
-    for axis, (size, step) in enumerate(zip(t.fixed(x.shape), steps, strict=True)):
-        start, stop = (
-            None if operator.options[mask] >> axis & 1 else ends[axis]
-            for mask, ends in (("beginMask", starts), ("endMask", stops))
-        )
-        picks = range(size)[start:stop:step]
+    for axis, (size, cut, step) in enumerate(zip(t.fixed(x.shape), op.cuts, steps, strict=True)):
+        picks = range(size)[cut]
         if step < 2:
             x = x if picks == range(size) else t.gather(x, t.indices(picks), axis)
         else:
             blocks = _as_blocks(t, x, axis)
-            image = t.slice(t.reshape(blocks, (1, *blocks.shape)), [slice(None), slice(None), slice(start, stop, step)])
+            image = t.slice(t.reshape(blocks, (1, *blocks.shape)), [slice(None), slice(None), cut])
             x = t.reshape(image, (*x.shape[:axis], len(picks), *x.shape[axis + 1 :]))
     return x
 
@@ -179,36 +185,31 @@ def _strided_slice(t: Builder, operator: Operator) -> Tensor | None:
 def _depth_and_space(t: Builder, operator: Operator) -> Tensor | None:
     if not _is_slow(t, operator):
         return None
-    x, y, block = operator.sources[0], operator.outputs[0], operator.options["blockSize"]
-    images, rows, columns, depth = t.fixed((x if operator.kind == "DEPTH_TO_SPACE" else y).shape)
-    middle = (columns, block) if operator.kind == "DEPTH_TO_SPACE" else (block, columns)
+    x, y, block = operator.inputs[0], operator.outputs[0], _op(operator, Blocks).size
+    images, rows, columns, depth = t.fixed((x if operator.kind == Kind.DEPTH_TO_SPACE else y).shape)
+    middle = (columns, block) if operator.kind == Kind.DEPTH_TO_SPACE else (block, columns)
     return t.reshape(t.transpose(t.reshape(x, (images * rows, *middle, depth // block)), (0, 2, 1, 3)), y.shape)
 
 
 def _nearest(t: Builder, operator: Operator) -> Tensor | None:
-    x, y, options = operator.sources[0], operator.outputs[0], operator.options
-    placing = "align_corners" if "alignCorners" in options else "half_pixel" if options else "asymmetric"
-    if not t.dialect.for_npu or npu_resizes(operator.kind, t.fixed(x.shape[1:3]), t.fixed(y.shape[1:3]), placing):
+    x, y, placing = operator.inputs[0], operator.outputs[0], _op(operator, Resize).placing
+    if not t.capabilities.for_npu or npu_resizes(operator.kind, t.fixed(x.shape[1:3]), t.fixed(y.shape[1:3]), placing):
         return None
     for axis in (1, 2):
-        x = t.gather(x, t.indices(kernel_picks(placing, *t.fixed([x.shape[axis], y.shape[axis]]))), axis)
+        x = t.gather(x, t.indices(nearest_picks(placing, *t.fixed([x.shape[axis], y.shape[axis]]))), axis)
     return x
 
 
 def _transposed_conv(t: Builder, operator: Operator) -> Tensor | None:
     """The NPU takes strides of 1 and 2. Any other is a convolution of the input with zeros between its elements."""
-    _, weight, x, bias = operator.sources
-    y, options, strides = (
-        operator.outputs[0],
-        operator.options,
-        (operator.options["strideH"], operator.options["strideW"]),
-    )
+    (x, weight, bias, _), y, op = operator.inputs, operator.outputs[0], _op(operator, TransposedConv)
+    strides = op.strides
     sizes, kernel, counts = (t.fixed(each.shape[1:3]) for each in (x, weight, y))
-    same = options["padding"] == Padding.SAME
+    same = crops_to_same(op, weight.shape)
     usual = strides in ((1, 1), (2, 2)) or (strides == (1, 2) and sizes[0] == kernel[0] == 1)
     whole = [(size - 1) * stride + reach for size, stride, reach in zip(sizes, strides, kernel, strict=True)]
     covers = all(reach >= stride for reach, stride in zip(kernel, strides, strict=True))
-    if not t.dialect.for_npu or x.grid is None or (usual and (same or (counts == whole and covers))):
+    if not t.capabilities.for_npu or x.grid is None or (usual and (same or (counts == whole and covers))):
         return None
     widths = [(0, 0)]
     for axis, stride, reach, full, count in zip((1, 2), strides, kernel, whole, counts, strict=True):
@@ -221,23 +222,22 @@ def _transposed_conv(t: Builder, operator: Operator) -> Tensor | None:
         widths.append((front, count + reach - 1 - front - t.fixed(x.shape)[axis]))
     inputs = [
         t.pad(x, [*widths, (0, 0)]),
-        t.constant(np.flip(np.asarray(weight.data), (1, 2)), weight.grid, "weight"),
+        t.constant(np.flip(weight.data, (1, 2)), weight.grid, "weight"),
         bias,
     ]
-    options = options | {"padding": int(Padding.VALID), "strideH": 1, "strideW": 1}
-    return t.add("CONV_2D", inputs, y.shape, y.grid, **options)
+    return t.add(Conv(Kind.CONV, Window()), inputs, y.shape, y.grid)
 
 
-_SUBSTITUTES: dict[str, Callable[[Builder, Operator], Tensor | None]] = {
-    **dict.fromkeys(("BROADCAST_TO", "TILE"), _repeat),
-    **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"), _depth_and_space),
-    **dict.fromkeys(("REDUCE_MAX", "REDUCE_MIN"), _extreme),
-    **dict.fromkeys(("PAD", "PADV2"), _pad),
-    "CONCATENATION": _concatenation,
-    "GATHER": _gather,
-    "MEAN": _mean,
-    "STRIDED_SLICE": _strided_slice,
-    "MIRROR_PAD": _mirror_pad,
-    "RESIZE_NEAREST_NEIGHBOR": _nearest,
-    "TRANSPOSE_CONV": _transposed_conv,
+_SUBSTITUTES: dict[Kind, Callable[[Builder, Operator], Tensor | None]] = {
+    **dict.fromkeys((Kind.BROADCAST, Kind.TILE), _repeat),
+    **dict.fromkeys((Kind.DEPTH_TO_SPACE, Kind.SPACE_TO_DEPTH), _depth_and_space),
+    **dict.fromkeys((Kind.REDUCE_MAX, Kind.REDUCE_MIN), _extreme),
+    Kind.PAD: _pad,
+    Kind.CONCAT: _concatenation,
+    Kind.GATHER: _gather,
+    Kind.MEAN: _mean,
+    Kind.SLICE: _strided_slice,
+    Kind.REFLECT_PAD: _mirror_pad,
+    Kind.RESIZE_NEAREST: _nearest,
+    Kind.TRANSPOSED_CONV: _transposed_conv,
 }

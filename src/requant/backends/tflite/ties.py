@@ -10,13 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.backends.tflite.builder import Builder
-from requant.backends.tflite.kernels import LAYERS
-from requant.backends.tflite.model import Operator, Tensor
-from requant.backends.tflite.serialize import type_code
 from requant.backends.tflite.substitutes import substituted
-from requant.backends.tflite.translation import Translation
 from requant.grid import INT8, INT16, INT32, Array, Grid
+from requant.program.builder import Builder
+from requant.program.ir import Operator, Tensor
+from requant.program.lower.translation import Translation
+from requant.program.ops import LAYERS, Kind, LeakyRelu, MatMul, Pool, Reduce
 from requant.record import Finding
 
 _LONGEST_PERIOD = 8192
@@ -34,13 +33,13 @@ def round_ties_to_even(t: Translation) -> None:
     if t.job.target.ties != "away":
         return
     nodes, operators, rewritten = {node.name: node for node in t.job.model.graph}, [], set()
-    for operator in t.model.operators[:]:
+    for operator in t.program.operators[:]:
         rewrite = _rewrite_for(t, operator) if operator.node in nodes else None
         operators += (rewrite and substituted(t, operator, rewrite)) or [operator]
         if rewrite and operator.node not in rewritten:
             rewritten.add(operator.node)
             t.job.editor.exact("ties-to-even", nodes[operator.node])
-    t.model.operators = operators
+    t.program.operators = operators
     if rewritten:
         message = f"{len(rewritten)} nodes with power-of-two scales now round as ONNX does, and their layers run twice"
         remedy = 'to keep the speed instead, use a target file that `extends` this target and sets `ties = "even"`'
@@ -56,7 +55,7 @@ def _rewrite_for(t: Translation, operator: Operator) -> Callable[[Builder, Opera
         period = _period(operator)
         common = _is_power_of_two(period) & (period >= 2) & (period <= _LONGEST_PERIOD)
         # The shifted bias must leave the accumulator room for the products.
-        fits = (np.abs(np.asarray(operator.sources[-1].data)) + 4 * _SHIFT * period).max() < INT32.highest / 2
+        fits = (np.abs(operator.inputs[2].data) + 4 * _SHIFT * period).max() < INT32.highest / 2
         if common.any() and period.min() >= 1 and fits:
             return _in_halves
         return _rounded_once if INT16 in t.storages and _has_short_multiplier(operator) else None
@@ -76,7 +75,7 @@ def _grid(x: Tensor) -> Grid:
 
 def _period(layer: Operator) -> Array:
     """For each channel, the counts of the accumulator in one step of the output."""
-    return np.asarray(_grid(layer.outputs[0]).step / _grid(layer.sources[-1]).scale.astype(np.float64))
+    return np.asarray(_grid(layer.outputs[0]).step / _grid(layer.inputs[2]).scale.astype(np.float64))
 
 
 def _in_halves(t: Builder, layer: Operator) -> Tensor:
@@ -85,24 +84,24 @@ def _in_halves(t: Builder, layer: Operator) -> Tensor:
     Each term is the layer at half its gain. The kernel is a floor only among sums of one sign, so the bias moves
     one term below zero and the other above it. The zero points hold those shifts, and the ADD cancels them.
     """
-    weight, bias, result, period = layer.sources[1], layer.sources[-1], layer.outputs[0], _period(layer)
+    weight, bias, result, period = layer.inputs[1], layer.inputs[2], layer.outputs[0], _period(layer)
     halved = replace(weight, grid=_grid(weight).times(0.5))
     terms = []
     for side, offset, zero in ((-1, np.ceil(1.5 * period) - 1, INT8.highest), (1, period // 2, INT8.lowest)):
         # The kernel adds half a step. Its second rounding adds a count away from zero, unless it has no bits to drop.
         added = period + side * (period > 1)
-        counts = np.asarray(bias.data) + np.rint(offset - added + side * _SHIFT * 2 * period)
+        counts = bias.data + np.rint(offset - added + side * _SHIFT * 2 * period)
         shifted = t.constant(counts.astype(bias.dtype), _grid(bias).times(0.5), "bias")
         inputs = [halved if x is weight else shifted if x is bias else x for x in layer.inputs]
-        terms.append(t.add(layer.kind, inputs, result.shape, _grid(result).but(zero_point=zero), **layer.options))
-    return t.binary("ADD", terms[0], terms[1], result.grid)
+        terms.append(t.add(layer.op, inputs, result.shape, _grid(result).but(zero_point=zero)))
+    return t.binary(Kind.ADD, terms[0], terms[1], result.grid)
 
 
 def _has_short_multiplier(layer: Operator) -> bool:
     """Whether a convolution's scales are powers of two but for a factor of a few bits, such as a leaky slope of 13/128.
     CMSIS-NN has no groups at 16 bits."""
-    source, weight, period = layer.sources[0], layer.sources[1], _period(layer)
-    if layer.kind not in ("CONV_2D", "DEPTHWISE_CONV_2D") or source.shape[-1] != weight.shape[-1]:
+    source, weight, period = layer.inputs[0], layer.inputs[1], _period(layer)
+    if layer.kind not in (Kind.CONV, Kind.DEPTHWISE_CONV) or source.shape[-1] != weight.shape[-1]:
         return False
     digits = np.frexp(1 / period)[0] * _LARGEST_FACTOR
     short = np.isclose(digits, np.rint(digits), 1e-9, 0) & ~_is_power_of_two(period)
@@ -112,33 +111,29 @@ def _has_short_multiplier(layer: Operator) -> bool:
 def _rounded_once(t: Builder, layer: Operator) -> Tensor:
     """Such a layer has few ties, but the 8-bit kernel's first rounding moves sums that lie near one. The 16-bit kernel
     rounds once."""
-    (source, weight, bias), result = layer.sources, layer.outputs[0]
+    (source, weight, bias), result = layer.inputs, layer.outputs[0]
     wide = t.on_grid(source, Grid.of(INT16, _grid(source).step))
     inputs = [wide, weight, t.constant(np.asarray(bias.data, np.int64), bias.grid, "bias")]
-    options = layer.options | (
-        {"quantizedBiasType": type_code(t.dialect, inputs[2].dtype)} if layer.kind == "CONV_2D" else {}
-    )
-    sums = t.add(layer.kind, inputs, result.shape, Grid.of(INT16, _grid(result).step), **options)
-    return t.unary("QUANTIZE", sums, result.grid)
+    sums = t.add(layer.op, inputs, result.shape, Grid.of(INT16, _grid(result).step))
+    return t.unary(Kind.QUANTIZE, sums, result.grid)
 
 
 def _spacings(operator: Operator) -> Array:
     """The distances between the values that an operator other than a layer computes, before it rounds them."""
-    steps = [x.grid.step for x in operator.sources if x.grid is not None]
+    steps = [x.grid.step for x in operator.inputs if x.grid is not None]
     if not steps or not _is_power_of_two(np.array(steps)).all():
         return np.zeros(0)
-    source, options = operator.sources[0], operator.options
-    match operator.kind:
-        case "ADD" | "SUB" | "QUANTIZE":
+    match operator.op:
+        case Kind.ADD | Kind.SUB | Kind.QUANTIZE:
             return np.array(steps)
-        case "MUL" | "BATCH_MATMUL":
+        case Kind.MUL | MatMul():
             return np.array([math.prod(steps)])
-        case "LEAKY_RELU":
-            return np.array([steps[0], steps[0] * options["alpha"]])
-        case "AVERAGE_POOL_2D":
-            count = options["filterHeight"] * options["filterWidth"]
-        case "MEAN":
-            count = np.take(np.array(source.shape, np.int64), np.asarray(operator.sources[1].data)).prod()
+        case LeakyRelu(slope):
+            return np.array([steps[0], steps[0] * slope])
+        case Pool(Kind.AVERAGE_POOL, _, size):
+            count = math.prod(size)
+        case Reduce(Kind.MEAN, axes):
+            count = math.prod(int(operator.inputs[0].shape[axis]) for axis in axes)
         case _:
             return np.zeros(0)
     return np.array([steps[0] / count])
@@ -147,11 +142,11 @@ def _spacings(operator: Operator) -> Array:
 def _through_16_bits(t: Builder, operator: Operator) -> Tensor:
     """Compute the result in 16 bits, take the nearest even code, and add the remainder with its ties rounded to 0."""
     result, step = operator.outputs[0], _grid(operator.outputs[0]).step
-    if operator.kind == "QUANTIZE":
-        exact = t.on_grid(operator.sources[0], Grid.of(INT16, step / _FINER))
+    if operator.kind == Kind.QUANTIZE:
+        exact = t.on_grid(operator.inputs[0], Grid.of(INT16, step / _FINER))
     else:
-        inputs = [t.on_grid(x, Grid.of(INT16, x.grid.step / _FINER)) if x.grid else x for x in operator.sources]
-        exact = t.add(operator.kind, inputs, result.shape, Grid.of(INT16, step / _FINER), **operator.options)
-    even = t.unary("QUANTIZE", exact, Grid.of(INT16, 2 * step))
-    remainder = t.binary("SUB", exact, even, Grid.of(INT16, step * _NUDGE))
-    return t.unary("QUANTIZE", t.binary("ADD", even, remainder, Grid.of(INT16, step)), result.grid)
+        inputs = [t.on_grid(x, Grid.of(INT16, x.grid.step / _FINER)) if x.grid else x for x in operator.inputs]
+        exact = t.add(operator.op, inputs, result.shape, Grid.of(INT16, step / _FINER))
+    even = t.unary(Kind.QUANTIZE, exact, Grid.of(INT16, 2 * step))
+    remainder = t.binary(Kind.SUB, exact, even, Grid.of(INT16, step * _NUDGE))
+    return t.unary(Kind.QUANTIZE, t.binary(Kind.ADD, even, remainder, Grid.of(INT16, step)), result.grid)

@@ -1,34 +1,65 @@
-"""Check an integer model against the rules of its format and the limits of its target, without running it."""
+"""Check a program against the rules of its format and the limits of its target, without running it."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from requant.backends.tflite.dialect import Dialect
-from requant.backends.tflite.kernels import FINE_SOFTMAX, KERNELS, LAYERS, NORMS
-from requant.backends.tflite.model import Model, Operator, Tensor
-from requant.backends.tflite.translation import counts_codes, fixed_grid
 from requant.grid import INT16, Grid
+from requant.program.capabilities import FINE_SOFTMAX
+from requant.program.ir import Operator, Program, Tensor
+from requant.program.lower.translation import counts_codes, fixed_grid
+from requant.program.ops import COMPARISONS, KEEP_GRID, LAYERS, ONNX_OPS, SEGMENTS, Kind
 from requant.targets import Target
 
+_NORMS = (Kind.RMS_NORM, Kind.INSTANCE_NORM)
+"""Their other inputs are constants with a scale for each channel, in the type of the activations."""
+_TWO_OPERANDS = (
+    *COMPARISONS,
+    *SEGMENTS,
+    Kind.MATMUL,
+    Kind.SUB,
+    Kind.DIV,
+    Kind.POW,
+    Kind.PRELU,
+    Kind.FLOOR_MOD,
+    Kind.ATAN2,
+    Kind.AND,
+    Kind.OR,
+)
+_CHANGE_TYPE = (
+    Kind.QUANTIZE,
+    Kind.DEQUANTIZE,
+    Kind.CAST,
+    Kind.SHAPE,
+    Kind.FILL,
+    Kind.RANGE,
+    Kind.ARG_MAX,
+    Kind.ARG_MIN,
+    Kind.NON_ZERO,
+    Kind.NON_MAX_SUPPRESSION,
+)
 _BIAS_TOLERANCE = 1e-6
 """Relative: a few roundings to float32. An absolute one passes any tiny scale, and fails right large ones."""
 
 
-def violations(model: Model, dialect: Dialect, target: Target) -> Iterator[tuple[str, str]]:
+def violations(program: Program, dialect: Dialect, target: Target) -> Iterator[tuple[str, str]]:
     """For every broken rule, the ONNX node or output, and a sentence."""
-    known = set(model.inputs)
-    for operator in model.operators:
+    known = set(program.inputs)
+    for operator in program.operators:
         unmade = [
-            f"`{x.name}` is read before it is made" for x in operator.sources if x.data is None and x not in known
+            f"`{x.name}` is read before it is made" for x in operator.inputs if not x.is_constant and x not in known
         ]
         known.update(operator.outputs)
-        tensors = [*operator.sources, *operator.outputs]
+        tensors = [*operator.inputs, *operator.outputs]
         problems = [*unmade, *(problem for tensor in tensors for problem in _tensor_problems(tensor))]
         problems += [] if dialect.takes(operator) else [f"{target.name} has no kernel for it"]
         for problem in problems or _operator_problems(operator, dialect, target):
-            yield operator.node, f"{operator.kind} `{operator.node or operator.outputs[0].name}`: {problem}"
-    yield from ((x.name, f"the output `{x.name}` is never made") for x in model.outputs if x not in known)
+            yield (
+                operator.node,
+                f"{dialect.name_of(operator.kind)} `{operator.node or operator.outputs[0].name}`: {problem}",
+            )
+    yield from ((x.name, f"the output `{x.name}` is never made") for x in program.outputs if x not in known)
 
 
 def _tensor_problems(tensor: Tensor) -> Iterator[str]:
@@ -41,31 +72,36 @@ def _tensor_problems(tensor: Tensor) -> Iterator[str]:
         yield f"`{tensor.name}` has a zero point outside {grid.storage}"
     if grid.storage.bits >= 16 and grid.zero_point.any() and grid != FINE_SOFTMAX:
         yield f"`{tensor.name}` is {tensor.dtype}, and so its zero point must be 0"
-    if grid.axis is not None and tensor.data is None:
+    if grid.axis is not None and not tensor.is_constant:
         yield f"`{tensor.name}` is an activation with a scale for each channel"
     elif grid.axis is not None and tensor.shape[grid.axis : grid.axis + 1] != (grid.scale.size,):
         yield f"`{tensor.name}` has {grid.scale.size} scales on axis {grid.axis} of {list(tensor.shape)}"
 
 
 def _operator_problems(operator: Operator, dialect: Dialect, target: Target) -> Iterator[str]:
-    kernel, result = KERNELS[operator.kind], operator.outputs[0]
-    if operator.kind in ("QUANTIZE", "DEQUANTIZE"):
-        source = operator.sources[0]
+    result, keeps_grid = operator.outputs[0], operator.kind in KEEP_GRID
+    if operator.kind in (Kind.QUANTIZE, Kind.DEQUANTIZE):
+        source = operator.inputs[0]
         coded, wrong = (
             (result, source.grid is None and not source.is_float)
-            if operator.kind == "QUANTIZE"
+            if operator.kind == Kind.QUANTIZE
             else (source, not result.is_float)
         )
         if coded.grid is None or wrong or (source.dtype.name, result.dtype.name) in dialect.missing_casts:
             yield f"it cannot turn {source.dtype} into {result.dtype}"
-    if operator.kind == "CAST" and not dialect.casts_codes and not counts_codes(operator.sources[0]):
+    if operator.kind == Kind.CAST and not dialect.casts_codes and not counts_codes(operator.inputs[0]):
         yield "its input is quantized, and consumers disagree on whether it reads integers or real values"
-    if operator.kind in NORMS and len(types := set(map(_kind_of, operator.sources))) > 1:
+    if operator.kind in _NORMS and len(types := set(map(_kind_of, operator.inputs))) > 1:
         yield f"it mixes {' and '.join(sorted(types))}"
-    data = [x for at, x in enumerate(operator.inputs) if x is not None and (kernel.data is None or at in kernel.data)]
-    if operator.kind == "SOFTMAX" and dialect.fine_softmax and data[0].dtype == np.int8 and result.grid == FINE_SOFTMAX:
+    data = _activations(operator)
+    if (
+        operator.kind == Kind.SOFTMAX
+        and dialect.fine_softmax
+        and data[0].dtype == np.int8
+        and result.grid == FINE_SOFTMAX
+    ):
         return
-    results = [result] if operator.kind == "TOPK_V2" else operator.outputs
+    results = [result] if operator.kind == Kind.TOP_K else operator.outputs
     tensors = data if result.dtype == bool or not data else [*data, *results]
     grids = [tensor.grid for tensor in tensors if tensor.grid is not None]
     if len({(tensor.dtype, tensor.grid is None) for tensor in tensors}) > 1:
@@ -77,16 +113,23 @@ def _operator_problems(operator: Operator, dialect: Dialect, target: Target) -> 
         return
     storage = grids[0].storage
     # Integer inputs and outputs keep their type, so moving their codes needs no kernel of the target's.
-    if not kernel.keeps_grid and not (
-        dialect.has_kernel(operator.kind, storage) and storage.name in target.activation_types
-    ):
+    if not keeps_grid and not (dialect.has_kernel(operator.kind, storage) and storage.name in target.activation_types):
         yield f"{target.name} has no {storage} kernel for it"
     if not all(grid.per_tensor for grid in grids):
         yield "an operand has a scale for each channel"
-    if (kernel.keeps_grid or kernel.op in target.same_grid_ops) and len(set(grids)) > 1:
+    if (keeps_grid or ONNX_OPS.get(operator.kind) in target.same_grid_ops) and len(set(grids)) > 1:
         yield f"its tensors must share one scale and zero point, and have {'; '.join(map(str, dict.fromkeys(grids)))}"
     if (fixed := fixed_grid(target, operator.kind, storage)) not in (None, result.grid):
         yield f"its kernel writes {fixed}, and its output has {result.grid}"
+
+
+def _activations(operator: Operator) -> list[Tensor]:
+    """The inputs that must have the type of the result."""
+    if operator.kind in _CHANGE_TYPE:
+        return []
+    if operator.kind in _TWO_OPERANDS or operator.kind in (Kind.CONCAT, Kind.PAD):
+        return operator.inputs
+    return operator.inputs[1:] if operator.kind == Kind.SELECT else operator.inputs[:1]
 
 
 def _kind_of(tensor: Tensor) -> str:
@@ -94,7 +137,7 @@ def _kind_of(tensor: Tensor) -> str:
 
 
 def _layer_problems(operator: Operator, source: Grid | None, dialect: Dialect, target: Target) -> Iterator[str]:
-    weight, bias = operator.sources[1], operator.sources[-1]
+    weight, bias = operator.inputs[1], operator.inputs[2]
     if source is None or weight.grid is None or bias.grid is None:
         if source is not None or not (weight.is_float and bias.is_float):
             yield "some of its input, weight and bias are quantized, and some are not"

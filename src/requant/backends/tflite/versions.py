@@ -3,8 +3,7 @@
 The rules are those of TensorFlow's `op_version.cc`.
 """
 
-from requant.backends.tflite.kernels import KERNELS
-from requant.backends.tflite.model import Operator
+from requant.backends.tflite.builtins import BUILTINS, FileOperator
 
 _BY_TYPE = {
     "ABS": {"int32": 5},
@@ -25,25 +24,25 @@ _BROADCASTING_FIVE_AXES = {"SUB": 3, "DIV": 2, "MAXIMUM": 3, "MINIMUM": 3}
 _WITH_BIAS_TYPE = {"CONV_2D": 8, "FULLY_CONNECTED": 11, "TRANSPOSE_CONV": 5}
 
 
-def version_of(operator: Operator) -> int:
-    kind, options, x, y = operator.kind, operator.options, operator.sources[0], operator.outputs[0]
+def version_of(operator: FileOperator) -> int:
+    kind, options, x, y = operator.kind, operator.options, operator.inputs[0], operator.outputs[0]
     held = y if kind in ("SPLIT", "FILL") else x
-    coded = next((tensor for tensor in (y, *operator.sources) if tensor.grid is not None), None)
+    coded = next((tensor for tensor in (y, *operator.inputs) if tensor.grid is not None), None)
     if kind == "CAST":
         return max(_CASTS.get(tensor.dtype.name, 1) for tensor in (x, y))
     width = {"int8": 1, "uint8": 1, "int16": 2}.get((coded or held).dtype.name, 0)
-    needs = [1, KERNELS[kind].versions[width], 0 if coded else _BY_TYPE.get(kind, {}).get(held.dtype.name, 0)]
+    needs = [1, BUILTINS[kind].versions[width], 0 if coded else _BY_TYPE.get(kind, {}).get(held.dtype.name, 0)]
     if len(y.shape) > 4:
         needs.append(6 if kind == "TRANSPOSE" and len(y.shape) > 5 else _FROM_FIVE_AXES.get(kind, 0))
-        needs.append(_BROADCASTING_FIVE_AXES.get(kind, 0) * (x.shape != operator.sources[-1].shape))
+        needs.append(_BROADCASTING_FIVE_AXES.get(kind, 0) * (x.shape != operator.inputs[-1].shape))
     if options.get("quantizedBiasType"):
         needs.append(_WITH_BIAS_TYPE[kind])
-    if kind == "CONV_2D" and x.shape[3] != operator.sources[1].shape[3]:
+    if kind == "CONV_2D" and x.shape[3] != operator.inputs[1].shape[3]:
         needs.append(6)
     if kind == "DEPTHWISE_CONV_2D" and {options.get("dilationHFactor", 1), options.get("dilationWFactor", 1)} != {1}:
         needs.append(2)
     if kind == "DEQUANTIZE" and x.grid is not None and not x.grid.per_tensor:
         needs.append(5)
-    if kind == "MUL" and x.grid and y.grid and (other := operator.sources[1].grid):
+    if kind == "MUL" and x.grid and y.grid and (other := operator.inputs[1].grid):
         needs.append(3 * (x.grid.step * other.step >= y.grid.step))
     return max(needs)

@@ -3,16 +3,16 @@
 from requant.backends.backend import Artifact
 from requant.backends.tflite.artifact import FlatArtifact, Runner
 from requant.backends.tflite.dialect import TFLITE
-from requant.backends.tflite.model import Model
 from requant.backends.tflite.runtimes import litert
 from requant.backends.tflite.serialize import serialize
 from requant.graph.interface import Interface
 from requant.passes.job import Job
+from requant.program.ir import Program
 
 
 def emit(job: Job, interface: Interface) -> Artifact:
     return FlatArtifact(job, interface, TFLITE, _runners)
 
 
-def _runners(model: Model, notes: list[str]) -> list[Runner]:
+def _runners(program: Program, notes: list[str]) -> list[Runner]:
     return [Runner("litert", lambda part, feeds: litert.run(serialize(part, TFLITE), feeds))]

@@ -1,7 +1,6 @@
 """LiteRT's interpreter on the CPU, as it comes: XNNPACK takes the operators that it can."""
 
 import contextlib
-import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,10 +16,6 @@ from requant.grid import Array, Grid, storage_of
 from requant.support.errors import InputError, as_run_error
 
 _NAME = "LiteRT"
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("ai_edge_litert") is not None
 
 
 def load(source: Path | bytes, like: ir.Model | None = None, threads: int = 0) -> Executable:

@@ -1,0 +1,153 @@
+"""Lower any set of nodes of a lifted graph that is fitted to its target: a whole model, or one island of it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from requant.graph.constants import is_constant, stored_of
+from requant.graph.interface import fed_inputs
+from requant.graph.lifted import PAIR, grid_after, node_grid
+from requant.graph.nodes import is_read, name_of, needs, op_of
+from requant.grid import Grid
+from requant.kernels.epilogue import Epilogue
+from requant.kernels.match import match
+from requant.kernels.table import Table, Tables
+from requant.ops import Trait, has_trait
+from requant.ops.geometry import Window
+from requant.passes.job import Job
+from requant.program.capabilities import Capabilities
+from requant.program.ir import Program, Tensor
+from requant.program.layout import View
+from requant.program.lower import ports
+from requant.program.lower.families import TRANSLATORS
+from requant.program.lower.families.patterns import translate_pattern
+from requant.program.lower.families.pointwise import look_up, look_up_chain
+from requant.program.lower.refusals import Refusals
+from requant.program.lower.translation import Translation
+from requant.program.ops import CLAMPS
+from requant.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A tensor of the program that holds the result of a pair."""
+
+    name: str
+    view: View
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    inputs: list[ports.Port]
+    outputs: list[ports.Port]
+    cuts: list[Cut]
+
+
+def has_no_translation(node: ir.Node) -> bool:
+    """Whether it must be written in simpler ONNX ops first."""
+    if op_of(node) == "MaxPool":
+        return not Window.of(node).dense
+    extra_outputs = op_of(node) in ("Dropout", "LayerNormalization") and any(map(is_read, node.outputs[1:]))
+    return extra_outputs or op_of(node) not in TRANSLATORS
+
+
+def lower(
+    job: Job,
+    nodes: Iterable[ir.Node] | None,
+    capabilities: Capabilities,
+    *,
+    output_names: Sequence[str] = (),
+    legalize: Callable[[Translation], None] = lambda t: None,
+) -> Lowered:
+    """With no `nodes`, the whole model, with its ports as the user has them. An island's ports are the values that
+    cross its border, as codes where they lie on a grid. `legalize` lets the back end rewrite the operators."""
+    t, graph = Translation(job, capabilities), job.model.graph
+    if not t.storages:
+        message = f"the target {job.target.name} has no type of activations that {capabilities.name} has"
+        raise InputError(message, "leave out `--target`")
+    inside = set(graph if nodes is None else nodes)
+    chosen, whole = [node for node in graph if node in inside], nodes is None
+    sources, results = (fed_inputs(job.model), list(graph.outputs)) if whole else _border(chosen)
+    inputs = ports.open_inputs(t, sources) if whole else [ports.open_inner_input(t, value) for value in sources]
+    refusals = _translate_all(t, chosen)
+    refusals.raise_for(results)
+    if whole:
+        outputs = ports.open_outputs(t, output_names or list(map(name_of, results)))
+    else:
+        outputs = [ports.open_inner_output(t, value) for value in results]
+    t.program.prune()
+    inputs = ports.as_codes(t, inputs) if whole and job.has_integer_ports else inputs
+    legalize(t)
+    refusals.raise_for_missing_kernels()
+    _fuse_clamps(t.program, capabilities)
+    t.program.description = job.model.doc_string or "Written by requant"
+    t.program.metadata = dict(job.model.metadata_props)
+    return Lowered(t.program, inputs, outputs, _cuts(t, chosen))
+
+
+def _border(nodes: Sequence[ir.Node]) -> tuple[list[ir.Value], list[ir.Value]]:
+    """The values that these nodes read from elsewhere, and those of theirs that are read elsewhere."""
+    inside = set(nodes)
+    read = dict.fromkeys(value for node in nodes for value in needs(node))
+    sources = [value for value in read if value.producer() not in inside and not is_constant(value)]
+    made = (value for node in nodes for value in node.outputs if not is_constant(value))
+    return sources, [value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())]
+
+
+def _translate_all(t: Translation, nodes: Sequence[ir.Node]) -> Refusals:
+    refusals, tables = Refusals(t), Tables(nodes)
+    for node in nodes:
+        if not node.outputs or node.outputs[0] in t.views or stored_of(node.outputs[0]) is not None:
+            continue
+        if refusals.hides(node) and (op_of(node) in TRANSLATORS or has_trait(node, Trait.ELEMENTWISE)):
+            refusals.stand_in(node, None)
+            continue
+        try:
+            _translate_node(t, node, tables)
+        except InputError as error:
+            refusals.stand_in(node, error)
+    return refusals
+
+
+def _translate_node(t: Translation, node: ir.Node, tables: Tables) -> None:
+    op, kernel = op_of(node), match(node, tables, t.job.support.epilogue)
+    # A MatMul takes in the Add of its bias.
+    results = [kernel.layer.output] if isinstance(kernel, Epilogue) else node.outputs
+    grids = {grid and t.carrier(grid) for grid in (grid_after(value) for value in results if value.uses())}
+    wanted = grids.pop() if len(grids) == 1 else None
+    t.wanted = None if wanted is None else wanted.full
+    t.node, t.node_type, t.hint = name_of(node), op, name_of(results[0])
+    if translate_pattern(t, node) or (isinstance(kernel, Table) and look_up_chain(t, kernel)):
+        return
+    if op in TRANSLATORS:
+        TRANSLATORS[op](t, node)
+    elif has_trait(node, Trait.RECURRENT):
+        raise t.needs_sizes("it is unrolled, which takes a fixed number of steps")
+    elif not (has_trait(node, Trait.ELEMENTWISE) and look_up(t, node)):
+        raise t.unsupported("the writer has no translation of this op")
+
+
+def _fuse_clamps(program: Program, capabilities: Capabilities) -> None:
+    """Let the operator before a clamp apply it."""
+    producers, readers, kept = program.producers(), program.readers(), []
+    for operator in program.operators:
+        source, result = operator.inputs[0], operator.outputs[0]
+        before = producers.get(source) if operator.kind in CLAMPS else None
+        alone = len(readers[source]) == 1 and source not in program.outputs and source.grid == result.grid
+        if before is not None and alone and before.kind in capabilities.clamping and before.clamp is None:
+            before.clamp, before.outputs = operator.kind, [result]
+        else:
+            kept.append(operator)
+    program.operators = kept
+
+
+def _cuts(t: Translation, nodes: Sequence[ir.Node]) -> list[Cut]:
+    made, cuts = t.program.producers(), dict[Tensor, Cut]()
+    for node in nodes:
+        view = t.views.get(node.outputs[0]) if op_of(node) == PAIR else None
+        if view is not None and view.tensor in made and view.can_arrange and node_grid(node).stable:
+            cuts.setdefault(view.tensor, Cut(name_of(node.outputs[0]), view, node_grid(node)))
+    return list(cuts.values())
