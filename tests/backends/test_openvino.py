@@ -170,3 +170,20 @@ def test_a_nearest_resize_picks_the_same_pixels(placing, rounding, arguments, wi
     inputs = [{"x": floats(1, 2, 4, size)} for size in (range(1, 43) if width == "W" else [width])]
     for feed, (want,) in zip(inputs, run(model, inputs), strict=True):
         np.testing.assert_array_equal(session(feed)[0], want)
+
+
+@pytest.mark.parametrize("op", ["Erf", "Tanh"])
+def test_a_function_that_saturates_on_a_tie_verifies(op):
+    model = graph(
+        f"""(float[1,2,8,8] x) => (float[1,4,8,3] y) {{ a = Pair(x, g) w = Weight(c, gw) z = Conv(a, w, far)
+            f = {op}(z) b = Pair(f, h) v = Weight(d, gw) p = MatMul(b, v) y = Pair(p, g) }}""",
+        g=grid(0.1, 128),
+        h=grid(2 / 255, 128),
+        gw=grid(0.01, 0, np.int8),
+        c=codes(4, 2, 1, 1, low=-60, high=60),
+        d=codes(8, 3, low=-60, high=60),
+        far=np.full(4, -20, np.float32),
+    )
+    result, report = optimized(model, target="openvino")
+    assert report.verification.passed and not [each for each in report.findings if each.code == "runtime-differs"]
+    assert ops(result)[op] == 1

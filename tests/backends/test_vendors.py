@@ -100,11 +100,11 @@ def test_arm_takes_signed_codes_and_vnni_unsigned_ones():
         assert decibels(model, result, feeds(model), "onnxruntime-reference") > 30
 
 
-def saturating(op, channels, attributes=""):
-    """A layer whose first two input channels meet large weights, and inputs that are large there."""
+def saturating(op, channels, attributes="", heavy=(0, 1)):
+    """A layer with large weights for some input channels, and inputs that are large there."""
     shape = [1, channels, 9, 9] if op == "Conv" else [5, channels]
     weights = codes(16, channels, 3, 3, low=-9, high=9) if op == "Conv" else codes(16, channels, low=-9, high=9)
-    weights[:, :2] = 127
+    weights[:, heavy] = 127
     text = f"""(float{shape} x) => (float[{",".join("?" * len(shape))}] y) {{
         a = Pair(x, g) w = Weight(c, gw) z = {op}{attributes}(a, w) y = Pair(z, h) }}"""
     weights = weights.T.copy() if op == "MatMul" else weights
@@ -119,6 +119,9 @@ LAYERS = {
     "conv": ("Conv", 32, ""),
     "gemm": ("Gemm", 32, "<transB=1>"),
     "matmul": ("MatMul", 4, ""),
+    "odd depth": ("Gemm", 33, "<transB=1>", (0, 1, 32)),
+    "depth with odd halves": ("Gemm", 262, "<transB=1>", (201, 202)),
+    "depth that repeats would halve oddly": ("MatMul", 270, "", (0, 1, 201, 202)),
 }
 
 WITHOUT_VNNI = """

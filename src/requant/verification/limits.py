@@ -23,7 +23,8 @@ from requant.graph.nodes import (
     produced_by,
     producer_of,
 )
-from requant.grid import Grid
+from requant.grid import Grid, Interval
+from requant.ops import rule_of
 from requant.ops.layers import LAYER_OPS
 from requant.ops.qoperators import is_layer
 from requant.record import RegionCheck
@@ -33,6 +34,7 @@ from requant.verification.replay import Anchor, Column, Measure, judge
 from requant.verification.runtime import Tolerance
 
 _RARE = 0.05
+_TIE = 1e-3
 _MOST_NEW_GRIDS = 3
 """Each new grid in a region may move it by a step, and so many count."""
 _SLACK_FLOOR_DB = 15.0
@@ -68,6 +70,8 @@ class RegionJudge:
             gots = [got / grid.spread(grid.scale.astype(np.float64), got.shape) for got in gots]
         else:
             gots = [grid.centered(got if holds_codes else grid.quantize(got)) for got in gots]
+        for outer, inner in _tied_limits(self._known.get(anchor.reference), grid):
+            wants, gots = ([np.where(array == outer, inner, array) for array in side] for side in (wants, gots))
         check = judge(place, wants, gots, tolerance, Measure.STEPS)
         if check.passed or check.limit is None:
             return check
@@ -87,6 +91,23 @@ class RegionJudge:
         node = produced_by(value, *RAW_OPS) if is_float(value) else None
         grid = None if node is None else read_grid(node)
         return grid if isinstance(grid, Grid) and grid.stable and grid.storage.bits <= 16 else None
+
+
+def _tied_limits(value: ir.Value | None, grid: Grid) -> list[tuple[int, int]]:
+    """The outer and the inner step around each limit of a bounded op that lies halfway between two.
+
+    Tanh's -1 is such a tie on a step of 2/255, and a saturated Tanh gives little else.
+    """
+    while value is not None and produced_by(value, *RAW_OPS) is not None:
+        value = operand(producer_of(value))
+    if value is None or (node := value.producer()) is None or not grid.per_tensor:
+        return []
+    limits = (limit / grid.step for limit in rule_of(node).bounds(node, lambda _: Interval()))
+    return [
+        (round(limit + outward), round(limit - outward))
+        for limit, outward in zip(limits, (-0.5, 0.5), strict=True)
+        if abs(limit % 1 - 0.5) < _TIE
+    ]
 
 
 def _other_grid(stated: Grid, grid: Grid, wants: Column) -> str:

@@ -23,6 +23,9 @@ from requant.passes.legalize.repeated_channels import (
 from requant.passes.legalize.saturation import exposed_layers
 from requant.record import Finding
 
+_HALVED_DEPTHS = range(257, 1536)
+"""AVX2 halves the depths up to 511, and AVX-512 those from 385."""
+
 
 def separate_products(job: Job) -> None:
     if not job.target.saturating_pairs or "uint8" in job.target.weight_types:
@@ -33,14 +36,15 @@ def separate_products(job: Job) -> None:
         assert stored is not None
         if layer.groups > 1 or layer.weight_axis is None or stored.grid.zero_point.any():
             continue
-        risks = PairSums(layer, largest_code(layer, ranges), stored.shape[inner_axis(layer)])
+        depth, largest = stored.shape[inner_axis(layer)], largest_code(layer, ranges)
+        risks = PairSums(layer, largest, depth)
         if not job.editor.options.exact:
             job.layers.guarded.add(layer.name)
         image = layer.op == "Conv" and stored.shape[1] < CHANNEL_BLOCK
         if risks.at_risk and image and _separate_strided(job, layer):
             continue
         layers.append(layer)
-        if risks.at_risk:
+        if risks.at_risk or (largest > 128 and _is_halved_inside_a_pair(layer, depth)):
             unsafe[layer] = risks.pairs
             if not image and not job.editor.options.exact:
                 message = f"{layer.op} `{layer.name}` does up to twice the work, as its sums might saturate"
@@ -52,6 +56,11 @@ def separate_products(job: Job) -> None:
     for group in groups.values():  # OpenVINO runs a strided 1x1 Conv in float when it is a tensor's only reader
         if pairs := [unsafe[layer] for layer in group if layer in unsafe]:
             repeat_channels(job, group, np.unique(np.concatenate(pairs)))
+
+
+def _is_halved_inside_a_pair(layer: Layer, depth: int) -> bool:
+    """oneDNN sums a matrix product of middling depth in two halves. After an odd half, other weights share a sum."""
+    return layer.op != "Conv" and depth in _HALVED_DEPTHS and (depth + 1) // 2 % 2 == 1
 
 
 def _separate_strided(job: Job, layer: Layer) -> bool:

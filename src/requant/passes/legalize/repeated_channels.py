@@ -28,14 +28,16 @@ def channel_axis(layer: Layer) -> int:
 
 
 def repeat_channels(job: Job, layers: list[Layer], pairs: Array) -> None:
-    """The layers read one tensor, and all take its longer form."""
+    """The layers read one tensor, and all take its longer form, which fills its last block of channels."""
     first = layers[0]
     assert first.stored is not None
-    count, wanted = first.stored.shape[inner_axis(first)], -(-2 * pairs.size // CHANNEL_BLOCK) * CHANNEL_BLOCK
+    count = first.stored.shape[inner_axis(first)]
+    wanted = 2 * pairs.size + -(count + 2 * pairs.size) % CHANNEL_BLOCK
     whole = wanted > count // 2
     moved = np.arange(1, count, 2) if whole else 2 * pairs + 1
     repeated = np.arange(count) if whole else np.resize(np.repeat(moved, 2), wanted)
-    places = count + (moved if whole else 2 * np.arange(moved.size))
+    # After an odd count, the first new channel shares a sum with the last old one, so it gets the zero.
+    places = count + (moved if whole else count % 2 + 2 * np.arange(moved.size))
     longer = None
     for layer in layers:
         # The sums are the same, but the reference adds them in float32, and in another order.
