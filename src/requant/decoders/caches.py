@@ -51,7 +51,7 @@ def _extended_inputs(present: ir.Value, activations: Container[ir.Value]) -> Ite
             yield from (_source(past) for at in slots if (past := optional_operand(node, at)) is not None)
         elif node is not None and (join := _past_and_rows(node)) is not None:
             fixed_length = op_of(node) == "Concat" and None not in (dims(join[0]) or ())[1:]
-            if not fixed_length or is_attended(node.outputs[0], activations):
+            if (join[1].producer() is not None and not fixed_length) or is_attended(node.outputs[0], activations):
                 yield join[0]
         for reader in (reader for copy in _converted(made) for reader in readers(copy)):
             if (join := _past_and_rows(reader)) and join[1] is made and is_attended(reader.outputs[0], activations):
@@ -59,12 +59,12 @@ def _extended_inputs(present: ir.Value, activations: Container[ir.Value]) -> Ite
 
 
 def _past_and_rows(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
-    """For a node that appends computed rows to a float tensor, or writes them into it."""
+    """For a node that appends rows to a float tensor, or writes them into it."""
     op = op_of(node)
     if op not in _WRITING and (op != "Concat" or len(node.inputs) != 2):
         return None
     past, rows = _source(operand(node)), _source(operand(node, _WRITING.get(op, 1)))
-    return (past, rows) if rows.producer() is not None and is_float(past) else None
+    return (past, rows) if is_float(past) else None
 
 
 def _constant_caches(

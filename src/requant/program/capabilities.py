@@ -37,6 +37,8 @@ class Capabilities:
     """If not, pools and transposed convolutions take only none, or as much as keeps the size."""
     float_sums: bool = False
     """Whether a layer on codes can write floats, where no pair follows it."""
+    weak_tables: Collection[str] = ()
+    """The types of codes whose tables some consumer cannot run, so that a chain of ops does not become one."""
     grouped_convs: bool = True
     narrow_accumulators: bool = False
     """Whether a 16-bit layer may have an int32 bias, and with it an int32 accumulator."""

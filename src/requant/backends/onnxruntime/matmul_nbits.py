@@ -38,7 +38,8 @@ def round_inputs_at_run_time(job: Job) -> None:
             job.layers.decide(layer, None)
             _pack(edit, layer, stored, _INT8_PRODUCTS)
     for node in nodes_of(job.model, f"{CONTRIB}.MatMulNBits"):
-        slow = attribute(node, "accuracy_level", 0) != _INT8_PRODUCTS and operand(node).dtype == ir.DataType.FLOAT
+        # The scales have the input's type, which may be unknown after another of the runtime's own ops.
+        slow = attribute(node, "accuracy_level", 0) != _INT8_PRODUCTS and operand(node, 2).dtype == ir.DataType.FLOAT
         if slow and (edit := job.editor.lossy(RewriteName.ROUND_INPUTS, node, allow="calibrate")):
             edit.set_attributes(node, accuracy_level=_INT8_PRODUCTS)
 

@@ -15,12 +15,15 @@ import onnx_ir as ir
 from requant.backends.kernel_graph import Kernel
 from requant.execution import ort
 from requant.graph.nodes import name_of, nodes_of
-from requant.ops.qoperators import CONVERSIONS, is_layer, multiplies_codes
+from requant.ops.qoperators import CONVERSIONS, is_counted, is_layer, multiplies_codes
 from requant.record import Arithmetic
 from requant.support.errors import RunError
 
 _SERIAL = re.compile(r"@(\d+)@")
 _SEARCH_LIMIT = 24
+_WRITE_FLOATS = """DequantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul EmbedLayerNormalization
+    GatherBlockQuantized MatMulIntegerToFloat MatMulNBits QAttention QEmbedLayerNormalization""".split()
+"""Kernels that may read or multiply integers, and write floats. The runtime states no types for its own ops."""
 
 
 class OptimizedGraph:
@@ -95,7 +98,7 @@ class OptimizedGraph:
         if kind := self._types.get(data):
             return "float" if ir.DataType(kind).is_floating_point() else "integer"
         source = self.by_output.get(data)
-        if source is None or source.op in ("DequantizeLinear", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"):
+        if source is None or source.op in _WRITE_FLOATS or is_counted(op):
             return "float"
         return "float" if source.arithmetic == "float" else "integer"
 

@@ -9,6 +9,7 @@ from requant.backends.backend import Backend
 from requant.backends.record import deferred
 from requant.backends.tflite.activations import join_activations, unround_activations
 from requant.backends.tflite.constants import grid_first_operands, invert_divisors
+from requant.graph.lifted import grid_of
 from requant.kernels.table import Table
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
@@ -49,8 +50,15 @@ class _Kernels(KernelSupport):
         return any(node.op_type not in _WITH_KERNELS for node in table.nodes)
 
 
+class _CircleKernels(_Kernels):
+    def prefers_table(self, table: Table) -> bool:
+        grid = grid_of(table.source)
+        as_uint8 = grid is not None and grid.storage.bits <= 8 and "uint8" in self.target.activation_types
+        return not as_uint8 and super().prefers_table(table)  # onert runs no table
+
+
 class TFLite(Backend):
-    kernel_support = _Kernels
+    kernel_support: ClassVar[type[KernelSupport]] = _Kernels
     format, reads_qdq = "tflite", False
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (_decompose, move_real_values, Pass(unround_activations, lossy=True), join_activations),
@@ -60,6 +68,7 @@ class TFLite(Backend):
 
 
 class Circle(TFLite):
+    kernel_support = _CircleKernels
     format = "circle"
     hooks: ClassVar[Mapping[Hook, Step]] = {**TFLite.hooks, Hook.COMPLETED: _completion("MatMul", "Div")}
 

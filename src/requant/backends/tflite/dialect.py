@@ -134,6 +134,7 @@ CIRCLE = replace(
     lacks=frozenset({Kind.ATAN2, *SEGMENTS.values()}),
     scale_for_each_channel=True,
     flat_products=True,
+    weak_tables=("uint8",),  # onert runs uint8 files, but not their tables
     sums_saturate=False,
     fine_softmax=False,
     leaky_softmax=False,

@@ -28,7 +28,9 @@ def look_up_chain(t: Translation, table: Table) -> bool:
     """Write a chain as one table, where its last node would otherwise read floats. The others then go unread."""
     last = table.nodes[-1]
     reads_floats = any(t.view(value).tensor.grid is None for value in last.inputs if value and not is_constant(value))
-    return len(table.nodes) > 1 and reads_floats and _write_table(t, table)
+    if len(table.nodes) < 2 or not reads_floats:
+        return False
+    return t.view(table.source).tensor.dtype.name not in t.capabilities.weak_tables and _write_table(t, table)
 
 
 def _write_table(t: Translation, table: Table) -> bool:
