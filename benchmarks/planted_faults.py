@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -158,7 +159,7 @@ def try_optimize(seed, fault):
 
     name, steps = {
         "simplify": ("SIMPLIFY", (order.SIMPLIFY, plant)),
-        "lossy": ("COMPLETE", (order.COMPLETE, Pass(plant, lossy=True))),
+        "lossy": ("COMPLETE", replace(order.COMPLETE, run=(order.COMPLETE.run, Pass(plant, lossy=True)))),
         "fit": ("FIT", (plant, order.FIT)),
     }[stage]
     with (

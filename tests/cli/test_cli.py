@@ -320,9 +320,9 @@ def test_a_plain_compilation_imports_no_other_back_end_and_no_recovery(run):
     code = f"import sys; from requant.cli import main; assert {call} == 0; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     modules = {name.removeprefix("requant.") for name in done.stdout.split()}
-    backends = [f"backends.{name}" for name in ("float16", "openvino", "qnn", "relax", "tensorrt", "tflite")]
-    assert "backends.onnxruntime" in modules
-    assert modules.isdisjoint([*backends, "accuracy.metrics", "recovery.fallback", "verification.gate"])
+    beyond_records = {name.split(".")[1] for name in modules if name.startswith("backends.") and name.count(".") > 1}
+    assert beyond_records == {"onnxruntime"}
+    assert modules.isdisjoint(["program", "accuracy.metrics", "recovery.fallback", "verification.gate"])
 
 
 def test_an_existing_output_is_held_against_the_weights_before_any_work(run, monkeypatch):

@@ -102,7 +102,7 @@ def refuse(path, like, threads):
 @pytest.mark.parametrize(
     ("change", "status", "cause"),
     [
-        ({"module": "no_such_runtime"}, "missing", "`openvino` extra"),
+        ({"package": "no_such_runtime"}, "missing", "`openvino` extra"),
         ({"load": refuse}, "failed", "it has no such kernel"),
         ({"load": lambda *_: call("the runtime", os.abort)}, "failed", "crashed: Abort"),
         ({"load": lambda *_: call("the runtime", time.sleep, 3600)}, "slow", "stopped after"),
@@ -173,7 +173,9 @@ def test_each_runtime_runs_its_own_file(runtime):
         pytest.skip(f"needs the {runtime.extra} extra")
     compiled = next(each for each in race(runtimes=runtime.name, output="out").race.contenders if each.compiled)
     assert compiled.status == "right" and compiled.runs >= 5 and compiled.sqnr_db > 25
-    assert Path(compiled.path).name == f"model.{runtime.name}{runtime.suffix}" and Path(compiled.path).exists()
+    assert (
+        Path(compiled.path).name == f"model.{runtime.name}{runtime.format.suffixes[0]}" and Path(compiled.path).exists()
+    )
 
 
 def test_the_text_the_record_and_the_page_agree(capsys):

@@ -235,3 +235,18 @@ def test_float16_overflow_is_a_warning_for_16_bit_models_and_else_a_note():
 
     assert severities(CASES["float16-overflow"][0]) == {"warning"}
     assert severities(between("Relu", grid(400.0), grid(400.0))) == {"note"}
+
+
+def test_inspect_and_optimize_agree_on_a_layer_after_a_packed_table():
+    model = graph(
+        """(int64[1,4] ids) => (float[1,4,6] y) {
+            e = com.microsoft.GatherBlockQuantized<bits=4, block_size=32, quantize_axis=1>(table, ids, s)
+            y = com.microsoft.MatMulNBits<K=32, N=6, bits=4, block_size=32>(e, w, s) }""",
+        table=codes(6, 16, low=0, high=255, dtype=np.uint8),
+        w=codes(6, 1, 16, low=0, high=255, dtype=np.uint8),
+        s=np.full((6, 1), 0.02),
+    )
+    for allow, integer in (([], False), (["calibrate"], True)):
+        result = requant.optimize(model, allow=allow, samples={"ids": np.arange(4)[None]}, verify=False)
+        reports = result.report, requant.inspect(result.model, profile=False)
+        assert [[layer.integer for layer in report.layers] for report in reports] == [[integer]] * 2

@@ -1,12 +1,16 @@
 """Lossy passes hide nothing but themselves from verification."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from graphs import floats, graph, grid, rewrites
 
 import requant
 from requant.passes.manager import Pass
+from requant.passes.order import COMPLETE
 from requant.passes.simplify import fold, propagate
+from requant.passes.stages import Stage
 
 SAMPLES = {"x": floats(8, 4, 8, 8)}
 
@@ -34,9 +38,9 @@ def test_a_fault_between_two_lossy_passes_is_caught(monkeypatch):
         conv = next(node for node in job.model.graph if node.op_type == "Conv")
         job.editor.exact("fold-scale", conv).set_constant(conv, 2, floats(4, seed=9))
 
-    order = requant.compilation.COMPLETE
+    order = COMPLETE.run
     at = order.index(requant.passes.order.propose_measured_grids)
-    monkeypatch.setattr(requant.compilation, "COMPLETE", (*order[:at], spoil, *order[at:]))
+    monkeypatch.setattr(requant.compilation, "COMPLETE", replace(COMPLETE, run=(*order[:at], spoil, *order[at:])))
     with pytest.raises(requant.VerificationError) as caught:
         requant.optimize(float_layers(), allow=["all"], samples=SAMPLES)
     assert {"round-weights", "calibrate"} <= set(rewrites(caught.value.report))
@@ -47,3 +51,13 @@ def test_a_lossy_pass_may_make_no_other_rewrite(monkeypatch):
     model = graph("(float[2,3] x) => (float[3,2] y) { a = Pair(x, g)  t = Transpose(a)  y = Sin(t) }", g=grid(0.1))
     with pytest.raises(AssertionError, match="lossy"):
         requant.optimize(model, target="generic")
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [({"needs": Stage.LOWERED}, "needs LOWERED"), ({"precedes": Stage.SIMPLIFIED}, "must come before SIMPLIFIED")],
+)
+def test_a_pass_out_of_its_place_is_a_fault(monkeypatch, place, message):
+    monkeypatch.setattr(requant.compilation, "COMPLETE", Pass(propagate.propagate, **place))
+    with pytest.raises(AssertionError, match=f"propagate {message}"):
+        requant.optimize(float_layers(), target="generic")

@@ -162,7 +162,7 @@ def test_a_model_that_falls_back_whole_is_guarded(opset, monkeypatch):
             if value.dtype == ir.DataType.FLOAT:
                 value.const_value = ir.tensor(np.asarray(value.const_value.numpy() * 0.5))
 
-    monkeypatch.setattr("requant.backends.onnxruntime.report_version", broken)
+    monkeypatch.setattr("requant.backends.onnxruntime.backend.report_version", broken)
     model = LAYERS["conv"]()
     model.opset_import[0].version = opset
     result, report = optimized(model)

@@ -3,6 +3,8 @@ from dialects import decibels
 from graphs import feeds, floats, graph, kernels, ops, optimized, runs_on_integers
 
 import requant
+from requant.analysis.support import KernelSupport
+from requant.costs import CpuCosts
 
 
 def recurrent(op, gates, direction="forward", steps="T"):
@@ -46,7 +48,7 @@ def test_the_integer_format_unrolls_a_fixed_number_of_steps(op, gates):
 
 @pytest.mark.parametrize(("fewest", "unrolled"), [(100, True), (150_000, False)])
 def test_a_gru_is_unrolled_for_speed_only_if_it_is_large(fewest, unrolled, monkeypatch):
-    monkeypatch.setattr("requant.backends.onnxruntime.recurrent._FEWEST_WEIGHTS", fewest)
+    monkeypatch.setattr(KernelSupport, "costs", CpuCosts(weights_to_unroll=fewest))
     model = recurrent("GRU", 3, steps=2)
     result, report = optimized(model, allow=["all"], samples=feeds(model, 16))
     assert ("GRU" not in ops(result)) == all(layer.integer for layer in report.layers) == unrolled

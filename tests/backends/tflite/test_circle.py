@@ -102,10 +102,10 @@ def test_small_squares_are_summed_before_they_are_rounded(reduce, axes, format):
     assert format == "tflite" or in_tico(model)[2] <= steps(1, 1e-3)
 
 
-def test_a_square_under_a_root_stays_float():
+def test_a_square_under_a_root_is_not_rounded():
     model = between("s = Mul(a, a) t = Add(s, tiny) r = Sqrt(t)", s16(1e-4), tiny=1e-9)
     report, flat, error = in_tico(model)
-    assert "range-grid" not in rewrites(report) and "SQRT" in float_kinds(flat)
+    assert "range-grid" not in rewrites(report) and kinds(flat)["GATHER"] == 1 and not float_kinds(flat)
     assert error <= steps(1, 1e-4)
 
 

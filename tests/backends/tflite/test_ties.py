@@ -5,6 +5,7 @@ import pytest
 from flat_cases import convert, kinds
 from graphs import codes, finding_codes, floats, graph, grid, rewrites, run
 
+from requant.backends.tflite.encoding import decode
 from requant.backends.tflite.micro import runners
 
 pytest.importorskip("ai_edge_litert")
@@ -51,7 +52,7 @@ def model_of(body):
 
 def wrong_codes(model, flat):
     inputs = [floats(1, 4, 8, 8, spread=spread, seed=seed) for seed, spread in enumerate((0.5, 1, 1, 2))]
-    gots = runners(flat, [])[0].run(flat, [[flat.inputs[0].grid.quantize(x)] for x in inputs])
+    gots = runners(program := decode(flat), [])[0].run(program, [[flat.inputs[0].grid.quantize(x)] for x in inputs])
     wants = run(model, [{"x": x} for x in inputs])
     return np.count_nonzero(flat.outputs[0].grid.quantize(np.array(wants)) != np.array(gots))
 

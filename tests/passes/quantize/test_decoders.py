@@ -170,11 +170,10 @@ def test_what_fused_attention_leaves_in_an_export_needs_no_float_op():
 @pytest.mark.parametrize("stated", [False, True])
 def test_a_past_shares_the_grid_of_an_output_that_holds_the_new_rows_alone(stated):
     model = graph(
-        f"""(float[1,1,4] x, float[1,5,4] past_key) => (float[1,1,4] y, float[1,1,4] present_key) {{ p = Pair(x, g)
+        f"""(float[1,1,4] x, float[1,5,4] past_key) => (float[1,6,1] y, float[1,1,4] present_key) {{ p = Pair(x, g)
         k = Mul(p, p) present_key = {"Pair(k, g)" if stated else "Identity(k)"}
-        all = Concat<axis=1>(past_key, present_key) y = ReduceMean(all, one) }}""",
+        all = Concat<axis=1>(past_key, present_key) query = Transpose<perm=[0,2,1]>(p) y = MatMul(all, query) }}""",
         g=grid(1e-4, 0, np.int16),
-        one=[1],
     )
     feed = {"x": np.float32([[[1, -1.5, 0, 0.5]]]), "past_key": np.full((1, 5, 4), 2.2, np.float32)}
     past, present = port_grids(converted(model, feed, [feed], integer_io=True)[0])
