@@ -106,7 +106,7 @@ def _tied_limits(value: ir.Value | None, grid: Grid) -> list[tuple[int, int]]:
     return [
         (round(limit + outward), round(limit - outward))
         for limit, outward in zip(limits, (-0.5, 0.5), strict=True)
-        if abs(limit % 1 - 0.5) < _TIE
+        if math.isfinite(limit) and abs(limit % 1 - 0.5) < _TIE
     ]
 
 
