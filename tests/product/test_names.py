@@ -65,7 +65,7 @@ def test_a_network(seed, options):
 
 
 @pytest.mark.parametrize("target", ["ort-cpu", "generic", "qnn"])
-@pytest.mark.parametrize(("seed", "mask"), enumerate(["chosen", "multiplied", "given"]))
+@pytest.mark.parametrize(("seed", "mask"), [(0, "chosen"), (1, "multiplied"), (2, "given")])
 def test_a_decoder(seed, mask, target):
     steps = [step(5, seed=at, masked=at % 3, additive=mask == "given") for at in range(4)]
     check(attention(mask=mask), seed, steps, shapes_of(steps[0]), target=target, allow=["all"], max_positions=64)
