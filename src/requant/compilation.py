@@ -240,7 +240,7 @@ class Compilation:
 
 
 class _Untouched(OnnxArtifact):
-    """It has no marks of where to cut, so it is compared as any two models are."""
+    """The input model as the result. It has no marks of where to cut, so it is compared as any two models are."""
 
     def verify(self, baseline: Baseline) -> Verification:
         from requant.verification.comparison.compare import compare

@@ -18,7 +18,7 @@ _MOST = 1000
 
 
 class Candidates(NamedTuple):
-    """Of one image."""
+    """The boxes, scores and classes that a detector proposes for one image."""
 
     boxes: Array
     scores: Array

@@ -102,7 +102,7 @@ def _from_table(path: Path, text: str, source: Source) -> Labels:
         if labels.setdefault(finder.position(row[at]), label) != label:
             raise InputError(f"line {line} of {path} gives `{row[at]}` a second label", "keep one of them")
     if missing := [file for position, file in enumerate(files) if position not in labels]:
-        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(f"{path} has no label for {missing[0]}{more}", "add a row for each, or move them away")
     return _numbered([labels[position] for position in range(len(files))], str(path))
 

@@ -64,7 +64,7 @@ def _ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
             absurd = (
                 grid.step > _ABSURD and not feeds_sum and op_of(value.producer()) in ("Add", "Sum", "Where", "MatMul")
             )
-            fault = f"`{value.name}` has a scale at which all ordinary values round to one" * absurd
+            fault = f"`{value.name}` has a scale at which all ordinary values round to one" if absurd else ""
         elif op_of(node).endswith("Softmax"):
             if (found := grid_of(before_moves(operand(node), (Kind.MOVE,)))) is None:
                 continue

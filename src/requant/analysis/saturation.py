@@ -8,7 +8,7 @@ from requant.kernels.layer import Layer
 
 
 def largest_code(layer: Layer, ranges: Ranges) -> int:
-    """Of the layer's input, padding included."""
+    """The largest unsigned code that the layer's input can hold, padding included."""
     grid = layer.input_grid
     assert grid is not None
     return max(int(grid.quantize(ranges[layer.input].high)), int(grid.zero_point))

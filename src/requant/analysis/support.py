@@ -51,7 +51,7 @@ class KernelSupport:
 
     @property
     def takes_any_grid(self) -> bool:
-        """If so, a grid may be written that no known kernel takes."""
+        """Whether a grid may be written that no known kernel takes."""
         return self.target.unlimited
 
     @property
@@ -140,7 +140,7 @@ class KernelSupport:
         return self.recurrence_cause(node)
 
     def recurrence_cause(self, node: ir.Node) -> Cause | None:
-        """For one whose weights are integers."""
+        """Why a recurrent layer whose weights are integers still computes in float."""
         if not self.takes_any_grid:
             return Cause("no-kernel", f"{self.target.name} has no integer {node.op_type}")
         return None if grid_of(node.inputs[0]) else Cause("no-input-grid", "its input is not quantized", _CALIBRATE)

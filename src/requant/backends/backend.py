@@ -89,11 +89,11 @@ class Artifact(Protocol):
     def verify(self, baseline: Baseline) -> Verification: ...
 
     def load(self, runtime: Runtime) -> Executable | None:
-        """As it will run. `runtime` is the target's, for a format that has none of its own. None if nothing here
-        loads it whole."""
+        """Load the result as it will run, or give None if nothing here loads it whole. `runtime` is the target's, for a
+        format that has none of its own."""
 
     def save(self, path: Path) -> None:
-        """Atomically."""
+        """Write the result atomically."""
 
 
 Emitter = Callable[[Job, Interface], Artifact]

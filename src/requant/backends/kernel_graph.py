@@ -44,7 +44,7 @@ class Kernel:
 
     @property
     def cost(self) -> float:
-        """Its own time, with that of dequantizing its weights."""
+        """The kernel's time, with that of dequantizing its weights."""
         return self.seconds + sum(source.seconds for source in self.sources if source and source.constant)
 
 

@@ -95,7 +95,8 @@ def _load(path: Path, model: ir.Model | None, runtime: Runtime, threads: int) ->
 
 
 def feeds_to_time(loaded: Executable, samples: SampleSource | None, shapes: Shapes) -> list[Feed]:
-    """One of each shape in the samples. With none, a generated one, and for a decoder also the step after it."""
+    """One feed for each shape in the samples. With no samples, a generated feed, and for a decoder also the step after
+    it."""
     if not loaded.has_graph:
         names = set(map(name_of, fed_inputs(loaded.model)))
         fix_input_shapes(loaded.model, {name: tuple(shape) for name, shape in shapes.items() if name in names})

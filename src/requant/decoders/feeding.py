@@ -49,12 +49,12 @@ class Decoder:
         )
 
     def lengths(self, feed: Feed) -> tuple[int, int]:
-        """Of the past, and of the new tokens."""
+        """The length of the past, and the number of new tokens."""
         past = next((feed[name_of(value)].shape[axis] for value, axis in self.axes.items()), 0)
         return past, feed[name_of(self.tokens)].shape[1]
 
     def shapes(self, like: Feed, past: int, count: int) -> dict[str, list[int]]:
-        """Those of a feed, with these lengths wherever the model leaves them free."""
+        """The shapes of a feed, with these lengths wherever the model leaves them free."""
         shapes = {name: list(array.shape) for name, array in like.items()}
 
         def resize(values: Sequence[ir.Value], axis: int, size: int) -> int:

@@ -59,7 +59,7 @@ class Uses:
     """Of each attention that it masks."""
 
     def has(self, kinds: Use) -> bool:
-        """Of several, any will do."""
+        """Whether the input has any of these uses."""
         return bool(self.kinds & kinds)
 
 

@@ -30,7 +30,8 @@ class TokenInputs(NamedTuple):
 
 
 class Roles:
-    """Each answer is found when it is first asked for, and holds only until the graph is changed."""
+    """The roles of a model's inputs. Each is found when it is first asked for, and holds only until the graph is
+    changed."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model, self._inputs = model, fed_inputs(model)

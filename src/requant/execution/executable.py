@@ -110,6 +110,6 @@ def _paired(names: Sequence[str], arrays: Mapping[str, Array]) -> list[Array] | 
 
 
 def _moved(array: Array, suits: Callable[[tuple[int, ...]], bool]) -> Array | None:
-    """As it is, or with its channels last or first."""
+    """The array in a layout that suits: as it is, or with its channels last or first."""
     turned = [np.moveaxis(array, 1, -1), np.moveaxis(array, -1, 1)] if array.ndim > 2 else []
     return next((np.asarray(each, order="C") for each in [array, *turned] if suits(each.shape)), None)

@@ -34,7 +34,8 @@ def load_reference(model: ir.Model, threads: int = 0) -> Session:
 
 
 def load_optimized(model: ir.Model, threads: int = 0, *, without: Overflow = Overflow.NONE) -> Session:
-    """It gives the results of a CPU `without` some kinds of overflow, even if this one has them."""
+    """Load a model with graph optimization on. It gives the results of a CPU `without` some kinds of overflow, even if
+    this one has them."""
     return open_session(_unsigned(model, without, lambda weights: True), Settings(threads))
 
 

@@ -54,7 +54,8 @@ def read_grid_at(node: ir.Node, index: int, axis: int | None = None) -> Grid | N
 
 
 def grids_of(codes: ir.Value) -> list[Grid]:
-    """Its producer's first. In a sound model they all have one step."""
+    """The grids that a tensor of codes is written and read with, its producer's first. In a sound model they all have
+    one step."""
     grids = [written_grid(codes), *(read_grid_at(node, index) for node, index in codes.uses())]
     return list(dict.fromkeys(grid for grid in grids if grid is not None and grid.stable))
 

@@ -122,7 +122,7 @@ def _bipolar_quant(at: Builder, node: ir.Node) -> ir.Value:
 
 
 def _trunc(at: Builder, node: ir.Node) -> ir.Value | None:
-    """Its first version drops bits and keeps the scale. The second has an output scale, and clamps."""
+    """QONNX's Trunc. Its first version drops bits and keeps the scale. The second has an output scale, and clamps."""
     given = [array for index in range(1, len(node.inputs)) if (array := _constant(node, index)) is not None]
     if len(given) < len(node.inputs) - 1:
         return None
@@ -155,7 +155,7 @@ def _float_quant(at: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _multi_threshold(at: Builder, node: ir.Node) -> ir.Value | None:
-    """It counts the thresholds that a value reaches."""
+    """MultiThreshold counts the thresholds that a value reaches."""
     x, thresholds = operand(node), _constant(node, 1)
     if rank(x) is None:
         infer_shapes(at.edit.model)

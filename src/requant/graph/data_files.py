@@ -42,7 +42,7 @@ def install(file: Path, drafts: Sequence[Path], serialize: Serializer, in_use: C
 
 
 def _add(file: Path, drafts: Sequence[Path], names: Sequence[Path], serialize: Serializer) -> list[Path]:
-    """Each name is free, or holds the same bytes already. Gives the data files that are new."""
+    """Add data files, and give those that are new. Each name is free, or holds the same bytes already."""
     content, added = serialize(names), []
     try:
         for draft, data in zip(drafts, names, strict=True):

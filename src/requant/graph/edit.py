@@ -234,7 +234,8 @@ def _detach(node: ir.Node) -> list[ir.Value | None]:
 
 
 def _attribute(grid: Grid) -> ir.Attr:
-    """It prints and compares, but ONNX has no type for it: a lifted graph is lowered before it is saved."""
+    """Such an attribute prints and compares, but ONNX has no type for it. A lifted graph is lowered before it is
+    saved."""
     return ir.Attr("grid", ir.AttributeType.UNDEFINED, grid)
 
 

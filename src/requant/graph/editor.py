@@ -48,7 +48,7 @@ class Editor:
 
     @property
     def used_names(self) -> set[str]:
-        """Of every value that the model has had."""
+        """The name of every value that the model has had."""
         return self._edit.names.value.taken
 
     def exact(self, name: str, at: ir.Node | ir.Value, detail: Detail = "") -> Edit:

@@ -13,7 +13,7 @@ from requant.record import Arithmetic, LayerStatus, NodeStatus
 
 
 def activation_nodes(model: ir.Model) -> Iterator[tuple[ir.Node, tuple[str, ...]]]:
-    """Each such node, with the names of those that it reads."""
+    """Each node that computes on activations, with the names of the nodes that it reads."""
     live: dict[ir.Value, tuple[str, ...]] = {
         value: () for graph in model.graphs() for value in graph.inputs if not value.is_initializer()
     }

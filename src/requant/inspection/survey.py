@@ -56,7 +56,7 @@ def _dialect(model: ir.Model, ops: Counter[str], lifting: Editor, unrounded: boo
 def _placement(layers: list[Layer]) -> list[str]:
     if reading := [layer for layer in layers if grid_of(layer.input)]:
         writing = sum(grid_after(layer.output) is not None for layer in reading)
-        sides = "inputs and outputs" if writing == len(reading) else "inputs" + " and some outputs" * bool(writing)
+        sides = "inputs and outputs" if writing == len(reading) else "inputs" + (" and some outputs" if writing else "")
         return [f"QDQ on the {sides} of layers"]
     return ["QDQ on weights only"] * any(layer.stored for layer in layers)
 
@@ -82,7 +82,7 @@ def _weights(lifted: ir.Model) -> Counter[str]:
 def kernel_times(kernels: KernelGraph, timed: bool) -> list[KernelTime]:
     kinds: dict[tuple[str, Arithmetic], list[Kernel]] = defaultdict(list)
     for kernel in kernels.all:
-        kinds[kernel.op + " of weights" * kernel.constant, kernel.arithmetic].append(kernel)
+        kinds[kernel.op + (" of weights" if kernel.constant else ""), kernel.arithmetic].append(kernel)
     rows = [
         KernelTime(op, arithmetic, len(same), sum(kernel.seconds for kernel in same) if timed else None)
         for (op, arithmetic), same in kinds.items()

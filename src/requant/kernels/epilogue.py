@@ -39,7 +39,7 @@ class Epilogue:
 
     @property
     def nodes(self) -> tuple[ir.Node, ...]:
-        """Those that the kernel covers besides the layer and its bias."""
+        """The nodes that the kernel covers besides the layer and its bias."""
         return (self.residual, *self.activation) if self.residual else self.activation
 
     @property
@@ -48,7 +48,7 @@ class Epilogue:
 
     @property
     def inner_values(self) -> list[ir.Value]:
-        """They stay in the kernel's registers, and need no grid."""
+        """The values that stay in the kernel's registers, and so need no grid."""
         return [self.layer.output, *(node.outputs[0] for node in self.nodes)][:-1]
 
     @property

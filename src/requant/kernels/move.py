@@ -46,6 +46,6 @@ def match_move(node: ir.Node) -> Move | None:
 
 
 def _is_rounded_to(grid: Grid, value: ir.Value) -> bool:
-    """If so, the op's constants may as well be rounded before it."""
+    """Whether the result is rounded to this grid, so that the op's constants may as well be rounded before it."""
     pairs = (op_of(reader) in (PAIR, QUANTIZE) and node_grid(reader).full == grid for reader in readers(value))
     return not value.is_graph_output() and all(pairs)

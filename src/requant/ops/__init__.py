@@ -38,7 +38,7 @@ def rule_of(node: ir.Node) -> Rule:
 
 
 def has_trait(node: ir.Node, trait: Trait) -> bool:
-    """Of several traits, any will do."""
+    """Whether the node's op has any of these traits."""
     rules = TABLE.get(op_of(node))
     return rules is not None and bool(rules[0].traits & trait)
 

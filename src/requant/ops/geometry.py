@@ -88,7 +88,8 @@ def same_padding(size: int, reach: int, stride: int) -> int:
 
 
 def as_conv_attributes(pool: ir.Node) -> dict[str, Any]:
-    """Those that give a Conv the same window. A pool ignores `pads` beside an `auto_pad`, and a Conv refuses them."""
+    """The attributes that give a Conv the same window. A pool ignores `pads` beside an `auto_pad`, and a Conv refuses
+    them."""
     own = ["ceil_mode", "count_include_pad", *["pads"] * (attribute(pool, "auto_pad", "NOTSET") != "NOTSET")]
     return {name: attr for name, attr in pool.attributes.items() if name not in own}
 

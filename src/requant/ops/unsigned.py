@@ -60,7 +60,7 @@ class SignedWeights:
 
     @property
     def depthwise(self) -> bool:
-        """Such kernels widen each product on x86, but wrap on every Arm core."""
+        """Whether the layer is depthwise. Such kernels widen each product on x86, but wrap on every Arm core."""
         groups, weights = attribute(self.layer, "group", 1), self._weights()[0]
         sizes = (dims(weights) or []) if (tensor := _constant(weights)) is None else list(shape_of(tensor))
         return self.layer.op_type in ("Conv", "QLinearConv") and groups > 1 and sizes[:2] == [groups, 1]

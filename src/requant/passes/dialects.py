@@ -76,6 +76,6 @@ def report_leftovers(job: Job) -> None:
             cause = why_unread(job.model, node) or ("it fell back" if op in READERS else "it has no standard spelling")
             found[node.op_type, "its scale is found at run time" if op == MEASURES else cause].append(name_of(node))
     for (op, cause), (first, *others) in found.items():
-        message = f"{job.target.name} cannot take {op} `{first}`" + f" and {len(others)} more" * bool(others)
+        message = f"{job.target.name} cannot take {op} `{first}`" + (f" and {len(others)} more" if others else "")
         remedy = "leave out `--exact`" if job.editor.options.exact else "export the model with standard ops there"
         job.editor.find(Finding("unsupported-op", "error", message, first, (cause,), remedy))

@@ -175,7 +175,7 @@ class Builder:
         return self.add(Pad(Kind.PAD, tuple(widths)), inputs, shape)
 
     def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
-        """Of the stored numbers: a grid is dropped."""
+        """Convert the stored numbers to another type. A grid is dropped."""
         dtype = self.plain_type(dtype)
         if x.dtype == dtype and x.grid is None:
             return x

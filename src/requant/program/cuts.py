@@ -97,7 +97,7 @@ def _batches(regions: dict[Tensor, list[Operator]]) -> Iterator[list[Tensor]]:
 def _part(
     program: Program, regions: dict[Tensor, list[Operator]], fed: Collection[Tensor], run: Run, count: int
 ) -> Part[Tensor]:
-    """These regions side by side, for `count` feeds."""
+    """One program that runs these regions side by side, for `count` feeds."""
     inside = {operator for operators in regions.values() for operator in operators}
     operators = [operator for operator in program.operators if operator in inside]
     inputs = {x: replace(x) for operator in operators for x in operator.inputs if x in fed}

@@ -140,7 +140,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class TransposedConv:
-    """Its fourth input is the shape of its output."""
+    """A transposed convolution. Its fourth input is the shape of its output."""
 
     strides: Pair
     crops: tuple[Pair, Pair]
@@ -247,7 +247,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Resize:
-    """Of an image whose channels are last."""
+    """A resize of an image whose channels are last."""
 
     kind: Kind
     placing: Placing

@@ -148,7 +148,7 @@ class Alternatives:
         ]
 
     def _places(self, group: TensorGroup) -> list[ir.Value]:
-        """Those of its tensors on which the target gains from a grid."""
+        """The tensors of a group on which the target gains from a grid."""
         values = [self.values[each.tensor] for each in group.roundings]
         return [value for value in values if value.name in self._wanted or _source(value).name in self._wanted]
 

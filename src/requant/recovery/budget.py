@@ -199,7 +199,7 @@ class _Search:
 
 
 def _tensor_groups(job: Job, lossless: ir.Model, culprits: Sequence[Culprit]) -> list[TensorGroup]:
-    """One for each lossy rewrite, with the rounding that stands for it, if one does."""
+    """A group for each lossy rewrite, with the rounding that stands for it, if one does."""
     values, layers, groups = values_by_name(lossless), {layer.name: layer for layer in layers_of(lossless)}, []
     for rewrite in (culprit.rewrite for culprit in culprits):
         name, layer = rewrite.node, layers.get(rewrite.node)

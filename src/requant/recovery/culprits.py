@@ -103,6 +103,6 @@ def _moves(node: ir.Node) -> bool:
 
 
 def _names(values: Sequence[ir.Value]) -> frozenset[str]:
-    """Of these tensors, and of the nodes that only pass values on to them."""
+    """The names of these tensors, and of the nodes that only pass values on to them."""
     makers = (node for value in values if (node := value.producer()) is not None and rule_of(node).commutes)
     return frozenset([*map(name_of, values), *map(name_of, makers)])

@@ -73,7 +73,7 @@ def is_faulty(attempt: Attempt) -> bool:
 def _conservative_attempts(
     compilation: Compilation, lifted: ir.Model, failed: Attempt, untouched: Callable[[], Attempt]
 ) -> Iterator[tuple[Attempt, str]]:
-    """Each with what it keeps, in words."""
+    """Attempts that rewrite less and less, each with a description of what it keeps."""
     if not compilation.output.falls_back:
         return
     unchanged = failed.exclusions.unchanged
@@ -113,7 +113,7 @@ def _shows_too(ours: Verification, theirs: Verification) -> bool:
 
 
 def _touches_pairs(lifted: ir.Model, record: Verification) -> bool:
-    """If not, only float arithmetic differs, and one order of it is as right as another."""
+    """Whether a pair is involved. If not, only float arithmetic differs, and one order of it is as right as another."""
     names = regions_around(lifted, in_wrong_regions(record))
     layers = (node for node in lifted.graph if node.name in names and is_layer(node.op_type))
     gross = any(

@@ -48,7 +48,7 @@ class AccuracyGoal:
         verify: bool,
         exact: bool,
     ) -> AccuracyGoal:
-        """It refuses what cannot go together, before any work."""
+        """The goal that the options ask for. Options that cannot go together are refused here, before any work."""
         if metric is None and labels is None and max_drop is None and not repair:
             return AccuracyGoal(None, None, None, False)
         from requant.accuracy.labels import read_labels

@@ -56,7 +56,7 @@ def recover_losses(compilation: Compilation, first: Attempt, *, budgeted: bool =
     notes = ["each region is right on its own, and the loss arises only when the whole model runs"]
     if culprits:
         notes = [f"the lossy rewrites that cost most are {_listed([each.rewrite for each in culprits])}"]
-    help = "generated inputs may overstate it; `--samples FILE` gives real ones" * (compilation.samples is None)
+    help = "generated inputs may overstate it; `--samples FILE` gives real ones" if compilation.samples is None else ""
     attempt.report.findings += findings_of(attempt.record, notes, help)
     return attempt
 
@@ -137,5 +137,5 @@ def _errors(attempt: Attempt) -> Counter[str]:
 
 
 def _listed(rewrites: Sequence[Rewrite]) -> str:
-    more = f" and {len(rewrites) - _MOST_NAMED} more" * (len(rewrites) > _MOST_NAMED)
+    more = f" and {len(rewrites) - _MOST_NAMED} more" if len(rewrites) > _MOST_NAMED else ""
     return ", ".join(f"{rewrite.name} at `{rewrite.node}`" for rewrite in rewrites[:_MOST_NAMED]) + more

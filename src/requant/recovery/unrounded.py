@@ -87,7 +87,7 @@ def _is_within(array: Array, clamp: Interval, pair: ir.Node) -> bool:
 
 
 def _lies_between_layers(pair: ir.Node) -> bool:
-    """Then there must be an activation."""
+    """Whether the tensor lies between two layers, where there must have been an activation."""
     after = list(readers(pair.outputs[0]))
     for node in after:
         if op_of(node) == PAIR or rule_of(node).commutes or op_of(node).endswith("Pool"):

@@ -36,7 +36,9 @@ def widened_attempts(
         return not any(foreseen_losses(mixed, first, exclusions(culprits)))
 
     if chosen := fewest([each for each in ranked if each.rewrite.name == RewriteName.CALIBRATE], suffices):
-        what = f"`{chosen[0].rewrite.node}`" + f" and {count(len(chosen) - 1, 'more tensor')}" * (len(chosen) > 1)
+        what = f"`{chosen[0].rewrite.node}`" + (
+            f" and {count(len(chosen) - 1, 'more tensor')}" if len(chosen) > 1 else ""
+        )
         yield from _attempt(mixed, exclusions(chosen), what, reason)
     progress.step("trying 16 bits throughout")
     whole = _retargeted(compilation, replace(target, activation_types=(wide.name,)))

@@ -25,4 +25,4 @@ def advice(race: Race) -> str:
     if winner.compiled and winner.seconds and untouched and untouched.seconds:
         gain = untouched.seconds / winner.seconds
         text += f" It is {gain:.2f} times as fast as the untouched file at its best, on {untouched.runtime}."
-    return text + f" It has {count(winner.lossy_rewrites, 'lossy rewrite')}." * bool(winner.lossy_rewrites)
+    return text + (f" It has {count(winner.lossy_rewrites, 'lossy rewrite')}." if winner.lossy_rewrites else "")

@@ -66,7 +66,7 @@ def _gains(report: Report, *, listed: bool) -> Iterator[str]:
         "layers": f"{integer} of {len(report.layers)} run on integers" if report.layers else "",
         "speed": _speed(report.before, report.after),
         "size": _size(report.before, report.after),
-        "rewrites": counts + "; `--rewrites` names them" * (not listed) if counts else "nothing to rewrite",
+        "rewrites": counts + ("" if listed else "; `--rewrites` names them") if counts else "nothing to rewrite",
     }
     for label, text in rows.items():
         yield from wrap(text, f"{label:10}") if text else ()
@@ -247,7 +247,7 @@ def _verdict(record: Verification) -> Iterator[str]:
     for note in record.notes:
         yield from wrap(note, "  note: ")
     if record.unexercised:
-        more = f"; and {len(record.unexercised) - _MOST_ROWS} more" * (len(record.unexercised) > _MOST_ROWS)
+        more = f"; and {len(record.unexercised) - _MOST_ROWS} more" if len(record.unexercised) > _MOST_ROWS else ""
         yield from wrap(f"never exercised: {'; '.join(record.unexercised[:_MOST_ROWS])}{more}", "  note: ")
 
 

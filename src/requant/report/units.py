@@ -29,7 +29,7 @@ def decibels(value: float) -> str:
 
 
 def figure(value: float, unit: Unit) -> str:
-    """Of a metric."""
+    """A metric's value as text."""
     if math.isnan(value):
         return "-"
     if unit != "number":
@@ -56,6 +56,6 @@ def tally(counts: dict[str, int]) -> str:
 
 
 def shapes(inputs: Mapping[str, Sequence[int]]) -> str:
-    """Of a long list, such as a decoder's caches, only the first few."""
+    """Shapes as text. A long list, such as a decoder's caches, is cut to its first few."""
     named = [f"`{name}` {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in inputs.items()]
     return ", ".join(named if len(named) <= 6 else [*named[:5], f"and {len(named) - 5} more"])

@@ -13,7 +13,7 @@ from requant.samples.samples import Samples
 
 
 def fitted_samples(samples: Samples, model: ir.Model) -> Samples:
-    """Those that the model takes. If there are none, all of them, cut or repeated to its sizes."""
+    """The samples that the model takes. If there are none, all of them, cut or repeated to its sizes."""
     inputs = [value for value in fed_inputs(model) if value.shape is not None]
     fitting = [
         at

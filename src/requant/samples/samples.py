@@ -81,7 +81,7 @@ class Samples(Iterable[Feed]):
             yield {name: _converted(array, self._inputs[name]) for name, array in arrays.items()}
 
     def only(self, positions: Iterable[int]) -> "Samples":
-        """Those at these positions in the source."""
+        """The samples at these positions in the source."""
         subset = copy.copy(self)
         subset.positions = sorted(positions)
         return subset
@@ -126,7 +126,7 @@ class Samples(Iterable[Feed]):
         if images and (strays := [file for file in images.strays if file.resolve() != own]):
             names = ", ".join(f"`{file.relative_to(images.path)}`" for file in strays[:3])
             message = f"skipped {len(strays)} of the files among the samples, which are no images"
-            yield Finding("skipped-files", "note", message, notes=(names + " and more" * (len(strays) > 3),))
+            yield Finding("skipped-files", "note", message, notes=(names + (" and more" if len(strays) > 3 else ""),))
         yield from misfit_inputs(self._inputs.values(), self.at_most(_FEW), images=images is not None)
 
     def _images(self) -> Iterator[dict[str, Array]]:

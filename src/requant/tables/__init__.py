@@ -31,7 +31,7 @@ def holds_signed_maxima(path: Path) -> bool:
 
 
 def _is_flatbuffer(data: bytes) -> bool:
-    """One begins with a small offset."""
+    """A flatbuffer begins with a small offset."""
     return data[1:4] == b"\0\0\0"
 
 

@@ -49,7 +49,7 @@ class Rollout:
 
 
 class Decoding:
-    """Its cases are those on which the reference runs. `given` are the samples, or a generated input."""
+    """The steps of a generation loop on which the reference runs. `given` are the samples, or a generated input."""
 
     def __init__(self, decoder: Decoder, variations: Variations, given: Sequence[Case]) -> None:
         self._decoder, self._variations = decoder, variations

@@ -63,7 +63,7 @@ def add_outputs(record: Verification, reference: Reference, cases: Cases, gots: 
 
 
 def losses(reference: Reference, gots: list[Column], needed_db: float) -> Iterator[Loss]:
-    """Of the typical cases, with which `gots` begins."""
+    """The losses on the typical cases, with which `gots` begins."""
     cases = reference.cases
     for at, wants in enumerate(cases.wants):
         wants, got = wants[: cases.typical], gots[at][: cases.typical]
@@ -210,7 +210,7 @@ def fail_by_use(record: Verification, check: DecoderCheck) -> None:
 
 
 def findings_of(record: Verification, notes: Sequence[str] = (), help: str = "") -> Iterator[Finding]:
-    """One for each output that has a loss, with `notes` and `help`."""
+    """A finding for each output that has a loss, with `notes` and `help`."""
     known = dict.fromkeys(loss.output for loss in record.losses)
     for output in known:
         loss, *others = sorted((each for each in record.losses if each.output == output), key=lambda x: not x.ruined)

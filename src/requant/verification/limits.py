@@ -167,7 +167,7 @@ def _lost_in_kernel(node: ir.Node, result: Grid, tolerance: Tolerance) -> int:
 
 
 def _factor_grids(node: ir.Node) -> list[Grid]:
-    """Of a layer's input and weight, if both have one."""
+    """The grids of a layer's input and weight, if both have one."""
     makers = [produced_by(value, *RAW_OPS) for value in node.inputs[:2]] if op_of(node) in LAYER_OPS else []
     grids = [grid for maker in makers if maker is not None and not isinstance(grid := read_grid(maker), str)]
     return grids if len(grids) == 2 else []

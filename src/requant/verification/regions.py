@@ -55,7 +55,8 @@ def is_decided_on(value: ir.Value) -> bool:
 
 
 def has_run_time_grid(codes: ir.Value) -> bool:
-    """Such codes have no grid to be compared on, but the reference has the very same tensor."""
+    """Whether codes are rounded on a scale that is found at run time. They have no grid to be compared on, but the
+    reference has the very same tensor."""
     node = codes.producer()
     if node is None or node.op_type != "QuantizeLinear" or codes.dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
         return False

@@ -29,7 +29,8 @@ _BOUNDED_OPS = ("Sigmoid", "HardSigmoid", "Softmax", "Tanh")
 
 
 class RoundingNoise:
-    """Each of its parts costs a run, and is made when it is first asked for."""
+    """How far rounding alone moves the model's outputs. Each part costs a run, and is made when it is first asked
+    for."""
 
     def __init__(self, model: ir.Model, feeds: Sequence[Feed]) -> None:
         self._model, self._feeds = model, feeds
@@ -48,7 +49,7 @@ class RoundingNoise:
             return None
 
     def dithered_session(self) -> Session:
-        """It gives `dithered` for any feed."""
+        """A session that gives `dithered` for any feed."""
         edit, rng = Edit(copy := self._model.clone()), np.random.default_rng(0)
         fixed = fixed_values(copy)
         for seed, node in enumerate(nodes_of(copy, *ROUNDING_OPS)):

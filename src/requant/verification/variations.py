@@ -51,8 +51,8 @@ class Case(NamedTuple):
 
 
 class Variations:
-    """Its methods give cases on which `session` runs. Inputs with no range take that of their like in `shown`.
-    A decoder gets no more than so many `positions`."""
+    """Makes cases on which `session` runs. Inputs with no range take that of their like in `shown`. A decoder gets no
+    more than so many `positions`."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Variations:
         return self._feed(next(self._free.roomy(self._free.shrunk(self._free.sizes(1, _USUAL_SIZES[:1])))))
 
     def other(self) -> list[Case]:
-        """One that differs from the usual in all that it can, with flags off and the ends of masks cleared."""
+        """A feed that differs from the usual in all that it can, with flags off and the ends of masks cleared."""
         if self._samples and not (self._usual or self._switches):
             return []
         usual = [self._usual[symbol] for symbol in self._free.lengths]
@@ -170,7 +170,7 @@ class Variations:
         return resized(np.roll(np.concatenate(given, 1), -turn * shape[1], 1), shape)
 
     def reshaped(self, feed: Feed, shapes: Mapping[str, list[int]]) -> Feed:
-        """Those of its arrays that have another shape, cropped or repeated. An empty one gives zeros."""
+        """The arrays of a feed that have another shape, cropped or repeated. An empty one gives zeros."""
         return {name: resized(feed[name], shape) for name, shape in shapes.items() if list(feed[name].shape) != shape}
 
     def run(self, feed: Feed) -> list[Array]:

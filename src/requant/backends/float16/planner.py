@@ -58,7 +58,8 @@ class Planner:
         return {node: self._plan[node] for node in self._nodes}
 
     def _unbounded_nodes(self) -> dict[ir.Node, str]:
-        """Each with the reason. A spelled-out norm plans its own statistics, and a pair can read float32."""
+        """The nodes whose values have no bound, each with the reason. A spelled-out norm plans its own statistics, and
+        a pair can read float32."""
         extents, found = self._windows.extents, {}
         inner = {node.outputs[0] for norm in extents.bounds.norms for node, _ in norm.statistics}
         for node in self._nodes:

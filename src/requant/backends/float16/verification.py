@@ -94,7 +94,7 @@ def check_float16(
 
 
 def _grids(stripped: ir.Model) -> dict[str, Grid]:
-    """Of the pairs that were stripped, and of those that stay."""
+    """The grids of the pairs that were stripped, and of those that stay."""
     grids = {name: value.meta[STRIPPED] for name, value in values_by_name(stripped).items() if STRIPPED in value.meta}
     return grids | {name_of(pair.outputs[0]): node_grid(pair) for pair in nodes_of(stripped, PAIR)}
 

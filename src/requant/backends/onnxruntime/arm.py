@@ -49,7 +49,7 @@ def prevent_wrapping(job: Job) -> None:
 
 
 def _unsign_layer(job: Job, layer: Layer) -> None:
-    """It runs on uint8, between two shifts of the codes."""
+    """Run a layer on uint8, between two shifts of the codes."""
     edit = job.editor.exact("avoid-wrapping", layer.node)
     for index in (0, 1):
         value = operand(layer.node, index)

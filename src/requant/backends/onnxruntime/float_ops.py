@@ -49,7 +49,8 @@ def _same_shape(first: ir.Value, second: ir.Value) -> bool:
 
 
 def _keep_residual_apart(job: Job, add: ir.Node) -> None:
-    """The runtime fuses Add and LayerNormalization into a kernel that is slower than the two. Sum it leaves."""
+    """ONNX Runtime fuses Add and LayerNormalization into a kernel that is slower than the two. It does not fuse Sum, so
+    write a Sum."""
     result = add.outputs[0]
     normalized = {op_of(node) for node in readers(result)}
     if "LayerNormalization" not in normalized and not {"ReduceMean", "Sub"} <= normalized:

@@ -95,7 +95,8 @@ def drop_idle_pool_attributes(editor: Editor) -> None:
 
 
 def has_integer_pool(node: ir.Node) -> bool:
-    """It refuses `dilations`, and where padding counts, it also counts what `ceil_mode` adds beyond the padding."""
+    """Whether QLinearAveragePool is right for this pool. It refuses `dilations`, and where padding counts, it also
+    counts what `ceil_mode` adds beyond the padding."""
     window, sizes = Window.of(node), dims(operand(node))
     if "dilations" in node.attributes or not (window.ceil_mode and window.counts_padding):
         return "dilations" not in node.attributes

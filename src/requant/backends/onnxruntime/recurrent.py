@@ -42,7 +42,7 @@ def unroll_recurrences(job: Job) -> None:
 
 
 def round_lstms_at_run_time(job: Job) -> None:
-    """Its kernel rounds the input, and the state at each step."""
+    """Run LSTMs on the integer kernel that rounds the input, and the state at each step."""
     for node in () if job.editor.options.standard_ops else nodes_of(job.model, "LSTM"):
         matrices = [found for index in (1, 2) if (found := _gate_columns(operand(node, index))) is not None]
         if len(matrices) < 2 or attribute(node, "layout") or operand(node).dtype != ir.DataType.FLOAT:

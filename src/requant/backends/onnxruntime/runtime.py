@@ -15,7 +15,8 @@ from requant.verification.runtime import Runtime
 
 
 def _fuses_pair(codes: ir.Value) -> bool:
-    """It fuses int8 only after turning a Q and its one DQ into uint8, and merges a DQ and a Q only if a DQ follows."""
+    """ONNX Runtime fuses int8 only after turning a Q and its one DQ into uint8, and merges a DQ and a Q only if a DQ
+    follows."""
     if any(node.op_type == "DequantizeLinear" for node in producer_of(codes).predecessors()):
         return True
     after = codes.consumers()
@@ -35,7 +36,7 @@ _ON_THIS_CPU = Runtime(
 
 
 def runtime(target: Target | None) -> Runtime:
-    """It gives the results of the target's CPU, whichever this one is."""
+    """A runtime that gives the results of the target's CPU, whichever CPU this is."""
     if target is None or target.portable:
         return _ON_THIS_CPU
     return replace(_ON_THIS_CPU, load=partial(ort.load_optimized, without=~overflow_of(target)))

@@ -78,19 +78,18 @@ def _pool(node: ir.Node, grid: Grid | None) -> str:
     if None in (dims(operand(node)) or [None] * 3)[2:]:
         return "its integer kernel is wrong at some sizes"
     scaled = any(affine_of(reader) is not None for reader in readers(node.outputs[0]))
-    return "its averages would be rounded to integers" * scaled
+    return "its averages would be rounded to integers" if scaled else ""
 
 
 def _mean(node: ir.Node, grid: Grid | None) -> str:
     free = rank(operand(node)) == 3 and static_shape(operand(node)) is None
-    return "its integer kernel is wrong at some sizes" * free
+    return "its integer kernel is wrong at some sizes" if free else ""
 
 
 def _pad(node: ir.Node, grid: Grid | None) -> str:
     fills = attribute(node, "mode", "constant") == "constant"
-    return "its fill would be the code 0" * (
-        fills and (_is_shifted(grid) or rule_of(node).literal_values(node) not in ([], [0]))
-    )
+    wrong = fills and (_is_shifted(grid) or rule_of(node).literal_values(node) not in ([], [0]))
+    return "its fill would be the code 0" if wrong else ""
 
 
 def _clamp(node: ir.Node, grid: Grid | None) -> str:
@@ -101,7 +100,7 @@ def _clamp(node: ir.Node, grid: Grid | None) -> str:
         limits, (low, high) = clamp_limits(node) or Interval(math.nan, math.nan), grid.bounds
         binding = [n for n in numbers if not ((n == limits.low <= low) or (n == limits.high >= high))]
         numbers = [number for number in binding if not math.isclose(grid.full.round(number), number, rel_tol=1e-6)]
-    return "its limits would be rounded to integers" * bool(numbers)
+    return "its limits would be rounded to integers" if numbers else ""
 
 
 def _pair(node: ir.Node, grid: Grid | None) -> str:
@@ -110,7 +109,7 @@ def _pair(node: ir.Node, grid: Grid | None) -> str:
         return ""
     if earlier is operand(node).producer() and produced_by(operand(earlier), "Concat"):
         return "two pairs after a Concat can crash the compiler"
-    return "the pair before it would be dropped" * (own.step < grid.step)
+    return "the pair before it would be dropped" if own.step < grid.step else ""
 
 
 _FAULTS: dict[str, Callable[[ir.Node, Grid | None], str]] = {
@@ -118,13 +117,14 @@ _FAULTS: dict[str, Callable[[ir.Node, Grid | None], str]] = {
     "AveragePool": _pool,
     "Pad": _pad,
     "ReduceMean": _mean,
-    "ReduceSum": lambda node, grid: "its zero point would be summed wrongly" * _is_shifted(grid),
+    "ReduceSum": lambda node, grid: "its zero point would be summed wrongly" if _is_shifted(grid) else "",
     PAIR: _pair,
 }
 
 
 def keep_weights_right(job: Job) -> None:
-    """It drops the zero point of a ConvTranspose's weights, and misplaces the scales of a batch of matrices."""
+    """OpenVINO drops the zero point of a ConvTranspose's weights, and misplaces the scales of a batch of matrices. Such
+    weights become floats."""
     for layer in layers_of(job.model, "ConvTranspose", "MatMul"):
         if (stored := layer.stored) is None:
             continue

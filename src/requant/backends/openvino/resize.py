@@ -82,7 +82,7 @@ def _picks(at: Expansion, node: ir.Node, size: ir.Value, count: ir.Value) -> ir.
 
 
 def _rounded_quotient(at: Expansion, above: ir.Value, below: ir.Value, rounding: str) -> ir.Value:
-    """Of whole numbers from 0 up."""
+    """The rounded quotient of two integers that are not negative."""
     if rounding in ("floor", "ceil"):
         return at.Div(above if rounding == "floor" else at.Add(above, at.Sub(below, 1)), below)
     doubled = at.Sub(at.Add(at.Mul(above, 2), below), int(rounding == "round_prefer_floor"))

@@ -60,7 +60,7 @@ def load_file(path: Path, like: ir.Model, threads: int) -> Executable:
 
 
 def runtime(target: Target | None) -> Runtime:
-    """It takes a Q and a DQ for one op, so regions are cut around whole pairs."""
+    """OpenVINO takes a Q and a DQ for one op, so regions are cut around whole pairs."""
     return Runtime("openvino", load, needs_whole_pairs=True, timed=True, threaded=True, has_cpu_fallback=True)
 
 

@@ -23,23 +23,24 @@ _EARLY = ("AveragePool", "MaxPool", "Resize", "Gemm", "LayerNormalization", "RMS
 def _refusal(node: ir.Node) -> str:
     op, count = op_of(node), rank(operand(node)) or 0
     if op in ("AveragePool", "MaxPool"):
-        odd = "three spatial axes" * (count > 4) if op == "MaxPool" else "this padding" * _miscounts(node)
-        return "dilation" * (not Window.of(node).dense) or odd
+        if not Window.of(node).dense:
+            return "dilation"
+        if op == "MaxPool":
+            return "three spatial axes" if count > 4 else ""
+        return "this padding" if _miscounts(node) else ""
     if op == "ConvTranspose":
         layer = Layer(node)
         by_channel = layer.groups > 1 and layer.stored is not None and not layer.stored.grid.per_tensor
-        return (
-            "dilation" * any(gap > 1 for gap in attribute(node, "dilations", ()))
-            or "groups with several scales" * by_channel
-        )
+        dilated = any(gap > 1 for gap in attribute(node, "dilations", ()))
+        return "dilation" if dilated else "groups with several scales" if by_channel else ""
     if op == "Gemm":
         bias, columns = Layer(node).bias_value, (static_shape(node.outputs[0]) or (0,))[-1]
         scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
         one_row = bias is None or static_shape(bias) in ((columns,), (1, columns))
-        return "alpha or beta" * scaled or "a bias that is not one row" * (not one_row)
+        return "alpha or beta" if scaled else "" if one_row else "a bias that is not one row"
     if op == "Resize":
-        return "its way of placing samples" * (_resize_attributes(node) != _stated(node))
-    return "several axes" * (count > 0 and attribute(node, "axis", -1) % count != count - 1)
+        return "its way of placing samples" if _resize_attributes(node) != _stated(node) else ""
+    return "several axes" if count > 0 and attribute(node, "axis", -1) % count != count - 1 else ""
 
 
 def _miscounts(pool: ir.Node) -> bool:
@@ -64,7 +65,8 @@ def _stated(node: ir.Node) -> dict[str, str]:
 
 
 def _resize_attributes(node: ir.Node) -> dict[str, str] | None:
-    """Those with which QNN takes the same samples. It goes by the ratio of the sizes, whatever the scales are."""
+    """The attributes with which QNN takes the same samples. QNN goes by the ratio of the sizes, whatever the scales
+    are."""
     places, before, mode = resize_places(node), static_shape(operand(node)), attribute(node, "mode", "nearest")
     if places is None or before is None or min(places, default=2) < 2:
         return None

@@ -116,7 +116,7 @@ def _hexagon_edges(codes: Array, zero: int, period: Array) -> Array:
 
 
 def _on_vector_unit(layer: Layer) -> bool:
-    """These kernels keep the whole accumulator."""
+    """Whether the layer runs on the vector unit, whose kernels keep the whole accumulator."""
     return layer.depthwise and list(attribute(layer.node, "strides", ())) == [2, 2]
 
 

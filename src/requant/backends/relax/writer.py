@@ -67,7 +67,9 @@ def emit(job: Job, interface: Interface) -> Artifact:
         module = import_module(job.model)
     except RunError as error:
         symbolic = any(static_shape(value) is None for value in fed_inputs(job.model))
-        raise InputError(error.message, "`--input-shape` helps if symbolic sizes are the cause" * symbolic) from error
+        raise InputError(
+            error.message, ("`--input-shape` helps if symbolic sizes are the cause" if symbolic else "")
+        ) from error
     module["main"] = module["main"].with_attr("output_names", interface.output_names)
     return RelaxArtifact(module, job.model)
 

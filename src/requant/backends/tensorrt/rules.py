@@ -41,12 +41,12 @@ def refusal(node: ir.Node) -> str:
     if op == "Resize":
         placing, policy = attribute(node, "coordinate_transformation_mode"), attribute(node, "keep_aspect_ratio_policy")
         odd = placing in ("half_pixel_symmetric", "tf_crop_and_resize") or policy not in (None, "stretch")
-        return "Resize with this way of sampling" * bool(odd or attribute(node, "antialias"))
+        return "Resize with this way of sampling" if odd or attribute(node, "antialias") else ""
     if op == "TopK" and ((scalar_of(node.inputs[1]) or 0) >= _MOST_RANKED or not attribute(node, "sorted", 1)):
         return f"TopK that is unsorted, or keeps {_MOST_RANKED} or more"
     if op == "LSTM" and (attribute(node, "input_forget") or attribute(node, "layout")):
         return "LSTM with `input_forget` or `layout`"
-    return "ScatterND with a reduction" * (op == "ScatterND" and attribute(node, "reduction", "none") != "none")
+    return "ScatterND with a reduction" if op == "ScatterND" and attribute(node, "reduction", "none") != "none" else ""
 
 
 def _is_known_ahead(value: ir.Value) -> bool:
@@ -75,7 +75,7 @@ def _breaches(node: ir.Node) -> Iterator[tuple[str, str]]:
 
 
 def report_breaches(job: Job) -> None:
-    """Of the lowered graph: one finding for each kind, with a note for each cause."""
+    """Report the rules that the lowered graph breaks: one finding for each kind, with a note for each cause."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for node in nodes_of(job.model):
         for kind, detail in _breaches(node):

@@ -20,7 +20,8 @@ _MOST_STEPS = 4
 
 
 def _decomposed(job: Job) -> Iterator[tuple[ir.Node, DecomposedActivation, list[ir.Node]]]:
-    """Each with its last node, and the nodes before that in running order, which nothing else reads."""
+    """The spelled-out activations, each with its last node and, in running order, the nodes before that which nothing
+    else reads."""
     for last in nodes_of(job.model, "Mul", "Div"):
         found = decomposed_activation(last)
         if found is None or found.op in ("Swish", "TanhGelu") or last.graph is not job.model.graph:

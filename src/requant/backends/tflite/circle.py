@@ -37,7 +37,7 @@ def _runners(program: Program, notes: list[str]) -> list[Runner]:
 
 
 def _run_in_onert(program: Program, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
-    """Its Python binding cannot feed codes, so they cross as the floats that they stand for."""
+    """onert's Python binding cannot feed codes, so they cross as the floats that they stand for."""
     inputs, outputs = ([_real(x) for x in ports] for ports in (program.inputs, program.outputs))
     operators = [
         *(Operator([real], [x], Kind.QUANTIZE) for real, x in zip(inputs, program.inputs, strict=True) if x.grid),

@@ -47,7 +47,7 @@ def _circle_class(name: str) -> Any:
 
 
 def _on(names: str, *types: str) -> dict[Kind, Collection[str]]:
-    """These built-in operators take these types."""
+    """For each built-in operator in `names`, its kind and the types that it takes."""
     return {BUILTINS[name].kind: types for name in names.split()}
 
 

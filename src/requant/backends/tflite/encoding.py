@@ -121,7 +121,7 @@ def crops_to_same(op: ops.TransposedConv, weight: Shape) -> bool:
 
 
 def _same_crops(weight: Shape, strides: Pair) -> tuple[Pair, Pair]:
-    """Those that give `stride` outputs for each input."""
+    """The crops that give `stride` outputs for each input."""
     excesses = (int(reach) - stride for reach, stride in zip(weight[1:3], strides, strict=True))
     rows, columns = ((max(excess, 0) // 2, excess - max(excess, 0) // 2) for excess in excesses)
     return rows, columns

@@ -70,7 +70,7 @@ def serialize(program: Program, dialect: Dialect) -> bytes:
 
 
 def _channel_axes(model: File) -> dict[Tensor, int]:
-    """Of the weights and biases of convolutions on signed codes."""
+    """The axis of output channels in the weights and biases of convolutions on signed codes."""
     axes: dict[Tensor, int] = {}
     for operator in model.operators:
         if "CONV" in operator.kind and operator.outputs[0].dtype.kind == "i":
@@ -140,7 +140,7 @@ def _table(dialect: Dialect, table: str, /, **fields: Any) -> Any:
 
 
 def _unique_names(tensors: list[Tensor]) -> dict[Tensor, str]:
-    """Those that come first keep theirs."""
+    """A unique name for each tensor. Where names clash, the first tensor keeps its own."""
     names: dict[Tensor, str] = {}
     uses: dict[str, int] = {}
     for tensor in dict.fromkeys(tensors):

@@ -139,7 +139,8 @@ def _picked(t: Builder, x: Tensor, picks: Array, axis: int) -> Tensor | None:
 
 
 def _extreme(t: Builder, operator: Operator) -> Tensor | None:
-    """Of two halves again and again. They overlap where the size is odd."""
+    """Reduce by taking the maximum or minimum of two halves again and again. The halves overlap where the size is
+    odd."""
     if t.capabilities.takes(operator):
         return None
     x, kind = operator.inputs[0], Kind.MAXIMUM if operator.kind == Kind.REDUCE_MAX else Kind.MINIMUM

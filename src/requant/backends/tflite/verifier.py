@@ -9,35 +9,19 @@ from requant.grid import INT16, Grid
 from requant.program.capabilities import FINE_SOFTMAX
 from requant.program.ir import Operator, Program, Tensor
 from requant.program.lower.translation import counts_codes, fixed_grid
-from requant.program.ops import COMPARISONS, KEEP_GRID, LAYERS, ONNX_OPS, SEGMENTS, Kind
+from requant.program.ops import COMPARISONS, KEEP_GRID, LAYERS, ONNX_OPS, Kind
 from requant.targets import Target
 
 _NORMS = (Kind.RMS_NORM, Kind.INSTANCE_NORM)
 """Their other inputs are constants with a scale for each channel, in the type of the activations."""
 _TWO_OPERANDS = (
     *COMPARISONS,
-    *SEGMENTS,
-    Kind.MATMUL,
-    Kind.SUB,
-    Kind.DIV,
-    Kind.POW,
-    Kind.PRELU,
-    Kind.FLOOR_MOD,
-    Kind.ATAN2,
-    Kind.AND,
-    Kind.OR,
+    *(Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV, Kind.POW, Kind.FLOOR_MOD, Kind.ATAN2, Kind.MATMUL),
+    *(Kind.MAXIMUM, Kind.MINIMUM, Kind.PRELU, Kind.AND, Kind.OR),
 )
 _CHANGE_TYPE = (
-    Kind.QUANTIZE,
-    Kind.DEQUANTIZE,
-    Kind.CAST,
-    Kind.SHAPE,
-    Kind.FILL,
-    Kind.RANGE,
-    Kind.ARG_MAX,
-    Kind.ARG_MIN,
-    Kind.NON_ZERO,
-    Kind.NON_MAX_SUPPRESSION,
+    *(Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST, Kind.SHAPE, Kind.FILL, Kind.RANGE),
+    *(Kind.ARG_MAX, Kind.ARG_MIN, Kind.NON_ZERO, Kind.NON_MAX_SUPPRESSION),
 )
 _BIAS_TOLERANCE = 1e-6
 """Relative: a few roundings to float32. An absolute one passes any tiny scale, and fails right large ones."""

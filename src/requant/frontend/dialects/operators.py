@@ -74,7 +74,7 @@ def _rounded(at: Builder, node: ir.Node, real: ir.Value) -> dict[ir.Value, ir.Va
 
 
 def _integer_bias(at: Builder, node: ir.Node) -> ir.Value | None:
-    """It counts products of the two steps, and a Gemm's alpha applies to it too."""
+    """An integer bias counts products of the two steps, and a Gemm's alpha applies to it too."""
     bias = optional_operand(node, SIGNATURES[node.op_type].bias or 0)
     if bias is None:
         return None

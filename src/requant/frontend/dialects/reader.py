@@ -15,7 +15,7 @@ Reader = Callable[[Builder, ir.Node], Mapping[ir.Value, ir.Value]]
 
 
 class Unreadable(Exception):
-    """Its message says what a node has that no standard spelling was written for."""
+    """A node has a feature that no reader spells in standard ops. The message names it."""
 
 
 def known(item: T | None, reason: str) -> T:

@@ -19,10 +19,8 @@ from requant.passes.job import Job
 
 
 def decompose(job: Job, lacks: Callable[[ir.Node], bool], *, forced: bool = False) -> None:
-    """Also settles what fixed sizes decide: shapes, small constants and the branch of an If.
-
-    `forced` is for a writer that has no other way to hold these nodes, whatever the options say.
-    """
+    """Write ops in simpler ones, and fold what fixed sizes decide: shapes, small constants and the branch of an If.
+    `forced` is for a writer that has no other way to hold these nodes, whatever the options say."""
     opset, pending, doubts = opset_of(job.model), list(reversed(job.model.graph)), shape_doubts(job.model)
     while pending:
         node = pending.pop()

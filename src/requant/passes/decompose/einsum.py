@@ -52,7 +52,7 @@ def _contract_all(terms: list[_Term], result: list[str], at: Expansion) -> Resul
 
 
 def _diagonal(at: Expansion, term: _Term) -> _Term:
-    """Of two axes with one label: flattened, it has every (n + 1)th element."""
+    """The diagonal of two axes with one label: every (n + 1)th element of the flattened axes."""
     twice = next((label for label in term.labels if term.labels.count(label) > 1), None)
     if twice is None:
         return term

@@ -83,7 +83,7 @@ def _where(at: Expansion, mask: ir.Value | None, new: ir.Value, old: State) -> i
 
 
 def _functions(at: Expansion, node: ir.Node) -> list[_Function]:
-    """Those that have parameters take them from the attributes in turn."""
+    """The activation functions. Those that have parameters take them from the attributes in turn."""
     given = {name: list(attribute(node, f"activation_{name}", ())) for name in ("alpha", "beta")}
 
     def apply(op: str, parameters: dict[str, float], x: ir.Value) -> ir.Value:
@@ -126,7 +126,7 @@ class _Cell:
         return self.at.cut(x, axis, gate * self.hidden, (gate + count) * self.hidden)
 
     def rows(self, index: int, gate: int, count: int = 1) -> ir.Value | None:
-        """Of W, R, B or P: those that belong to some gates."""
+        """The rows of W, R, B or P that belong to some gates."""
         value = _unless_zero(optional_operand(self.node, index)) if index > 2 else operand(self.node, index)
         reshape, height = produced_by(value, "Reshape"), self.gates * self.hidden
         if reshape is not None and value is not None and index < 3:

@@ -120,7 +120,8 @@ def _clipped(node: ir.Node, index: int, values: Array) -> Array:
 
 
 def _grid_for(values: Array, own: Grid | None, like: Grid, target: Target) -> Grid:
-    """One that holds the values exactly, if that is easily found. No floor on the scale: an epsilon must survive."""
+    """A grid that holds the values exactly, if one is easily found. The scale has no floor, since an epsilon must
+    survive."""
     storage = target.activation_storage(like.storage) or like.storage
     symmetric, span = target.symmetric(storage), Interval(float(values.min()), float(values.max()))
     fitted = grid_for_range(span, storage, symmetric=symmetric, real=values.dtype)

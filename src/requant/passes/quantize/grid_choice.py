@@ -68,7 +68,7 @@ class GridChoice:
         return span
 
     def _with_headroom(self) -> Interval:
-        """One more sample may move an end about as far as the last record did."""
+        """Widen a range, since one more sample may move an end about as far as the last record did."""
         ends = zip(self.histogram.extent, self.histogram.runners_up, strict=True)
         return Interval(*(end + math.copysign(min(abs(end - up), _MOST_HEADROOM * abs(end)), end) for end, up in ends))
 

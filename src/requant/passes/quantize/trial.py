@@ -89,7 +89,7 @@ def _add_switch(edit: Edit, value: ir.Value, rounding: Rounding) -> str:
 
 
 def _downstream_layers(value: ir.Value) -> list[ir.Node]:
-    """Its readers, and those behind the switches that are there already."""
+    """The layers that read a tensor, directly or behind the switches that are there already."""
     nodes = list(value.consumers())
     for node in nodes:
         if node.op_type == "Where" and node.inputs[0] is not None and node.inputs[0].is_graph_input():
@@ -98,7 +98,7 @@ def _downstream_layers(value: ir.Value) -> list[ir.Node]:
 
 
 def _dequantize_ahead(edit: Edit) -> None:
-    """Or every trial would do it again."""
+    """Dequantize the weights once, or every trial would do it again."""
     weights = {layer.node: stored for layer in layers_of(edit.model) if (stored := layer.stored) is not None}
     if sum(stored.tensor.size for stored in weights.values()) <= _MOST_AHEAD:
         for node, stored in weights.items():

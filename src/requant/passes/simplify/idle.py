@@ -16,7 +16,8 @@ _MOST_PLACES = 1 << 20
 
 
 def drop_empty_operands(job: Job) -> None:
-    """Such as the past of a prefill. It follows calibration, so that all lengths get the same grids."""
+    """Drop operands with no elements, such as the past of a prefill. It must follow calibration, so that all lengths
+    get the same grids."""
     for node in nodes_of(job.model, "Concat"):
         axis = attribute(node, "axis")
         full = [

@@ -64,7 +64,7 @@ def weight_of(version: Version, node: ir.Node) -> Weight | None:
 
 
 def on_one_grid(theirs: Weight, ours: Weight) -> bool:
-    """Then running the layer is all the check that it needs."""
+    """Whether both weights lie on one grid, so that running the layer is all the check that it needs."""
     if theirs.stored is None or ours.stored is None:
         return theirs.stored is ours.stored
     return same_step(theirs.stored.grid.but(axis=0), ours.stored.grid.but(axis=0))

@@ -95,7 +95,7 @@ class Harness:
 
     def remarks(self) -> Iterator[str]:
         if lacking := [each.node for each in self.stand_ins if op_of(each.node) not in _MAP_OPS]:
-            more = f" and {count(len(lacking) - 1, 'other node')}" * (len(lacking) > 1)
+            more = f" and {count(len(lacking) - 1, 'other node')}" if len(lacking) > 1 else ""
             yield (
                 f"ONNX Runtime cannot run {lacking[0].op_type} `{lacking[0].name}`{more}; the inputs were compared, "
                 "and generated values stood in for the outputs"

@@ -152,6 +152,6 @@ def _branches(then: Sequence[ir.Node], otherwise: Sequence[ir.Node]) -> list[ir.
 def _node(
     edit: Edit, port: str, op: str, inputs: Sequence[ir.Value], kind: ir.TypeProtocol | None, *attributes: ir.Attr
 ) -> ir.Node:
-    """One that is in no graph yet. The builder makes only tensors, and only in graphs that exist."""
+    """A node that is in no graph yet. The builder makes only tensors, and only in graphs that exist."""
     output = ir.Value(name=edit.names.value(f"{port}/port_{op.lower()}"), type=kind)
     return ir.Node("", op, inputs, attributes, outputs=[output], name=edit.names.node(name_of(output)))

@@ -22,7 +22,7 @@ def takes_float16(node: ir.Node, index: int, opset: int) -> bool:
 
 
 def float32_nodes(model: ir.Model) -> dict[ir.Node, str]:
-    """Each with the reason."""
+    """The nodes that must stay in float32, each with the reason."""
     opset = opset_of(model)
     found = {node: reason for node in nodes_of(model) if (reason := _unsupported(node, opset))}
     for node in _counting(model, opset):

@@ -32,7 +32,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Gains:
-    """Of each output channel's weights: the sum of the positive ones, of the negative ones, and their length."""
+    """For each output channel: the sum of its positive weights, the sum of its negative ones, and their norm."""
 
     plus: Array
     minus: Array

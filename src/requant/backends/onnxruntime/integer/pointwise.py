@@ -73,7 +73,7 @@ def reads_coded_constants(node: ir.Node) -> bool:
 
 
 def match_constant_types(editor: Editor) -> None:
-    """Such ops want one type throughout."""
+    """Give an integer op's constants the type of its activations, since the kernels take one type throughout."""
     for node in filter(reads_coded_constants, nodes_of(editor.model, *_TAKE_CONSTANTS)):
         storage = node_grid(readers(node.outputs[0])[0]).storage
         for index, stored in enumerate(map(stored_of, node.inputs)):

@@ -51,7 +51,7 @@ def _codes(grid: Grid) -> Array:
 
 
 def _write_contrib(edit: Edit, chain: Sequence[ir.Node], source: Coded, quantize: ir.Node) -> bool:
-    """These kernels are tables too, and faster than a Gather. A LeakyRelu of slope 1 requantizes."""
+    """Use ONNX Runtime's own table kernels, which are faster than a Gather. A LeakyRelu of slope 1 requantizes."""
     grid, ops = node_grid(quantize), [op_of(node) for node in chain]
     if ops not in ([], ["LeakyRelu"], ["Sigmoid"]) or source.grid.storage != grid.storage:
         return False

@@ -41,7 +41,7 @@ def _run(content: bytes, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
 
 
 class _Interpreter:
-    """It lives in the child process."""
+    """A LiteRT interpreter, which lives in the child process."""
 
     def __init__(self, content: bytes, threads: int | None) -> None:
         with as_run_error(_NAME, "load"):

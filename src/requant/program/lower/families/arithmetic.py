@@ -26,7 +26,7 @@ def _plain(kind: Kind, t: Translation, node: ir.Node) -> None:
 
 
 def _on_indices(kind: Kind, t: Translation, node: ir.Node) -> None:
-    """These kernels take no other integers than int32."""
+    """Arithmetic on integers, whose kernels take only int32."""
     (x, y), layout = t.aligned([t.operand(value, None) for value in node.inputs])
     t.give(node, t.cast(t.binary(kind, t.cast(x, INDEX), t.cast(y, INDEX)), x.dtype), layout)
 

@@ -34,7 +34,7 @@ def look_up_chain(t: Translation, table: Table) -> bool:
 
 
 def _write_table(t: Translation, table: Table) -> bool:
-    """It holds the result for each code of its source."""
+    """Write a lookup table that holds the result for each code of its source. False if there can be none."""
     view, dtype = t.view(table.source), table.source.dtype
     x, grid = view.tensor, view.tensor.grid
     if t.wanted is None or grid is None or dtype is None or view.rank != len(t.shape_of(table.output)):

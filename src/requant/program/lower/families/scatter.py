@@ -39,7 +39,7 @@ def element_places(t: Translation, data: Tensor, indices: Tensor, axis: int) -> 
 
 
 def _row_places(t: Translation, data: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, int]:
-    """And how many axes of the data they span."""
+    """The rows that the indices address, and how many axes of the data they span."""
     (depth,), rank = t.fixed(indices.shape[-1:]), len(indices.shape) - 1
     coordinates = [_along(t, indices, axis, rank) for axis in range(batch)]
     for at in range(depth):
