@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from requant.support.errors import InputError, RequantError, VerificationError
 
 if TYPE_CHECKING:
+    from requant.backends.native.library import load
     from requant.commands.evaluate import evaluate
     from requant.commands.race import race
     from requant.commands.verify import verify
@@ -32,6 +33,7 @@ __all__ = [
     "dequantize",
     "evaluate",
     "inspect",
+    "load",
     "load_report",
     "optimize",
     "quantize",
@@ -45,6 +47,7 @@ _HOMES = {
     "dequantize": "qdq_ops",
     "evaluate": "commands.evaluate",
     "inspect": "inspection.examine",
+    "load": "backends.native.library",
     "load_report": "report.files",
     "optimize": "pipeline",
     "quantize": "qdq_ops",

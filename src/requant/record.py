@@ -165,6 +165,40 @@ class NpuEstimate:
     """In flash and DRAM."""
 
 
+@dataclass(frozen=True)
+class PortLayout:
+    """An input or output of generated code."""
+
+    name: str
+    role: Literal["input", "output"]
+    dtype: str
+    shape: tuple[int, ...]
+    scale: float | None = None
+    zero_point: int | None = None
+    """Those of its codes, or of the codes that a float port is rounded to or comes from."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that generated code needs, and its inputs and outputs."""
+
+    constant_bytes: int
+    """Weights, scales and tables. The kernels' own code comes on top."""
+    workspace_bytes: int
+    ports: list[PortLayout]
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """One step of a native library: a kernel with all that is fused into it."""
+
+    node: str
+    op: str
+    kernels: tuple[str, ...]
+    arithmetic: Arithmetic
+    seconds: float
+
+
 class FailureKind(Enum):
     WRONG = auto()
     """A region or an output has wrong values."""
@@ -453,3 +487,6 @@ class Report:
     """The most harmful first."""
     budget: Budget | None = None
     race: Race | None = None
+    footprint: Footprint | None = None
+    steps: list[StepTime] = field(default_factory=list)
+    """For a native library, in running order."""

@@ -93,7 +93,7 @@ class Artifact(Protocol):
         format that has none of its own."""
 
     def save(self, path: Path) -> None:
-        """Write the result atomically."""
+        """Write the result atomically, with any files that go beside it."""
 
 
 Emitter = Callable[[Job, Interface], Artifact]

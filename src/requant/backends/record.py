@@ -69,8 +69,8 @@ class Engine:
     format: Format | None = None
     target: str = ""
     """What `race` compiles for it."""
-    signature: bytes = b""
-    """Bytes 4 to 8 of its own files, if `eval`, `bench` and `verify` read those without an ONNX model."""
+    signatures: tuple[tuple[int, bytes], ...] = ()
+    """The marks of its own files, each with its offset, if `eval`, `bench` and `verify` read those as they are."""
     usually_slow: bool = False
     settings: str = ""
     """What an application must set to get what was verified and timed."""

@@ -24,7 +24,7 @@ from requant.targets import Target
 from requant.targets.settings import read_target
 from requant.verification.runtime import REFERENCE, Runtime
 
-_FOLDERS = ("qdq", "onnxruntime", "float16", "qnn", "openvino", "tensorrt", "tflite", "relax")
+_FOLDERS = ("qdq", "onnxruntime", "float16", "qnn", "openvino", "tensorrt", "tflite", "relax", "native")
 """In the order in which a suffix picks a format, and in which runtimes enter a race."""
 _RECORDS: list[Record] = [importlib.import_module(f"requant.backends.{folder}").RECORD for folder in _FOLDERS]
 
@@ -80,8 +80,11 @@ def engine_of_file(source: object) -> Engine | None:
             if Path(source).is_file():  # a pipe can be read only once
                 with Path(source).open("rb") as file:
                     header = file.read(8)
-    engines = (engine for engine in ENGINES.values() if engine.signature and engine.format)
-    return next((x for x in engines if header[4:8] == x.signature or (x.format and suffix in x.format.suffixes)), None)
+    for engine in ENGINES.values():
+        marked = any(header[offset:].startswith(mark) for offset, mark in engine.signatures)
+        if marked or (engine.signatures and engine.format and suffix in engine.format.suffixes):
+            return engine
+    return None
 
 
 def load_backend(target: str | os.PathLike[str]) -> Backend:

@@ -15,7 +15,7 @@ from requant.verification.runtime import Runtime
 
 def runtime_for_onnx(name: str | None, sources: Sequence[object]) -> Runtime:
     """A file in an engine's own format runs in that engine, whichever runtime is named."""
-    own = name in ENGINES and bool(ENGINES[name].signature)
+    own = name in ENGINES and bool(ENGINES[name].signatures)
     if own and not all(map(engine_of_file, sources)):
         raise InputError(f"{name} runs no ONNX model", f"leave `--runtime` out: its own files run in {name} anyway")
     return find_runtime("onnxruntime" if name is None or own else name)

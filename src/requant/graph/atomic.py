@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from filelock import FileLock
@@ -64,9 +64,19 @@ def commit(draft: Path, path: Path) -> None:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    with writing(file := Path(path)), draft_of(file) as draft:
-        draft.write_bytes(data)
-        commit(draft, file)
+    write_together({Path(path): data})
+
+
+def write_together(files: Mapping[Path, bytes]) -> None:
+    """No file is replaced until all are on the disk."""
+    with contextlib.ExitStack() as stack:
+        drafts = {path: stack.enter_context(draft_of(path)) for path in files}
+        for path, draft in drafts.items():
+            with writing(path):
+                draft.write_bytes(files[path])
+        for path, draft in drafts.items():
+            with writing(path):
+                commit(draft, path)
 
 
 @contextlib.contextmanager

@@ -263,6 +263,11 @@ class Builder:
         self._reshaped[made] = x
         return made
 
+    def around(self, x: Tensor, axis: int, last: int | None = None) -> Tensor:
+        """With three axes: all before this one, itself or all from it to `last`, and all after."""
+        sizes, end = self.fixed(x.shape), (axis if last is None else last) + 1
+        return self.reshape(x, [math.prod(part) for part in (sizes[:axis], sizes[axis:end], sizes[end:])])
+
     def copy(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         return self.add(Kind.RESHAPE, [x, self.sizes(shape, x, infer_one=True)], shape)
 

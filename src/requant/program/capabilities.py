@@ -36,9 +36,13 @@ class Capabilities:
     any_padding: bool = True
     """If not, pools and transposed convolutions take only none, or as much as keeps the size."""
     float_sums: bool = False
-    """Whether a layer on codes can write floats, where no pair follows it."""
+    """Whether layers on codes write floats. The back end itself then fuses any rounding that follows."""
+    table_bits: int = 16
+    """Of the widest codes that are worth a table."""
     weak_tables: Collection[str] = ()
     """The types of codes whose tables some consumer cannot run, so that a chain of ops does not become one."""
+    fixed_sizes: bool = False
+    """Whether every size must be known while compiling."""
     grouped_convs: bool = True
     narrow_accumulators: bool = False
     """Whether a 16-bit layer may have an int32 bias, and with it an int32 accumulator."""

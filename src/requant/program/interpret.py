@@ -59,6 +59,8 @@ def run_operator(operator: Operator, inputs: Sequence[Array]) -> list[Array]:
     with np.errstate(all="ignore"):
         if operator.kind == Kind.QUANTIZE and source.grid is None and result.grid is not None:
             return [result.grid.quantize(inputs[0])]  # in float32, as ONNX divides
+        if operator.kind == Kind.LOOK_UP:
+            return [np.asarray(inputs[1][inputs[0].view(np.uint8)])]
         if operator.kind in _ON_STORED_NUMBERS:
             return [np.asarray(inputs[0] if operator.kind == Kind.CAST else inputs[0].shape).astype(result.dtype)]
         if operator.kind in LAYERS:
@@ -91,6 +93,7 @@ def _layer(operator: Operator, inputs: Sequence[Array]) -> Array:
     """Products of centered codes are whole numbers far under 2^53, so float64 sums them exactly."""
     op, grids = operator.op, [tensor.grid for tensor in operator.inputs[:3]]
     x, weight, bias = map(_centered, grids, inputs[:3])
+    weight = _real(operator.inputs[1], inputs[1]) if grids[0] is None else weight
     first = op.window.channels_first if isinstance(op, Conv) else isinstance(op, TransposedConv) and op.channels_first
     x = np.moveaxis(x, 1, -1) if first else x
     if isinstance(op, Conv):

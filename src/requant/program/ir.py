@@ -1,5 +1,6 @@
 """Tensors, operators and the program that holds them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,6 +31,15 @@ class Tensor:
     @property
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, where it is known to be fixed."""
+        return tuple(map(int, self.shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
 
     @property
     def is_constant(self) -> bool:

@@ -63,6 +63,8 @@ class Kind(Enum):
     ROUND = auto()
     SIGN = auto()
     NOT = auto()
+    LOOK_UP = auto()
+    """Each byte of the first input picks one of the 256 in the second."""
 
     # Along axes. Softmaxes, RMS_NORM and TOP_K take the last.
     SOFTMAX = auto()
@@ -289,6 +291,12 @@ SEGMENTS = {
     Kind.MINIMUM: Kind.SEGMENT_MIN,
 }
 """For a kind on two operands, the one that applies it among all rows with the same index."""
+ELEMENTWISE = frozenset(
+    {
+        *(kind for kind in Kind if Kind.ADD.value <= kind.value <= Kind.LOOK_UP.value),
+        *(Kind.SELECT, Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST),
+    }
+)
 PLUMBING = (Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SHAPE)
 """The kinds that do no arithmetic of the model's own."""
 _MOVES = {

@@ -33,6 +33,10 @@ class Target:
     """The oldest release of ONNX Runtime that must load the result."""
     accelerator: str = ""
     """The chip, by the name that its vendor's compiler has for it."""
+    platform: Literal[
+        "host", "linux-x86-64", "linux-arm64", "macos-x86-64", "macos-arm64", "windows-x86-64", "windows-arm64"
+    ] = "host"
+    """The system that a native library is built for."""
 
     activation_types: tuple[str, ...] = tuple(STORAGES)
     emulated_types: tuple[str, ...] = ()

@@ -13,7 +13,14 @@ RECORD = Record(
     (_TFLITE, _CIRCLE),
     (
         Engine(
-            "litert", "ai_edge_litert", "tflite", None, deferred(f"{_RUNTIMES}.litert:load"), _TFLITE, "tflite", b"TFL3"
+            "litert",
+            "ai_edge_litert",
+            "tflite",
+            None,
+            deferred(f"{_RUNTIMES}.litert:load"),
+            _TFLITE,
+            "tflite",
+            ((4, b"TFL3"),),
         ),
         Engine(
             "onert", "onert", "onert", None, deferred(f"{_RUNTIMES}.onert:load"), _CIRCLE, "circle", usually_slow=True

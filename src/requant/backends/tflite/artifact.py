@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from requant.analysis.support import Cause
 from requant.backends.tflite.dialect import TFLITE, Dialect
 from requant.backends.tflite.encoding import decode
@@ -15,21 +13,19 @@ from requant.backends.tflite.runtimes import litert
 from requant.backends.tflite.serialize import read, serialize
 from requant.backends.tflite.verifier import violations
 from requant.execution.executable import Executable
-from requant.execution.session import Feed
 from requant.graph.atomic import write_atomically
 from requant.graph.interface import Interface
 from requant.graph.lifted import release
 from requant.graph.lower import lowered_copy
 from requant.graph.nodes import name_of, op_of
-from requant.grid import Array
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.program.cuts import Run, check_operators
 from requant.program.interpret import interpret
 from requant.program.ir import Operator, Program
 from requant.program.lower.graph import Lowered, has_no_translation, lower
-from requant.program.lower.ports import Port
 from requant.program.ops import LAYERS, PLUMBING, Kind
+from requant.program.outputs import judge_outputs, stored_inputs
 from requant.record import Finding, Verification
 from requant.remedy import Flag, Remedy
 from requant.support.errors import RunError
@@ -89,7 +85,7 @@ class FlatArtifact:
         fitted, cases = lowered_copy(self._job.model), cases.without_empty()
         feeds, record.variation_count = cases.feeds, len(cases.all) - cases.typical
         add_regions(record, baseline.intended, fitted, feeds, REFERENCE)
-        inputs = [[port.stored(feed[port.view.tensor.name]) for port in lowered.inputs] for feed in feeds]
+        inputs = [stored_inputs(lowered, feed) for feed in feeds]
         for runner in [*self._runners(lowered.program, record.notes), INTERPRETER]:
             try:
                 rows = runner.run(lowered.program, inputs)
@@ -101,11 +97,7 @@ class FlatArtifact:
                 continue
             record.runtime = runner.name
             record.notes += [runner.note] if runner.note else []
-            columns = zip(lowered.outputs, zip(*rows, strict=True), cases.wants, strict=True)
-            outputs = [
-                [_as_onnx(port, got, want) for got, want in zip(*sides, strict=True)] for port, *sides in columns
-            ]
-            return baseline.add_outputs(record, cases.decoded_by(partial(_run_once, lowered, runner, cases)), outputs)
+            return judge_outputs(baseline, record, cases, lowered, runner.run, rows)
 
     def _read_back(self) -> Lowered:
         """The program that the bytes hold, with what is known of where each of its parts came from."""
@@ -128,23 +120,6 @@ def _table_error(operator: Operator, longest: int) -> float:
     if result.grid is None or operator.kind != Kind.SOFTMAX:
         return 2 if result.grid is not None and operator.kind == Kind.TANH else 0
     return 2 * (result.shape[-1] if isinstance(result.shape[-1], int) else longest)
-
-
-def _run_once(lowered: Lowered, runner: Runner, cases: Cases, feed: Feed) -> list[Array]:
-    assert cases.rollout is not None
-    (row,) = runner.run(lowered.program, [[port.stored(feed[port.view.tensor.name]) for port in lowered.inputs]])
-    return [_as_onnx(*each) for each in zip(lowered.outputs, row, cases.rollout.like(feed), strict=True)]
-
-
-def _as_onnx(port: Port, stored: Array, like: Array) -> Array:
-    """An output of the file as real values, in the order of axes that `like` has."""
-    places = port.view.arrange(np.arange(like.size).reshape(like.shape))
-    real = port.real(stored)
-    if real.shape != places.shape:
-        return real
-    ordered = np.empty(like.size, real.dtype if like.dtype.kind == "f" else like.dtype)
-    ordered[places.ravel()] = real.ravel()
-    return ordered.reshape(like.shape)
 
 
 def _report_floats(job: Job, lowered: Lowered) -> None:

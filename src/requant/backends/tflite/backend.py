@@ -11,8 +11,6 @@ from requant.backends.tflite.activations import join_activations, unround_activa
 from requant.backends.tflite.constants import grid_first_operands, invert_divisors
 from requant.graph.lifted import grid_of
 from requant.kernels.table import Table
-from requant.passes.decompose import decompose
-from requant.passes.job import Job
 from requant.passes.legalize.kernel_grids import meet_kernel_grids
 from requant.passes.legalize.moves import move_real_values
 from requant.passes.legalize.operands import grid_operands
@@ -21,11 +19,7 @@ from requant.passes.simplify.pairs import simplify_pairs
 from requant.passes.simplify.propagate import propagate
 from requant.passes.simplify.range_grids import derive_range_grids
 
-
-def _decompose(job: Job) -> None:
-    from requant.program.lower.graph import has_no_translation  # the writer is imported only when asked for
-
-    decompose(job, has_no_translation)
+_decompose = deferred("requant.program.lower.graph:decompose_untranslated")
 
 
 def _completion(*ops: str) -> Step:

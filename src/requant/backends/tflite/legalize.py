@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.backends.tflite.substitutes import substitute_operators, substituted
+from requant.backends.tflite.substitutes import substitute_operators
 from requant.backends.tflite.ties import round_ties_to_even
 from requant.program.builder import Builder
 from requant.program.ir import FLOAT, Operator, Tensor
 from requant.program.lower.translation import Translation
 from requant.program.lower.windows import Slide, is_same_or_none
 from requant.program.ops import Conv, Kind, Pool
+from requant.program.substitute import substituted
 
 _LONGEST_PADDED_STRIDE = 3
 """On an Ethos-U."""

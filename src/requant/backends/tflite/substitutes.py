@@ -1,8 +1,6 @@
 """Write an operator that a microcontroller lacks, or that its NPU leaves to the CPU, in others with the same result."""
 
 import math
-from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,8 +12,8 @@ from requant.program.ir import INDEX, Operator, Tensor
 from requant.program.layout import View
 from requant.program.lower.families.resize import npu_resizes
 from requant.program.ops import Blocks, Conv, Kind, OnAxis, Pad, Reduce, Resize, Slice, TransposedConv, Window
+from requant.program.substitute import Substitute, op_as, substitute_all
 
-T = TypeVar("T")
 _MOST_JOINED = 10
 """TFLite Micro's limit on the inputs of a CONCATENATION."""
 _MOST_AXES = 4
@@ -24,36 +22,7 @@ _LONGEST_MEAN = 4096
 
 
 def substitute_operators(t: Builder) -> None:
-    pending, kept = t.program.operators[::-1], []
-    while pending:
-        operator = pending.pop()
-        others = substituted(t, operator, _SUBSTITUTES[operator.kind]) if operator.kind in _SUBSTITUTES else None
-        if others is None:
-            kept.append(operator)
-        else:
-            pending += others[::-1]
-    t.program.operators = kept
-    t.program.prune()
-
-
-def substituted(
-    t: Builder, operator: Operator, substitute: Callable[[Builder, Operator], Tensor | None]
-) -> list[Operator] | None:
-    """The operators that `substitute` writes, ending in this one's result. The caller sets the model's list again."""
-    t.program.operators = []
-    t.node, t.node_type, t.hint = operator.node, operator.node_type, operator.outputs[0].name
-    t.forget()
-    if (result := substitute(t, operator)) is None:
-        return None
-    if not t.program.operators or t.program.operators[-1].outputs != [result]:
-        t.copy(result, result.shape)
-    t.program.operators[-1].outputs = operator.outputs
-    return t.program.operators
-
-
-def _op(operator: Operator, kind: type[T]) -> T:
-    assert isinstance(operator.op, kind)
-    return operator.op
+    substitute_all(t, _SUBSTITUTES)
 
 
 def _is_slow(t: Builder, operator: Operator) -> bool:
@@ -64,14 +33,8 @@ def _cut(t: Builder, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
     return x if (start, stop) == (0, x.shape[axis]) else t.slice(x, [*[slice(None)] * axis, slice(start, stop)])
 
 
-def _as_blocks(t: Builder, x: Tensor, axis: int) -> Tensor:
-    """With three axes: all before this one, itself, and all after it."""
-    sizes = t.fixed(x.shape)
-    return t.reshape(x, (math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])))
-
-
 def _concatenation(t: Builder, operator: Operator) -> Tensor | None:
-    parts, axis = operator.inputs, _op(operator, OnAxis).axis
+    parts, axis = operator.inputs, op_as(operator, OnAxis).axis
     groups = [parts[start : start + _MOST_JOINED] for start in range(0, len(parts), _MOST_JOINED)]
     return t.concat([t.concat(group, axis) for group in groups], axis) if len(groups) > 1 else None
 
@@ -92,9 +55,9 @@ def _pad(t: Builder, operator: Operator) -> Tensor | None:
     x, *fill = operator.inputs
     if len(x.shape) <= _MOST_AXES:
         return None
-    for axis, (front, back) in enumerate(_op(operator, Pad).widths):
+    for axis, (front, back) in enumerate(op_as(operator, Pad).widths):
         if front or back:
-            blocks, size = _as_blocks(t, x, axis), t.fixed(x.shape)[axis] + front + back
+            blocks, size = t.around(x, axis), t.fixed(x.shape)[axis] + front + back
             op = Pad(Kind.PAD, ((0, 0), (front, back), (0, 0)))
             padded = t.add(op, [blocks, *fill], (blocks.shape[0], size, blocks.shape[2]))
             x = t.reshape(padded, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
@@ -104,14 +67,14 @@ def _pad(t: Builder, operator: Operator) -> Tensor | None:
 def _mirror_pad(t: Builder, operator: Operator) -> Tensor | None:
     if t.capabilities.takes(operator):
         return None
-    x, widths = operator.inputs[0], _op(operator, Pad).widths
+    x, widths = operator.inputs[0], op_as(operator, Pad).widths
     for axis, (size, width) in enumerate(zip(t.fixed(x.shape), widths, strict=True)):
         x = t.gather(x, t.indices(np.pad(np.arange(size), width, "reflect")), axis) if any(width) else x
     return x
 
 
 def _gather(t: Builder, operator: Operator) -> Tensor | None:
-    (x, indices), axis = operator.inputs, _op(operator, OnAxis).axis
+    (x, indices), axis = operator.inputs, op_as(operator, OnAxis).axis
     if indices.is_constant and _is_slow(t, operator) and (y := _picked(t, x, indices.data.ravel(), axis)):
         return t.reshape(y, operator.outputs[0].shape)
     if not x.is_constant or x.dtype != np.int16:
@@ -128,7 +91,7 @@ def _picked(t: Builder, x: Tensor, picks: Array, axis: int) -> Tensor | None:
     if not picks.size:
         return None
     if picks.size > size and np.array_equal(picks, np.arange(size).repeat(picks.size // size)):
-        blocks = _as_blocks(t, x, axis)
+        blocks = t.around(x, axis)
         return t.concat([blocks] * (picks.size // size), 2)
     runs = np.split(picks, np.flatnonzero(np.diff(picks) != 1) + 1)
     if len(runs) > _MOST_SLICES:
@@ -144,7 +107,7 @@ def _extreme(t: Builder, operator: Operator) -> Tensor | None:
     if t.capabilities.takes(operator):
         return None
     x, kind = operator.inputs[0], Kind.MAXIMUM if operator.kind == Kind.REDUCE_MAX else Kind.MINIMUM
-    for axis in _op(operator, Reduce).axes:
+    for axis in op_as(operator, Reduce).axes:
         while (size := t.fixed(x.shape)[axis]) > 1:
             x = t.binary(kind, _cut(t, x, axis, 0, size - size // 2), _cut(t, x, axis, size // 2, size))
     return t.reshape(x, operator.outputs[0].shape)
@@ -152,7 +115,7 @@ def _extreme(t: Builder, operator: Operator) -> Tensor | None:
 
 def _mean(t: Builder, operator: Operator) -> Tensor | None:
     """The NPU takes that of height and width, in a batch of one."""
-    x, y, axes = operator.inputs[0], operator.outputs[0], list(_op(operator, Reduce).axes)
+    x, y, axes = operator.inputs[0], operator.outputs[0], list(op_as(operator, Reduce).axes)
     sizes, last = t.fixed(x.shape), len(x.shape) - 1
     if not t.capabilities.for_npu or (last == 3 and sizes[0] == 1 and last not in axes and 0 not in axes):
         return None
@@ -167,7 +130,7 @@ def _mean(t: Builder, operator: Operator) -> Tensor | None:
 
 def _strided_slice(t: Builder, operator: Operator) -> Tensor | None:
     """The NPU steps forward, along height and width. The kernel takes four axes."""
-    x, op = operator.inputs[0], _op(operator, Slice)
+    x, op = operator.inputs[0], op_as(operator, Slice)
     steps = [cut.step or 1 for cut in op.cuts]
     on_image = len(steps) == 4 and min(steps) > 0 and steps[0] == steps[3] == 1
     if is_block(op, x.shape) or on_image or not (t.capabilities.for_npu or len(steps) > _MOST_AXES):
@@ -177,7 +140,7 @@ def _strided_slice(t: Builder, operator: Operator) -> Tensor | None:
         if step < 2:
             x = x if picks == range(size) else t.gather(x, t.indices(picks), axis)
         else:
-            blocks = _as_blocks(t, x, axis)
+            blocks = t.around(x, axis)
             image = t.slice(t.reshape(blocks, (1, *blocks.shape)), [slice(None), slice(None), cut])
             x = t.reshape(image, (*x.shape[:axis], len(picks), *x.shape[axis + 1 :]))
     return x
@@ -186,14 +149,14 @@ def _strided_slice(t: Builder, operator: Operator) -> Tensor | None:
 def _depth_and_space(t: Builder, operator: Operator) -> Tensor | None:
     if not _is_slow(t, operator):
         return None
-    x, y, block = operator.inputs[0], operator.outputs[0], _op(operator, Blocks).size
+    x, y, block = operator.inputs[0], operator.outputs[0], op_as(operator, Blocks).size
     images, rows, columns, depth = t.fixed((x if operator.kind == Kind.DEPTH_TO_SPACE else y).shape)
     middle = (columns, block) if operator.kind == Kind.DEPTH_TO_SPACE else (block, columns)
     return t.reshape(t.transpose(t.reshape(x, (images * rows, *middle, depth // block)), (0, 2, 1, 3)), y.shape)
 
 
 def _nearest(t: Builder, operator: Operator) -> Tensor | None:
-    x, y, placing = operator.inputs[0], operator.outputs[0], _op(operator, Resize).placing
+    x, y, placing = operator.inputs[0], operator.outputs[0], op_as(operator, Resize).placing
     if not t.capabilities.for_npu or npu_resizes(operator.kind, t.fixed(x.shape[1:3]), t.fixed(y.shape[1:3]), placing):
         return None
     for axis in (1, 2):
@@ -203,7 +166,7 @@ def _nearest(t: Builder, operator: Operator) -> Tensor | None:
 
 def _transposed_conv(t: Builder, operator: Operator) -> Tensor | None:
     """The NPU takes strides of 1 and 2. Any other is a convolution of the input with zeros between its elements."""
-    (x, weight, bias, _), y, op = operator.inputs, operator.outputs[0], _op(operator, TransposedConv)
+    (x, weight, bias, _), y, op = operator.inputs, operator.outputs[0], op_as(operator, TransposedConv)
     strides = op.strides
     sizes, kernel, counts = (t.fixed(each.shape[1:3]) for each in (x, weight, y))
     same = crops_to_same(op, weight.shape)
@@ -229,7 +192,7 @@ def _transposed_conv(t: Builder, operator: Operator) -> Tensor | None:
     return t.add(Conv(Kind.CONV, Window()), inputs, y.shape, y.grid)
 
 
-_SUBSTITUTES: dict[Kind, Callable[[Builder, Operator], Tensor | None]] = {
+_SUBSTITUTES: dict[Kind, Substitute] = {
     **dict.fromkeys((Kind.BROADCAST, Kind.TILE), _repeat),
     **dict.fromkeys((Kind.DEPTH_TO_SPACE, Kind.SPACE_TO_DEPTH), _depth_and_space),
     **dict.fromkeys((Kind.REDUCE_MAX, Kind.REDUCE_MIN), _extreme),

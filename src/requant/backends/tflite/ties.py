@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from requant.backends.tflite.substitutes import substituted
 from requant.grid import INT8, INT16, INT32, Array, Grid
 from requant.program.builder import Builder
 from requant.program.ir import Operator, Tensor
 from requant.program.lower.translation import Translation
 from requant.program.ops import LAYERS, Kind, LeakyRelu, MatMul, Pool, Reduce
+from requant.program.substitute import substituted
 from requant.record import Finding
 
 _LONGEST_PERIOD = 8192

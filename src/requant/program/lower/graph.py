@@ -15,6 +15,7 @@ from requant.kernels.match import match
 from requant.kernels.table import Table, Tables
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
+from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.program.capabilities import Capabilities
 from requant.program.ir import Program, Tensor
@@ -52,6 +53,10 @@ def has_no_translation(node: ir.Node) -> bool:
         return not Window.of(node).dense
     extra_outputs = op_of(node) in ("Dropout", "LayerNormalization") and any(map(is_read, node.outputs[1:]))
     return extra_outputs or op_of(node) not in TRANSLATORS
+
+
+def decompose_untranslated(job: Job) -> None:
+    decompose(job, has_no_translation)
 
 
 def lower(

@@ -18,6 +18,7 @@ from requant.program.ops import Kind
 from requant.support.errors import InputError, Unsupported
 
 _CONVERSIONS = (Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST, Kind.UNSUPPORTED)
+_SIZED_BY_DATA = (Kind.NON_ZERO, Kind.NON_MAX_SUPPRESSION, Kind.RANGE, Kind.FILL)
 
 
 class Refusals:
@@ -49,7 +50,10 @@ class Refusals:
         """An error counts only when an output depends on it: the arithmetic of shapes often ends unread."""
         needed = replace(self._t.program, outputs=[self._t.view(value).tensor for value in outputs])
         needed.prune()
-        errors = [(op, error) for op in needed.operators if (error := self._errors.get(op) or self._needs_floats(op))]
+        found = (
+            (op, self._errors.get(op) or self._needs_floats(op) or self._needs_sizes(op)) for op in needed.operators
+        )
+        errors = [(op, error) for op, error in found if error]
         if errors:
             raise _all_at_once(errors)
 
@@ -75,6 +79,20 @@ class Refusals:
             return self._error(operator, "it would run in float, for want of a scale or of an integer kernel", remedy)
         unknown = operator.kind not in (*t.capabilities.operators, Kind.TILE)
         return self._error(operator, f"it has no {t.capabilities.name_of(operator.kind)}") if unknown else None
+
+    def _needs_sizes(self, operator: Operator) -> InputError | None:
+        """For a back end with fixed sizes, the error if the operator is the first whose result has none."""
+        sides = (operator.inputs, operator.outputs)
+        before, after = (any(isinstance(size, str) for x in side for size in x.shape) for side in sides)
+        from_data = operator.kind in _SIZED_BY_DATA and not all(x.is_constant for x in operator.inputs)
+        if (
+            not self._t.capabilities.fixed_sizes
+            or operator.kind == Kind.UNSUPPORTED
+            or before
+            or not (after or from_data)
+        ):
+            return None
+        return self._error(operator, "its result has no fixed size", self._t.capabilities.unsupported_help)
 
     def _error(self, operator: Operator, cause: str, remedy: str = "") -> InputError:
         self._t.node, self._t.node_type = operator.node, operator.node_type

@@ -30,6 +30,8 @@ class Parameters:
     bias: Tensor
     rounds: bool = True
     """Whether the output lies on that grid. If not, integer sums become floats."""
+    holds_bias: bool = True
+    """If not, the bias here is zero, and the caller adds the layer's own in float."""
 
     @property
     def holds(self) -> Grid | np.dtype[np.float32]:
@@ -37,25 +39,26 @@ class Parameters:
 
 
 def parameters(t: Translation, layer: Layer, kind: Kind, arrange: Arrange) -> Parameters:
-    """A bias that is not one constant for each channel is left for the caller to add."""
-    stored, scales, bias, axis = layer.stored, layer.weight_scales, channel_bias(layer), LAYERS[kind]
-    alpha = attribute(layer.node, "alpha", 1.0)
+    stored, scales, bias, axis = layer.stored, layer.weight_scales, _channel_bias(layer), LAYERS[kind]
+    alpha, unrounded = attribute(layer.node, "alpha", 1.0), t.capabilities.float_sums
     source = layer.input_grid
-    if source and stored and scales is not None and bias is not None and (scales * alpha > 0).all():
+    if source and stored and scales is not None and (bias is not None or unrounded) and (scales * alpha > 0).all():
         centered, step = stored.centered(), source.step
-        unrounded = t.carrier(source) if t.wanted is None and t.capabilities.float_sums else None
-        for plan in t.plans(kind, layer.input) if unrounded is None else [unrounded.full]:
+        for plan in filter(None, [t.carrier(source.full)]) if unrounded else t.plans(kind, layer.input):
             grid = _weight_grid(t, layer, stored, centered, plan.storage)
-            counts = None if grid is None else _bias_counts(t, layer, bias, plan.storage)
-            if grid is not None and counts is not None and step * grid.scale.max() < plan.step * LARGEST_LAYER_GAIN:
-                given = coded(t, step, plan, lambda: arrange(stored.centered()), grid.but(axis=axis), counts, kind)
-                return replace(given, rounds=unrounded is None)
+            counts = None if grid is None or bias is None else _bias_counts(t, layer, bias, plan.storage)
+            if grid and (
+                unrounded or (counts is not None and step * grid.scale.max() < plan.step * LARGEST_LAYER_GAIN)
+            ):
+                held = np.zeros(scales.size) if counts is None else counts
+                given = coded(t, step, plan, lambda: arrange(stored.centered()), grid.but(axis=axis), held, kind)
+                return replace(given, rounds=not unrounded, holds_bias=counts is not None)
     if (weight := _dequantized(t, layer, arrange, axis)) is None:
         if not is_constant(value := layer.weight):
             raise t.unsupported("its weight is not a constant")
         weight = t.weight(lambda: arrange(np.asarray(values_of(value), FLOAT) * FLOAT.type(alpha)))
-    bias = np.zeros(int(weight.shape[axis])) if bias is None else bias
-    return Parameters(None, weight, t.constant(bias.astype(FLOAT), role="bias"))
+    held = np.zeros(int(weight.shape[axis])) if bias is None else bias
+    return Parameters(None, weight, t.constant(held.astype(FLOAT), role="bias"), holds_bias=bias is not None)
 
 
 def _dequantized(t: Translation, layer: Layer, arrange: Arrange, axis: int) -> Tensor | None:
@@ -100,7 +103,7 @@ def _narrowest(t: Translation, centered: Array, grid: Grid) -> Tensor:
     return t.constant((centered + held.spread(held.zero_point, centered.shape)).astype(storage.dtype), held, "weight")
 
 
-def channel_bias(layer: Layer) -> Array | None:
+def _channel_bias(layer: Layer) -> Array | None:
     bias = layer.bias()
     return bias if bias is not None and bias.ndim == 1 else None
 

@@ -9,7 +9,7 @@ from requant.ops.geometry import Window
 from requant.program.builder import grown
 from requant.program.ir import Shape, Tensor
 from requant.program.lower.translation import Translation
-from requant.program.lower.weights import channel_bias, parameters
+from requant.program.lower.weights import Parameters, parameters
 from requant.program.lower.windows import ImageLayout, layout_of, slides, window_of
 from requant.program.ops import Conv, Kind, TransposedConv
 
@@ -25,7 +25,7 @@ def _conv(t: Translation, node: ir.Node) -> None:
     given = parameters(t, layer, kind, lambda weight: _block_diagonal(_two_dimensional(weight).transpose(perm), blocks))
     op = Conv(kind, window_of(slides(t, node), layout), sizes[0] // layer.groups if depthwise else 1)
     x = layout.image(t, t.operand(layer.input, given.plan))
-    _give(t, layer, t.add(op, [x, given.weight, given.bias], shape, given.holds), layout)
+    _give(t, layer, given, t.add(op, [x, given.weight, given.bias], shape, given.holds), layout)
 
 
 def _conv_transpose(t: Translation, node: ir.Node) -> None:
@@ -60,7 +60,7 @@ def _conv_transpose(t: Translation, node: ir.Node) -> None:
     if any(more):
         cuts = (slice(at, at - count or None) for at, count in zip(fronts.tolist(), more, strict=True))
         y = t.slice(y, layout.arranged(slice(None), slice(None), *cuts), shape)
-    _give(t, layer, y, layout)
+    _give(t, layer, given, y, layout)
 
 
 def _crops(t: Translation, window: Window, whole: list[int], declared: Shape) -> tuple[list[int], list[int]]:
@@ -97,8 +97,8 @@ def _block_diagonal(weight: Array, groups: int) -> Array:
     return np.concatenate([np.pad(block, [(0, 0)] * 3 + [gap]) for block, gap in zip(blocks, gaps, strict=True)])
 
 
-def _give(t: Translation, layer: Layer, y: Tensor, layout: ImageLayout) -> None:
-    if channel_bias(layer) is None:
+def _give(t: Translation, layer: Layer, given: Parameters, y: Tensor, layout: ImageLayout) -> None:
+    if not given.holds_bias and layer.bias_value is not None:
         bias = t.place(t.operand(layer.bias_value, None))
         y = t.binary(Kind.ADD, y, t.reshape(bias, (*bias.shape, 1, 1)) if layout.channels_first else bias)
     t.give(layer.node, y, layout.order(len(t.shape_of(layer.weight))))

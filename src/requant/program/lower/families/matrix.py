@@ -7,10 +7,10 @@ from requant.graph.nodes import attribute, is_float, operand, rank
 from requant.grid import UINT8, Array
 from requant.kernels.layer import Layer
 from requant.program.builder import broadcast, product
-from requant.program.ir import Tensor
+from requant.program.ir import FLOAT, Tensor
 from requant.program.layout import View, ordered
 from requant.program.lower.translation import Translation
-from requant.program.lower.weights import Parameters, channel_bias, parameters
+from requant.program.lower.weights import Parameters, parameters
 from requant.program.ops import Conv, Kind, MatMul, Window
 
 _MOST_AXES = 5
@@ -23,10 +23,10 @@ def _product(t: Translation, node: ir.Node) -> None:
     if any(0 in t.view(value).shape for value in node.inputs[:2]):
         raise t.unsupported("an operand has no elements")
     if is_constant(layer.weight) and rank(layer.weight) == 2:
-        view, adds_bias = _fully_connected(t, layer), channel_bias(layer) is None
+        view, holds_bias = _fully_connected(t, layer)
     else:
-        view, adds_bias = _batch_matmul(t, layer), layer.bias_value is not None
-    if adds_bias:
+        view, holds_bias = _batch_matmul(t, layer), False
+    if not holds_bias and layer.bias_value is not None:
         (y, bias), layout = t.aligned([view, t.operand(layer.bias_value, None)])
         beta = attribute(node, "beta", 1.0)
         total = t.binary(Kind.ADD, y, bias if beta == 1 else t.binary(Kind.MUL, bias, beta))
@@ -38,7 +38,8 @@ def _flipped(view: View, node: ir.Node, name: str) -> View:
     return view.transposed((1, 0)) if attribute(node, name) else view
 
 
-def _fully_connected(t: Translation, layer: Layer) -> View:
+def _fully_connected(t: Translation, layer: Layer) -> tuple[View, bool]:
+    """The result, and whether the bias is in it."""
     source = _flipped(t.view(layer.input), layer.node, "transA")
     last = source.rank - 1
     # A flattened image has its channels last. The weight's columns follow it, and the image need not move.
@@ -53,8 +54,8 @@ def _fully_connected(t: Translation, layer: Layer) -> View:
     x = t.place(source.holding(t.typed(source.tensor, given.plan)), order)
     shape = (*x.shape[:-1], given.weight.shape[0])
     if t.capabilities.flat_products and (given.plan is None or given.plan.storage == UINT8):
-        return View.of(t.reshape(_flat_rows(t, x, given), shape), order)
-    return View.of(t.add(Kind.DENSE, [x, given.weight, given.bias], shape, given.holds), order)
+        return View.of(t.reshape(_flat_rows(t, x, given), shape), order), given.holds_bias
+    return View.of(t.add(Kind.DENSE, [x, given.weight, given.bias], shape, given.holds), order), given.holds_bias
 
 
 def _flat_rows(t: Translation, x: Tensor, given: Parameters) -> Tensor:
@@ -69,7 +70,11 @@ def _flat_rows(t: Translation, x: Tensor, given: Parameters) -> Tensor:
 
 def _batch_matmul(t: Translation, layer: Layer) -> View:
     node, alpha = layer.node, attribute(layer.node, "alpha", 1.0)
-    grid = t.plan(Kind.MATMUL, *node.inputs[:2]) if alpha == 1 and layer.bias_value is None else None
+    if t.capabilities.float_sums:
+        grids = [(own := t.view(value).tensor.grid) and t.carrier(own) for value in node.inputs[:2]]
+        grid = grids[0] if all(g and t.capabilities.has_kernel(Kind.MATMUL, g.storage) for g in grids) else None
+    else:
+        grid = t.plan(Kind.MATMUL, *node.inputs[:2]) if alpha == 1 and layer.bias_value is None else None
     left = _flipped(t.operand(layer.input, grid), node, "transA")
     right = _flipped(t.operand(layer.weight, grid), node, "transB")
     count = max(left.rank, right.rank, 2)
@@ -79,7 +84,7 @@ def _batch_matmul(t: Translation, layer: Layer) -> View:
     left, right = left.widened(count), right.widened(count)
     (a, adjoint_a), (b, adjoint_b) = _matrices(t, left), _matrices(t, right)
     shape = (*broadcast(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
-    y = t.add(MatMul((adjoint_a, adjoint_b)), [a, b], shape, grid)
+    y = t.add(MatMul((adjoint_a, adjoint_b)), [a, b], shape, FLOAT if t.capabilities.float_sums else grid)
     y = y if alpha == 1 else t.binary(Kind.MUL, y, alpha)
     vectors = [count - 2 + side for side in (0, 1) if rank(operand(node, side)) == 1]
     kept = [axis for axis in range(count) if axis not in vectors]

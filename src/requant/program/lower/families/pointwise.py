@@ -39,6 +39,8 @@ def _write_table(t: Translation, table: Table) -> bool:
     x, grid = view.tensor, view.tensor.grid
     if t.wanted is None or grid is None or dtype is None or view.rank != len(t.shape_of(table.output)):
         return False
+    if grid.storage.bits > t.capabilities.table_bits:
+        return False
     real = grid.dequantize(np.arange(grid.qmin, grid.qmax + 1)).astype(dtype.numpy())
     if (results := tabulate(t.job.model, table, real)) is None:
         return False

@@ -1,0 +1,28 @@
+"""The passes that prepare a graph for requant's own kernels."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from requant.analysis.support import KernelSupport
+from requant.backends.backend import Backend
+from requant.backends.record import deferred
+from requant.kernels.epilogue import Fusion
+from requant.kernels.layer import Layer
+from requant.passes.legalize.moves import move_real_values
+from requant.passes.manager import Hook, Run, Step
+from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
+
+_decompose = deferred("requant.program.lower.graph:decompose_untranslated")
+
+
+class _Kernels(KernelSupport):
+    def fusions(self, layer: Layer) -> Fusion:
+        return Fusion.FLOAT_OUTPUT | Fusion.RESIDUAL | Fusion.CLAMP | Fusion.CURVE
+
+
+class Native(Backend):
+    kernel_support: ClassVar[type[KernelSupport]] = _Kernels
+    format, reads_qdq = "native", False
+    hooks: ClassVar[Mapping[Hook, Step]] = {Hook.START: (_decompose, move_real_values), Hook.FOLDED: _decompose}
+    # A layer needs no grid on its output, and a derived one would only add a rounding.
+    substitutes: ClassVar[Mapping[Run, Step]] = {derive_output_grids: (), derive_what_was_not_measured: ()}

@@ -1,0 +1,106 @@
+"""`--format c`: one file of portable C, its header, and a self-test."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from requant.backends.native import runtime as native_runtime
+from requant.backends.native.artifact import GeneratedCode, Rows, save_with_companions
+from requant.backends.native.plan import Plan
+from requant.backends.native.platforms import host
+from requant.backends.native.sources import described, plain_kernels, render
+from requant.backends.native.table import Table, define_array
+from requant.backends.native.toolchain import has_host_compiler, link_portable
+from requant.execution.executable import Executable
+from requant.grid import Array
+from requant.program.interpret import interpret
+from requant.program.ir import Tensor
+from requant.program.outputs import stored_inputs
+from requant.record import Verification
+from requant.verification.runtime import Runtime
+
+_STEM = "model"
+_COMPILED_ERROR, _INTERPRETED_ERROR = 1e-6, 1e-2
+"""The share of an output's energy by which the self-test may miss. The interpreter rounds a few sums the other way."""
+
+
+class Firmware(GeneratedCode):
+    tuned = False
+
+    @cached_property
+    def model(self) -> str:
+        """The source, with names that start with `model`."""
+        return self._source(self.plan, _STEM).decode()
+
+    def load(self, runtime: Runtime) -> Executable | None:
+        return native_runtime.load(self._twin, threads=1) if has_host_compiler() else None
+
+    def save(self, path: Path) -> None:
+        header = self._header(self._describe(self.plan, host()), path.stem)
+        companions = {path.with_suffix(".h"): header, path.with_name(f"{path.stem}_test.c"): self._self_test(path.stem)}
+        save_with_companions(path, self._source(self.plan, path.stem), companions)
+
+    def _source(self, plan: Plan, stem: str) -> bytes:
+        table = self._table if plan is self.plan else Table(plan, embedded=False)
+        names = {each.kernel for step in plan.steps for each in (step, *step.stages) if each.kernel}  # type: ignore[attr-defined]
+        return render(
+            "firmware.c", self._describe(plan, host()), stem, plan=plan, table=table, kernels=plain_kernels(names)
+        )
+
+    @cached_property
+    def _twin(self) -> bytes:
+        return self._compile(self.plan)
+
+    def _compile(self, plan: Plan) -> bytes:
+        description = self._describe(plan, host())
+        twin = render("twin.c", description, _STEM, described=described(description))
+        return link_portable({"model.c": self._source(plan, _STEM), "twin.c": twin})
+
+    def _build_here(self, plan: Plan) -> bytes:
+        return self._twin if plan is self.plan else self._compile(plan)
+
+    def _run_plan(self, plan: Plan, feeds: Rows) -> list[list[Array]]:
+        return (
+            super()._run_plan(plan, feeds) if has_host_compiler() else [interpret(plan.program, feed) for feed in feeds]
+        )
+
+    def _check_more(self, record: Verification, feeds: Rows, rows: Rows) -> None:
+        if has_host_compiler():
+            record.notes.append("the C was compiled and run on this machine; its self-test checks it on the device")
+        else:
+            record.runtime = "interpreter"
+            record.notes.append("there is no C compiler here, so its operators were run in requant's own interpreter")
+
+    def _self_test(self, stem: str) -> bytes:
+        program, samples = self.plan.program, self._job.samples
+        inputs = stored_inputs(self._lowered, samples.spread(1)[0]) if samples else list(map(_pattern, program.inputs))
+        (outputs,) = self._run_plan(self.plan, [inputs])
+        lines: list[str] = []
+        given, expected = (
+            [define_array(lines, f"{role}{n}", x) if x.size else "NULL" for n, x in enumerate(side, 1)]
+            for role, side in (("input", inputs), ("expected", outputs))
+        )
+        share = _COMPILED_ERROR if has_host_compiler() else _INTERPRETED_ERROR
+        limits = [min(share * _energy(x), 1e38) for x in outputs]
+        values = {
+            "arrays": lines,
+            "inputs": given,
+            "expected": expected,
+            "counts": [x.size for x in outputs],
+            "limits": limits,
+        }
+        return render("self_test.c", self._describe(self.plan, host()), stem, **values)
+
+
+def _pattern(x: Tensor) -> Array:
+    """With no samples: a fixed scatter of values. Wide integers may be indices, which 0 always suits."""
+    steps = (np.arange(x.size, dtype=np.int64) * 2654435761 >> 8) % 256
+    values = (steps - 128) / 128 if x.is_float else steps * (x.dtype.itemsize <= 2)
+    return values.astype(x.dtype).reshape(x.sizes)
+
+
+def _energy(array: Array) -> float:
+    """A half-precision output is compared as its bits, so it must match them."""
+    values = array.astype(np.float64)
+    return 0.0 if array.dtype == np.float16 else float(np.square(values[np.isfinite(values)]).sum())

@@ -1,0 +1,253 @@
+"""Run a native library from Python. It needs NumPy alone."""
+
+import _ctypes
+import contextlib
+import ctypes
+import mmap
+import os
+import shutil
+import struct
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from requant.backends.native.description import Description, PortDescription, read_description
+from requant.backends.native.platforms import PATHS, Platform, host
+from requant.options import check_timing
+from requant.support.errors import InputError, RunError, unknown_name
+
+Array = NDArray[Any]
+_ALIGNMENT, _TEAM_BYTES = 64, 256
+
+
+def load(path: str | os.PathLike[str], threads: int = 1, *, instructions: str | None = None) -> "Library":
+    """Load a library that `optimize` wrote with the format `native`. A library is code: load only your own.
+
+    Args:
+        path: The .so, .dylib or .dll file.
+        threads: How many threads each run may use.
+        instructions: The path to run on, such as `avx2` or `plain`. By default, the fastest that the CPU has.
+
+    Raises:
+        InputError: The file is no such library, or is built for another system.
+    """
+    return Library(Path(path), threads, instructions)
+
+
+class Library:
+    """A compiled model. It is used as ONNX Runtime's `InferenceSession` is, from any number of threads."""
+
+    def __init__(self, source: Path | bytes, threads: int = 1, instructions: str | None = None) -> None:
+        check_timing(threads, 0)
+        self._description, self._code, copy = _open(source)
+        self._team = _Team(self._code, threads - 1, self._description.helper_bytes)
+        weakref.finalize(self, _close, self._code, self._team, copy).atexit = False
+        paths = PATHS.get(host().cpu, ("plain",))
+        if instructions is not None and instructions not in paths:
+            raise unknown_name("instruction set", instructions, paths)
+        if (chosen := self._code.requant_prepare_v1(-1 if instructions is None else paths.index(instructions))) < 0:
+            raise InputError(f"this CPU does not have {instructions}", "leave `instructions` out")
+        self.instructions: str = paths[chosen]
+        """The path that it runs on."""
+        self._run = self._code.requant_run_v1
+        self._run.argtypes = [ctypes.c_void_p] * 3
+        self._inputs = [(port.name, port.dtype, tuple(port.shape)) for port in self._description.inputs]
+        self._outputs = [(tuple(port.shape), port.dtype) for port in self._description.outputs]
+        self._places = {port.name: place for place, port in enumerate(self._description.outputs)}
+        self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
+        self._idle: list[tuple[int, Array]] = []
+        """Workspaces that no run is using."""
+
+    def get_inputs(self) -> list[PortDescription]:
+        return list(self._description.inputs)
+
+    def get_outputs(self) -> list[PortDescription]:
+        return list(self._description.outputs)
+
+    def get_modelmeta(self) -> Description:
+        """It has the model's `description` and `custom_metadata_map`."""
+        return self._description
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+        """The outputs with these names, or with None all of them. The GIL is released meanwhile."""
+        inputs, outputs = self._checked(input_feed), [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        ports = self._pack(*map(_address, inputs + outputs))
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _aligned(self._description.workspace_bytes)
+        if self._team.gather():
+            try:
+                status = self._run(self._team.address, workspace[0], ports)
+            finally:
+                self._team.dismiss()
+        else:
+            status = self._run(None, workspace[0], ports)
+        self._idle.append(workspace)
+        if status:
+            raise RunError("these inputs lead to an index that is out of range", "check the inputs that hold indices")
+        return [outputs[self._place(name)] for name in output_names] if output_names else outputs
+
+    def time_steps(self, input_feed: Mapping[str, Any], seconds: float) -> list[float]:
+        """The median time of each step on one thread, over whole runs."""
+        arrays = self._checked(input_feed) + [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        ports, workspace = self._pack(*map(_address, arrays)), _aligned(self._description.workspace_bytes)
+        run_step, laps, end = self._code.requant_run_step_v1, list[list[float]](), time.perf_counter() + seconds
+        run_step.argtypes = [ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
+        while len(laps) < 3 or time.perf_counter() < end:
+            laps.append([time.perf_counter()])
+            for step in range(self._description.step_count):
+                run_step(step, workspace[0], ports)
+                laps[-1].append(time.perf_counter())
+        return list(map(float, np.median(np.diff(laps), axis=0)))
+
+    def _place(self, name: str) -> int:
+        if name not in self._places:
+            raise unknown_name("output", name, self._places)
+        return self._places[name]
+
+    def _checked(self, feed: Mapping[str, Any]) -> list[Array]:
+        arrays = []
+        for name, dtype, shape in self._inputs:
+            array = feed.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
+                array = self._converted(feed, name, dtype, shape)
+            arrays.append(array if array.flags.carray else np.require(array, requirements="CA"))
+        if len(feed) > len(arrays):
+            self._refuse_unknown(feed)
+        return arrays
+
+    def _converted(self, feed: Mapping[str, Any], name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        if name not in feed:
+            self._refuse_unknown(feed)
+            raise InputError(f"the input `{name}` is missing", f"give it as {dtype}{list(shape)}")
+        try:
+            array = np.asarray(feed[name], None if hasattr(feed[name], "dtype") else dtype)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"the input `{name}` is no array of {dtype}: {error}") from error
+        if array.dtype != dtype:
+            raise InputError(
+                f"the input `{name}` is {array.dtype}, and must be {dtype}", f"convert it with `.astype('{dtype}')`"
+            )
+        if array.shape != shape:
+            message = f"the input `{name}` has the shape {list(array.shape)}, and must have {list(shape)}"
+            raise InputError(message, "a library has fixed sizes; compile another with `--input-shape`")
+        return array
+
+    def _refuse_unknown(self, feed: Mapping[str, Any]) -> None:
+        names = [name for name, _, _ in self._inputs]
+        for name in (name for name in feed if name not in names):
+            raise unknown_name("input", str(name), names)
+
+
+def _address(array: Array) -> int:
+    """The first way takes a third of the time, but only arrays that can be written and are not empty."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
+
+
+def _aligned(size: int) -> tuple[int, Array]:
+    """An address, and the array that owns the memory."""
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, memory
+
+
+class _Team:
+    """The threads that help one run at a time. They sleep between bursts of runs."""
+
+    def __init__(self, code: ctypes.CDLL, helpers: int, scratch_bytes: int) -> None:
+        self.address, self._memory = _aligned(_TEAM_BYTES)
+        self._leading, self._closed = threading.Lock(), False
+        self._alarms = [threading.Event() for _ in range(helpers)]
+        self._threads = [
+            threading.Thread(
+                target=self._help, args=(code, alarm, _aligned(scratch_bytes)), name="requant", daemon=True
+            )
+            for alarm in self._alarms
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def gather(self) -> bool:
+        """False if there are no helpers, or another run has them."""
+        if not self._alarms or not self._leading.acquire(blocking=False):
+            return False
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
+        return True
+
+    def dismiss(self) -> None:
+        self._leading.release()
+
+    def close(self) -> None:
+        self._closed = True
+        for alarm, thread in zip(self._alarms, self._threads, strict=True):
+            alarm.set()
+            if thread is not threading.current_thread():  # the collector may run on any thread
+                thread.join()
+
+    def _help(self, code: ctypes.CDLL, alarm: threading.Event, scratch: tuple[int, Array]) -> None:
+        while not self._closed and alarm.wait() and not self._closed:
+            code.requant_help_v1(ctypes.c_void_p(self.address), ctypes.c_void_p(scratch[0]))
+            if not self._leading.locked():
+                alarm.clear()
+
+
+def _open(source: Path | bytes) -> tuple[Description, ctypes.CDLL, Path]:
+    """It loads a private copy. The system would otherwise hand back an older library of the same name, and crash the
+    process if the file were overwritten."""
+    name = str(source) if isinstance(source, Path) else "the library"
+    try:
+        handle, copy = tempfile.mkstemp(host().suffix if host().is_known else "", "requant-")
+    except OSError as error:
+        raise InputError(f"cannot copy {name} to the temporary folder: {error.strerror}", "set TMPDIR") from error
+    try:
+        os.close(handle)
+        shutil.copyfile(source, copy) if isinstance(source, Path) else Path(copy).write_bytes(source)
+        return _describe(Path(copy), name), ctypes.CDLL(copy), Path(copy)
+    except OSError as error:
+        remedy = "check the path, and that the temporary folder has room and may hold programs"
+        raise InputError(f"cannot load {name}: {error.strerror or error}", remedy) from error
+    finally:
+        _remove(Path(copy))
+
+
+def _describe(path: Path, name: str) -> Description:
+    if not (size := path.stat().st_size):
+        raise InputError(f"{name} is empty", "copy or compile it again")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        # Linux maps a file that was cut short, and crashes on its missing part. An ELF file ends with its sections.
+        if content[:6] == b"\x7fELF\2\1" and size >= 64:
+            start, entry, count = struct.unpack_from("<Q10xHH", content, 40)
+            if size < start + entry * count:
+                raise InputError(f"{name} is cut short", "copy or compile it again")
+        description = read_description(content, name)
+    if Platform.named(description.platform) != host():
+        message = f"{name} is built for {description.platform}, and this machine is {host().name}"
+        raise InputError(message, "compile the model without `--target` to run it here")
+    return description
+
+
+def _remove(copy: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows keeps a library until it is unloaded
+        copy.unlink()
+
+
+def _close(code: ctypes.CDLL, team: _Team, copy: Path) -> None:
+    team.close()
+    if sys.platform == "win32":
+        _ctypes.FreeLibrary(code._handle)
+        _remove(copy)
+    else:
+        _ctypes.dlclose(code._handle)

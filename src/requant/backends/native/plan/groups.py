@@ -1,0 +1,112 @@
+"""Group operators into steps. An elementwise operator joins the step that makes its latest input."""
+
+from dataclasses import dataclass, field, replace
+
+from requant.backends.native.plan.epilogues import Epilogue, as_clamp, epilogue_of
+from requant.backends.native.plan.steps import Style
+from requant.program.ir import Operator, Program, Tensor
+from requant.program.ops import ELEMENTWISE, LAYERS, Kind, Slice
+
+PRODUCTS = {*LAYERS, Kind.MATMUL}
+POOLS = {Kind.AVERAGE_POOL, Kind.MAX_POOL}
+_STAGES = {*ELEMENTWISE, Kind.SOFTMAX}
+
+
+@dataclass(eq=False)
+class Group:
+    head: Operator | None
+    epilogue: Epilogue | None = None
+    stages: list[Operator] = field(default_factory=list)
+    copies: bool = False
+    """Whether its head must copy, though its result could be a view."""
+
+    @property
+    def first(self) -> Operator:
+        return self.head or self.stages[0]
+
+    @property
+    def takes_stages(self) -> bool:
+        return self.head is None or self.head.kind in PRODUCTS | POOLS
+
+    @property
+    def results(self) -> list[Tensor]:
+        made = [self.epilogue.output] if self.epilogue else self.head.outputs if self.head else []
+        return [*made, *(stage.outputs[0] for stage in self.stages)]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [x for operator in (self.head, *self.stages) if operator for x in operator.inputs]
+
+
+def keeps_bytes(operator: Operator) -> bool:
+    """Whether its result is its input's memory under another shape or grid."""
+    identity = operator.kind == Kind.LOOK_UP and as_clamp(operator.inputs[1].data) == (0, 255, 0)
+    return identity or operator.kind == Kind.RESHAPE
+
+
+def group_operators(program: Program, style: Style) -> list[Group]:
+    groups: list[Group] = []
+    readers, producers, made_in = program.readers(), program.producers(), dict[Tensor, int]()
+    absorbed, postponed = set[Operator](), dict[Tensor, Operator]()
+
+    def start(group: Group) -> None:
+        groups.append(group)
+        made_in.update(dict.fromkeys(group.results, len(groups) - 1))
+
+    for operator in program.operators:
+        result = operator.outputs[0]
+        if operator in absorbed or not result.size:
+            continue
+        if operator.kind in PRODUCTS:
+            epilogue = epilogue_of(operator, program, readers, clamps=style.fused)
+            absorbed.update(epilogue.operators)
+            if style.tuned and not _lies_in_workspace(x := operator.inputs[0], program, producers):
+                whole = Slice((slice(None),) * len(x.shape))
+                start(
+                    Group(
+                        replace(operator, op=whole, inputs=[x], outputs=[own := replace(x, content=None)]), copies=True
+                    )
+                )
+                operator = replace(operator, inputs=[own, *operator.inputs[1:]])
+            start(Group(operator, epilogue))
+        elif operator.kind not in _STAGES or keeps_bytes(operator):
+            start(Group(operator, copies=not style.fused))
+        elif style.fused and operator.kind == Kind.DEQUANTIZE and _only_stages_read(result, program, readers[result]):
+            postponed[result] = operator  # each reader does it again, which is cheaper than storing floats
+        else:
+            stages = _with_conversions(operator, postponed)
+            inputs = [x for stage in stages for x in stage.inputs if x in made_in]
+            latest = max((made_in[x] for x in inputs), default=None)
+            if not style.fused or latest is None or not _can_join(groups[latest], operator):
+                latest = len(groups)
+                groups.append(Group(None))
+            groups[latest].stages += stages
+            made_in[result] = latest
+    return groups
+
+
+def _lies_in_workspace(x: Tensor, program: Program, producers: dict[Tensor, Operator]) -> bool:
+    """Tuned kernels read past the end of their input, which they must not do to a port or a constant."""
+    while x in producers and x not in program.outputs:
+        if not keeps_bytes(producers[x]) and producers[x].kind != Kind.SLICE:
+            return True
+        x = producers[x].inputs[0]
+    return False
+
+
+def _only_stages_read(x: Tensor, program: Program, readers: list[Operator]) -> bool:
+    return x not in program.outputs and all(
+        each.kind in _STAGES and each.outputs[0].shape == x.shape for each in readers
+    )
+
+
+def _with_conversions(operator: Operator, postponed: dict[Tensor, Operator]) -> list[Operator]:
+    own = {x: replace(x) for x in operator.inputs if x in postponed}
+    conversions = [replace(postponed[x], outputs=[copy]) for x, copy in own.items()]
+    return [*conversions, replace(operator, inputs=[own.get(x, x) for x in operator.inputs])]
+
+
+def _can_join(group: Group, operator: Operator) -> bool:
+    """A softmax needs whole rows, and a layer may be cut into shares of channels."""
+    fits = group.takes_stages and group.results[0].shape == operator.outputs[0].shape
+    return fits and (operator.kind != Kind.SOFTMAX or group.head is None)

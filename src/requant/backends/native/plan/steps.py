@@ -1,0 +1,83 @@
+"""The table that the kernels read, as c/plain/step.h declares it."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from requant.grid import Array
+
+
+class Style(NamedTuple):
+    tuned: bool
+    """Whether it is for a library. If not, it is for firmware, which has little memory and packs no weights."""
+    fused: bool = True
+    """If not, each operator writes a tensor of its own. That gives the same bits, and so checks the fused plan."""
+
+
+class Base(Enum):
+    CONSTANT = "RQ_CONSTANT"
+    WORKSPACE = "RQ_WORKSPACE"
+    BLOCK = "RQ_BLOCK"
+    PORT = "RQ_PORT"
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    offset: int = 0
+    """It is set once all lifetimes are known."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    base: Base
+    dtype: np.dtype[Any]
+    pitch: int
+    step: int
+    offset: int = 0
+    buffer: Buffer | None = None
+    constant: Array | None = None
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class Struct:
+    """A C struct. A field may be a number, a list, a dict of fields, or an array, which becomes a pointer to it."""
+
+    name: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    kernel: str
+    inputs: list[Operand]
+    output: Operand
+    settings: dict[str, Any]
+
+
+@dataclass
+class Step:
+    node: str
+    op: str
+    """The name and the op type of the ONNX node that it starts with."""
+    kernel: str = ""
+    settings: Struct | None = None
+    inputs: list[Operand] = field(default_factory=list)
+    output: Operand | None = None
+    images: int = 1
+    rows: int = 1
+    channels: int = 1
+    band: int = 1
+    share: int = 1
+    scratch: int = 0
+    scratch_bytes: int = 0
+    threaded: bool = False
+    stages: list[Stage] = field(default_factory=list)
+
+    @property
+    def operands(self) -> list[Operand]:
+        staged = (x for stage in self.stages for x in (*stage.inputs, stage.output))
+        return [*self.inputs, *filter(None, [self.output]), *staged]

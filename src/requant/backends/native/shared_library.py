@@ -1,0 +1,88 @@
+"""`--format native`: a shared library and its header."""
+
+from functools import cached_property
+from pathlib import Path
+
+from requant.backends.native import runtime as native_runtime
+from requant.backends.native.artifact import GeneratedCode, Rows, save_with_companions
+from requant.backends.native.plan import Plan
+from requant.backends.native.platforms import PATHS, Platform, host, system_of
+from requant.backends.native.sources import described, render
+from requant.backends.native.table import Table
+from requant.backends.native.toolchain import link_library, zig_command
+from requant.execution.executable import Executable
+from requant.execution.session import Feed
+from requant.graph.interface import Interface
+from requant.passes.job import Job
+from requant.record import Arithmetic, StepTime, Verification
+from requant.support.errors import InputError
+from requant.verification.runtime import Runtime
+
+_STEM = "model"
+
+
+class SharedLibrary(GeneratedCode):
+    tuned = True
+
+    def __init__(self, job: Job, interface: Interface) -> None:
+        self._platform = Platform.named(job.target.platform)
+        zig_command(self._platform)
+        super().__init__(job, interface)
+
+    @cached_property
+    def model(self) -> bytes:
+        """The library, with names that start with `model`."""
+        return self._link(self.plan, self._platform, _STEM + self._platform.suffix)[0]
+
+    def load(self, runtime: Runtime) -> Executable:
+        return native_runtime.load(self._build_here(self.plan))
+
+    def save(self, path: Path) -> None:
+        if (system := system_of(path.suffix)) not in (None, self._platform.system):
+            message = f"{path} is named as a library for {system}, but is built for {self._platform.name}"
+            raise InputError(
+                message, f"end the name in {self._platform.suffix}, or give `--target {system}-{self._platform.cpu}`"
+            )
+        library, imports = self._link(self.plan, self._platform, path.name)
+        companions = {path.with_suffix(".h"): self._header(self._describe(self.plan, self._platform), path.stem)}
+        save_with_companions(path, library, companions | ({path.with_suffix(".lib"): imports} if imports else {}))
+
+    def time_steps(self, feed: Feed, seconds: float) -> list[StepTime]:
+        found = []
+        for step, time in zip(
+            self.plan.steps, native_runtime.time_steps(self._build_here(self.plan), feed, seconds), strict=True
+        ):
+            kernels = tuple(filter(None, [step.kernel, *(stage.kernel for stage in step.stages)]))
+            first = step.operands[0]
+            arithmetic: Arithmetic = "float" if first.dtype.kind == "f" else "integer"
+            converts = all(name == "copy" or "_to_u" in name or "dequantize" in name for name in kernels)
+            found.append(StepTime(step.node, step.op, kernels, "convert" if converts else arithmetic, time))
+        return found
+
+    def _link(self, plan: Plan, platform: Platform, name: str) -> tuple[bytes, bytes | None]:
+        table, description = (
+            self._table if plan is self.plan else Table(plan, embedded=True),
+            self._describe(plan, platform),
+        )
+        files = {"description.bin": described(description), "constants.bin": table.constants}
+        files["model.c"] = render("library.c", description, Path(name).stem, plan=plan, table=table)
+        return link_library(platform, files, name)
+
+    def _build_here(self, plan: Plan) -> bytes:
+        if plan is self.plan and self._platform == host():
+            return self.model
+        return self._link(plan, host(), _STEM + host().suffix)[0]
+
+    def _check_more(self, record: Verification, feeds: Rows, rows: Rows) -> None:
+        library, ran = self._build_here(self.plan), []
+        for path in PATHS[host().cpu]:
+            if others := native_runtime.run(library, feeds[:1], path):
+                self._require_same_bits(record, rows, others, f"its {path} path")
+                ran.append(path)
+        record.notes.append(f"these paths ran, and gave the same bits: {', '.join(ran)}")
+        if self._platform != host():
+            self.model  # noqa: B018, as one that does not link must fail here
+            record.notes.append(
+                f"the library for {self._platform.name} was built but not run. Its portable twin was verified: "
+                f"the same table and kernels, built for {host().name}"
+            )
