@@ -185,7 +185,9 @@ def _fold_pixels(layer: _Layer, source: Tensor, after: Operand) -> None:
     along, dense = layer.y if upright else layer.x, after.pitch == layer.outputs * after.step
     if layer.weights is None or source.dtype != np.uint8 or layer.groups > 1 or along.dilation > 1 or not dense:
         return
-    fold = next(n for n in range(max(_VECTOR // layer.outputs, 1), 0, -1) if along.count % n == 0)
+    # In a first layer the windows overlap so much that a second vector costs less than the loads that it saves.
+    lanes = _VECTOR * (2 if layer.inputs <= 4 and along.taps > along.stride else 1)
+    fold = next(n for n in range(max(lanes // layer.outputs, 1), 0, -1) if along.count % n == 0)
     if fold == 1:
         return
     weights = layer.weights.reshape(layer.outputs, -1, along.taps, layer.inputs)

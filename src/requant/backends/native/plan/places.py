@@ -101,11 +101,11 @@ class Places:
     def _note_needs(self, group: Group, style: Style) -> None:
         if (head := group.head) is None or self.is_view(group):
             return
-        if head.kind in PRODUCTS:
+        if group.takes_stages:
             self._store(head.inputs[0]).overread |= style.tuned
-            if not head.inputs[1].is_constant:
+            if head.kind in PRODUCTS and not head.inputs[1].is_constant:
                 self._store(head.inputs[1]).dense = True
-        elif not group.takes_stages and head.kind not in COPIES:
+        elif head.kind not in COPIES:
             for x in (*head.inputs, *head.outputs):
                 self._store(x).dense = True
 

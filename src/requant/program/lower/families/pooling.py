@@ -29,13 +29,13 @@ def _max_pool(t: Translation, node: ir.Node) -> None:
 def _average_pool(t: Translation, node: ir.Node) -> None:
     source, layout, window = node.inputs[0], layout_of(t), slides(t, node)
     layout.shape(t, t.shape_of(node.outputs[0]))
-    counts_padding = bool(attribute(node, "count_include_pad"))
+    counts_padding = bool(attribute(node, "count_include_pad")) and any(slide.pads != (0, 0) for slide in window)
     unpadded = all(slide.needed == (0, 0) for slide in window)
     dilated = any(slide.dilation > 1 for slide in window)
     pads_itself = t.capabilities.any_padding or is_same_or_none(window)
     native = not dilated and (unpadded or (pads_itself and not counts_padding))
     pool, mean = t.plan(Kind.AVERAGE_POOL, source), t.plan(Kind.MEAN, source)
-    if native and pool is not None:
+    if native and (pool is not None or t.capabilities.float_sums):
         y = _pooled(t, node, Kind.AVERAGE_POOL, layout.image(t, t.operand(source, pool)))
     elif unpadded and mean is not None and all(slide.kernel == slide.size for slide in window):
         y = t.reduce(Kind.MEAN, layout.image(t, t.operand(source, mean)), range(4)[layout.spatial], mean)

@@ -26,12 +26,7 @@ enum { RQ_NO_KERNEL, RQ_STEP_KERNELS(RQ_NUMBER) RQ_STEP_KERNEL_COUNT };
 enum { RQ_STAGE_KERNELS(RQ_NUMBER) RQ_STAGE_KERNEL_COUNT };
 #define RQ_KERNEL(name) RQ_NUMBER_##name
 
-/* AVX-512 ends a loop with one masked vector. */
-#ifdef __AVX512BW__
-#define RQ_VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1) vectorize_predicate(enable)")
-#else
-#define RQ_VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
-#endif
+#define RQ_VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1) unroll(disable)")
 #define RQ_SCALAR _Pragma("clang loop vectorize(disable) interleave(disable) unroll(disable)")
 #define RQ_UNROLL _Pragma("clang loop unroll(full)")
 

@@ -16,8 +16,11 @@
 #include "../plain/reductions.c"
 
 #ifdef RQ_TUNED
+#include "../tuned/codes.c"
 #include "../tuned/depthwise.c"
 #include "../tuned/look_up.c"
+#include "../tuned/pools.c"
+#include "../tuned/softmax.c"
 #include "../tuned/transpose.c"
 
 #define rq_conv_u8 tuned_conv
@@ -25,6 +28,13 @@
 #define rq_conv_f32_i8 tuned_conv
 #define rq_conv_f32 tuned_conv
 #define rq_depthwise_u8 tuned_depthwise
+#define rq_max_pool_u8 tuned_max_pool
+#define rq_average_pool_u8 tuned_average_pool
+#define rq_add_u8 tuned_add_u8
+#define rq_multiply_u8 tuned_multiply_u8
+#define rq_scale_to_u8 tuned_scale_to_u8
+#define rq_divide_to_u8 tuned_divide_to_u8
+#define rq_softmax tuned_softmax
 #define rq_look_up tuned_look_up
 #define rq_copy tuned_copy
 

@@ -8,17 +8,20 @@
 #define RQ_REDUCTION(name, hint, T, start, expression) \
     RQ_INLINE T rq_##name##_of(T a, T b) { return (T)(expression); } \
     RQ_INLINE T rq_##name##_of_row(const T *x, size_t length) { \
-        T total = start; \
+        T parts[RQ_PARTIALS]; \
         size_t at = 0; \
-        if (length >= 2 * RQ_PARTIALS) { \
-            T parts[RQ_PARTIALS]; \
-            for (size_t i = 0; i < RQ_PARTIALS; i++) parts[i] = start; \
-            for (; at + RQ_PARTIALS <= length; at += RQ_PARTIALS) \
-                hint for (size_t i = 0; i < RQ_PARTIALS; i++) parts[i] = rq_##name##_of(parts[i], x[at + i]); \
-            RQ_SCALAR for (size_t i = 0; i < RQ_PARTIALS; i++) total = rq_##name##_of(total, parts[i]); \
+        if (length < RQ_PARTIALS) { \
+            T total = start; \
+            RQ_SCALAR for (; at < length; at++) total = rq_##name##_of(total, x[at]); \
+            return total; \
         } \
-        RQ_SCALAR for (; at < length; at++) total = rq_##name##_of(total, x[at]); \
-        return total; \
+        for (size_t i = 0; i < RQ_PARTIALS; i++) parts[i] = start; \
+        for (; at + RQ_PARTIALS <= length; at += RQ_PARTIALS) \
+            hint for (size_t i = 0; i < RQ_PARTIALS; i++) parts[i] = rq_##name##_of(parts[i], x[at + i]); \
+        RQ_SCALAR for (size_t i = RQ_PARTIALS - (length - at); at < length; at++, i++) parts[i] = rq_##name##_of(parts[i], x[at]); \
+        RQ_UNROLL for (size_t half = RQ_PARTIALS / 2; half > 0; half /= 2) \
+            for (size_t i = 0; i < half; i++) parts[i] = rq_##name##_of(parts[i], parts[i + half]); \
+        return parts[0]; \
     } \
     RQ_STATIC int rq_##name(const rq_step *step, const rq_context *context, const rq_block *block) { \
         const rq_axis axis = *(const rq_axis *)step->settings; \

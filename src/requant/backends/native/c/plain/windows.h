@@ -19,6 +19,7 @@ typedef struct {
 
 RQ_INLINE rq_reach rq_reach_of(const rq_slide *slide, ptrdiff_t position) {
     rq_reach reach = {position * slide->stride - slide->pad, 0, slide->taps};
+    if (reach.origin >= 0 && reach.origin + (slide->taps - 1) * slide->dilation < slide->size) return reach;
     while (reach.first < reach.last && reach.origin + reach.first * slide->dilation < 0) reach.first++;
     while (reach.first < reach.last && reach.origin + (reach.last - 1) * slide->dilation >= slide->size) reach.last--;
     return reach;

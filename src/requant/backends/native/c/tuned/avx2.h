@@ -56,6 +56,9 @@ RQ_INLINE vbytes pack_codes(vfloats a, vfloats b, vfloats c, vfloats d, vshorts 
     return (vbytes)_mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+/* The conversion gives the lowest int32 for NaN and for all that is too low. The minimum passes NaN on. */
+RQ_INLINE vfloats within_int32(vfloats x) { return _mm256_min_ps(_mm256_set1_ps(65536), x); }
+
 RQ_INLINE vfloats pick_by_sign(vsums sums, vfloats negative, vfloats other) {
     return _mm256_blendv_ps(other, negative, (__m256)sums);
 }

@@ -37,6 +37,9 @@ RQ_INLINE vbytes pack_codes(vfloats a, vfloats b, vfloats c, vfloats d, vshorts 
     return (vbytes)turn_words(_mm512_packus_epi16(pack_shorts(a, b, zero), pack_shorts(c, d, zero)));
 }
 
+/* The conversion gives the lowest int32 for NaN and for all that is too low. The minimum passes NaN on. */
+RQ_INLINE vfloats within_int32(vfloats x) { return _mm512_min_ps(_mm512_set1_ps(65536), x); }
+
 RQ_INLINE vfloats pick_by_sign(vsums sums, vfloats negative, vfloats other) {
     return _mm512_mask_blend_ps(_mm512_movepi32_mask((__m512i)sums), other, negative);
 }

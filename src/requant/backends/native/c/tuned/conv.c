@@ -74,18 +74,18 @@ static void run_wide_panel(const rq_layer *layer, const panel *p, const tile_job
         for (size_t done = 0; done < p->steps; done += most) {
             tile_job job = *whole;
             job.starts += first, job.offsets += done, job.weights += done * vectors, job.steps = RQ_MIN(most, p->steps - done);
-            job.writes = WRITE_SUMS, job.out = scratch, job.pitch = vectors * VECTOR_BYTES;
+            job.writes = WRITE_SUMS, job.out = scratch, job.pitch = TILE_VECTORS * VECTOR_BYTES;
             job.ahead = (const uint8_t *)(job.weights + job.steps * vectors);
             run_panel(PAIRS, &job, count);
-            for (size_t row = 0, i = 0; row < count; row++)
-                RQ_SCALAR for (size_t v = 0; v < vectors; v++, i++) {
+            for (size_t row = 0; row < count; row++)
+                RQ_SCALAR for (size_t v = 0, i = row * TILE_VECTORS; v < vectors; v++, i++) {
                     vdoubles total = (done ? totals[i] : shifts[v]) + __builtin_convertvector((vints)sums[i], vdoubles);
                     if (done + most < p->steps) totals[i] = total;
                     else sums[i] = (vsums)__builtin_convertvector(total, vfloats);
                 }
         }
         for (size_t row = 0; row < count; row++)
-            write_floats(&p->scaling, whole->out + (first + row) * whole->pitch, sums + row * vectors, p->channels, 1);
+            write_floats(&p->scaling, whole->out + (first + row) * whole->pitch, sums + row * TILE_VECTORS, p->channels, 1);
     }
 }
 
@@ -122,6 +122,9 @@ static int tuned_conv(const rq_step *step, const rq_context *context, const rq_b
         tile_job job = {input, starts, p->offsets, p->weights, p->steps, p->channels, &p->scaling, writes_of(step),
                         out.at + done * out.step, out.pitch * layer->fold, ahead};
         if (step->in[0].type == RQ_U16) run_wide_panel(layer, p, &job, block.rows, wide_scratch);
+#if LANES == 16
+        else if (slides(step, plan, p)) run_sliding(&job, rows.rows, width, plan->pixel, layer->inputs / 4);
+#endif
         else run_panel(plan->form, &job, block.rows);
     }
     return RQ_OK;

@@ -43,7 +43,7 @@ static void prepare_depthwise(const rq_step *step, const rq_context *context) {
     const size_t depth = DEPTH_OF(plan->form);
     plan->bundles = RQ_CEIL(rows, depth);
     plan->together = y->dilation == 1 ? (plan->bundles * depth - rows) / (size_t)y->stride + 1 : 1;
-    plan->flat = channels % VECTOR_BYTES && channels <= 256 && step->share >= channels && step->in[0].pitch == channels &&
+    plan->flat = 8 * ROUND_UP(channels, VECTOR_BYTES) > 9 * channels && channels <= 256 && step->share >= channels && step->in[0].pitch == channels &&
                  step->out.pitch == channels * step->out.step && (x->stride == 1 || channels % LANES == 0);
     plan->fold = plan->flat ? best_fold(channels, (size_t)x->count) : 1;
     plan->groups = (depthwise_group *)(plan + 1);
@@ -88,6 +88,7 @@ typedef struct {
     const uint8_t *input;
     size_t unit, column, bundle; /* the bytes between them, in the interleaved rows */
     size_t columns, bundles;
+    size_t oldest; /* The bundles are a ring, which starts here. */
     int writes;
     size_t pitch; /* between the units of the output */
 } depthwise_job;
@@ -98,9 +99,9 @@ RQ_INLINE void sum_units(int form, int rows, const depthwise_job *job, const dep
     const scaling *s = &group->scaling;
     vsums sums[MOST_ROWS][4], held[DEPTHWISE_UNITS][4];
     EACH_SUM sums[row][v] = s->bias[v];
-    size_t bundles = job->bundles;
+    size_t bundle = job->oldest;
     RQ_SCALAR do {
-        const uint8_t *tap = input;
+        const uint8_t *tap = input + bundle * job->bundle;
         size_t columns = job->columns;
         RQ_SCALAR do {
             UNROLL for (int v = 0; v < vectors; v++) {
@@ -111,8 +112,8 @@ RQ_INLINE void sum_units(int form, int rows, const depthwise_job *job, const dep
             }
             tap += job->column, weights += 4;
         } while (--columns);
-        input += job->bundle;
-    } while (--bundles);
+        bundle = bundle + 1 < job->bundles ? bundle + 1 : 0;
+    } while (bundle != job->oldest);
     int whole = values == VECTOR_BYTES && job->writes != WRITE_FLOATS;
     uint8_t *to = whole ? out : (uint8_t *)held;
     size_t pitch = whole ? job->pitch : sizeof *held;
@@ -123,6 +124,32 @@ RQ_INLINE void sum_units(int form, int rows, const depthwise_job *job, const dep
         if (job->writes == WRITE_FLOATS) write_floats(s, out, held[row], values, 0);
         else copy_short(out, (const uint8_t *)held[row], values);
     }
+}
+
+/* The same for whole slabs of a 3x3 window. With constant distances, addresses are simple and loads are shared. */
+RQ_INLINE void sum_3x3(int form, int rows, int stride, const scaling *restrict s, const vbytes *restrict weights,
+                       const uint8_t *const bundles[2], size_t at, uint8_t *out, size_t pitch) {
+    vsums sums[MOST_ROWS][4];
+    UNROLL for (int v = 0; v < 4; v++) {
+        UNROLL for (int row = 0; row < rows; row++) sums[row][v] = s->bias[v];
+        UNROLL for (int tap = 0; tap < (form == QUADS ? 3 : 6); tap++) {
+            const vbytes *column = (const vbytes *)(bundles[tap / 3] + at) + tap % 3 * 4 + v;
+            vbytes w = weights[4 * tap + v];
+            UNROLL for (int row = 0; row < rows; row++) sums[row][v] = multiply_add(form, sums[row][v], column[4 * row * stride], w);
+        }
+    }
+    write_codes(rows, 4, s, sums, 0, out, pitch);
+}
+
+RQ_INLINE void run_3x3(int form, int stride, const depthwise_job *job, const scaling *s, const vbytes *weights, uint8_t *out, size_t units) {
+    const size_t unit = 4 * VECTOR_BYTES * (size_t)stride, pitch = job->pitch;
+    const uint8_t *const bundles[2] = {job->input + job->oldest * job->bundle, job->input + (1 - job->oldest) * job->bundle};
+    size_t done = 0;
+    RQ_SCALAR for (; done + DEPTHWISE_UNITS <= units; done += DEPTHWISE_UNITS) {
+        __asm__("" : "+r"(weights), "+r"(s)); /* or they are loaded once, and spilled */
+        sum_3x3(form, DEPTHWISE_UNITS, stride, s, weights, bundles, done * unit, out + done * pitch, pitch);
+    }
+    RQ_SCALAR for (; done < units; done++) sum_3x3(form, 1, stride, s, weights, bundles, done * unit, out + done * pitch, pitch);
 }
 
 RQ_INLINE void run_units(int form, const depthwise_job *job, const depthwise_group *group, const vbytes *weights,
@@ -146,9 +173,12 @@ RQ_INLINE void run_depthwise(int form, const rq_step *step, const rq_context *co
     const size_t stretch = ROUND_UP(RQ_CEIL(width, RQ_CEIL(width, RQ_MAX(fitting, least))), least);
     const vbytes zero = (vbytes){0} + (uint8_t)layer->input_zero;
     const band_form padding = {.out_size = 4, .padding = form == QUADS ? zero ^ QUAD_SHIFT : (vbytes)((vshorts){0} + (int16_t)layer->input_zero)};
+    /* If the next output rows start one bundle further down, only their last bundle is new. */
+    const int rolls = y.dilation == 1 && plan->together * (size_t)y.stride == DEPTH_OF(form);
+    const int is_3x3 = !plan->flat && y.taps == 3 && x.taps == 3 && x.dilation == 1 && x.stride <= 2 && writes_of(step) == WRITE_CODES;
     uint8_t *scratch = context->scratch + step->scratch;
     depthwise_job job = {scratch, 4 * fold * (size_t)x.stride * pixel, 4 * (size_t)x.dilation * pixel,
-                         ROUND_UP(4 * pixel * reach_of(&x, stretch), 64) + 4 * VECTOR_BYTES, (size_t)x.taps, plan->bundles,
+                         ROUND_UP(4 * pixel * reach_of(&x, stretch), 64) + 4 * VECTOR_BYTES, (size_t)x.taps, plan->bundles, 0,
                          writes_of(step), fold * out.pitch};
     for (size_t done = 0; done < block->channels; done += pixel) {
         const size_t channels = RQ_MIN(pixel, block->channels - done);
@@ -160,15 +190,17 @@ RQ_INLINE void run_depthwise(int form, const rq_step *step, const rq_context *co
             const size_t inside = (size_t)(last - first) * pixel;
             for (size_t top = 0; top < rows.rows; top += plan->together) {
                 const size_t together = RQ_MIN(plan->together, rows.rows - top);
-                for (size_t bundle = 0; bundle < plan->bundles; bundle++) {
+                job.oldest = rolls && top && job.oldest + 1 < plan->bundles ? job.oldest + 1 : 0;
+                for (size_t bundle = rolls && top ? plan->bundles - 1 : 0; bundle < plan->bundles; bundle++) {
+                    size_t slot = job.oldest + bundle - (job.oldest + bundle < plan->bundles ? 0 : plan->bundles);
                     const uint8_t *sources[4];
                     UNROLL for (int i = 0; i < DEPTH_OF(form); i++) {
                         ptrdiff_t tap = (ptrdiff_t)bundle * DEPTH_OF(form) + i;
                         ptrdiff_t row = (ptrdiff_t)(rows.row + top) * y.stride - y.pad + tap * y.dilation;
-                        int read = inside && row >= 0 && row < y.size && tap < y.taps + ((ptrdiff_t)together - 1) * y.stride;
+                        int read = inside && row >= 0 && row < y.size && (rolls || tap < y.taps + ((ptrdiff_t)together - 1) * y.stride);
                         sources[i] = read ? rows.image + (size_t)(row * x.size + first) * pitch + block->channel + done : NULL;
                     }
-                    uint8_t *to = put_padding(&padding, scratch + bundle * job.bundle, (size_t)(first - start) * pixel);
+                    uint8_t *to = put_padding(&padding, scratch + slot * job.bundle, (size_t)(first - start) * pixel);
                     interleave_rows(form, sources, plan->flat ? VECTOR_BYTES : pitch, RQ_CEIL(inside, VECTOR_BYTES), &zero, to);
                     put_padding(&padding, to + 4 * inside, (size_t)(end - last) * pixel);
                 }
@@ -179,7 +211,9 @@ RQ_INLINE void run_depthwise(int form, const rq_step *step, const rq_context *co
                         const vbytes *weights = group->weights + row * taps * 4;
                         /* The last unit may lack pixels, and so have this group whole, in part or not at all. */
                         size_t values = RQ_MIN(VECTOR_BYTES, fold * channels - at), whole = units + (rest >= at + values);
-                        run_units(form, &job, group, weights, to + at * out.step, whole, values);
+                        if (is_3x3 && values == VECTOR_BYTES && x.stride == 1) run_3x3(form, 1, &job, &group->scaling, weights, to, units);
+                        else if (is_3x3 && values == VECTOR_BYTES) run_3x3(form, 2, &job, &group->scaling, weights, to, units);
+                        else run_units(form, &job, group, weights, to + at * out.step, whole, values);
                         if (rest > at && whole == units)
                             sum_units(form, 1, &job, group, weights, scratch + units * job.unit, to + units * job.pitch + at * out.step, rest - at);
                     }

@@ -41,6 +41,9 @@ RQ_INLINE vbytes pack_codes(vfloats a, vfloats b, vfloats c, vfloats d, vshorts 
     return (vbytes)vqmovun_high_s16(vqmovun_s16(pack_shorts(a, b, zero)), pack_shorts(c, d, zero));
 }
 
+/* The conversion saturates, but gives 0 for NaN. */
+RQ_INLINE vfloats within_int32(vfloats x) { return vbslq_f32(vceqq_f32(x, x), x, vdupq_n_f32(-65536)); }
+
 RQ_INLINE vfloats pick_by_sign(vsums sums, vfloats negative, vfloats other) {
     return vbslq_f32(vcltzq_s32((int32x4_t)sums), negative, other);
 }

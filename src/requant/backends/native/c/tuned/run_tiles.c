@@ -27,7 +27,7 @@ RQ_INLINE void sum_runs(int rows, int vectors, const tile_job *job, const uint8_
             run_step(rows, vectors, inputs, *table, weights, run, 0); \
     }
     ONE_RUN
-    EACH_SUM sums[row][v] = widen_pairs(run[row][v]) + job->scaling->bias[v];
+    EACH_SUM sums[row][v] = widen_pairs(run[row][v]) + ((const volatile vsums *)job->scaling->bias)[v];
     while (*table) {
         EACH_SUM waiting[row][v] = sums[row][v];
         ONE_RUN

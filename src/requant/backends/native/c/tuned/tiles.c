@@ -69,7 +69,7 @@ RQ_INLINE void sum_tile(int form, int rows, int vectors, const tile_job *job, co
 }
 
 /* A vector of codes holds four, two or one pixels. */
-RQ_INLINE void write_codes(int rows, int vectors, const scaling *s, vsums sums[MOST_ROWS][4], int leaky, uint8_t *out, size_t pitch) {
+RQ_INLINE void write_codes(int rows, int vectors, const scaling *restrict s, vsums sums[][4], int leaky, uint8_t *restrict out, size_t pitch) {
     const int slots = vectors == 3 ? 4 : vectors, together = 4 / slots;
     UNROLL for (int first = 0; first < rows; first += together) {
         vfloats y[4];
@@ -95,21 +95,34 @@ static void write_rest(const tile_job *job, int form, const vsums *held, uint8_t
     }
 }
 
-/* WRITE_SUMS writes whole tiles, so its output needs room for MOST_ROWS more pixels. */
-RQ_INLINE void run_tiles(int form, int rows, int vectors, const tile_job *job, size_t first, size_t last) {
-    const uint8_t *ahead = job->ahead + first / rows * job->steps * VECTOR_BYTES;
-    for (size_t pixel = first; pixel < last; pixel += rows) {
-        vsums sums[MOST_ROWS][4], held[MOST_ROWS][TILE_VECTORS];
-        int fetches = pixel < (size_t)rows * TILE_VECTORS;
-        sum_tile(form, rows, vectors, job, job->starts + pixel, fetches ? ahead : (const uint8_t *)job->weights, sums);
-        ahead += job->steps * VECTOR_BYTES;
-        int whole = job->channels == (size_t)vectors * LANES && pixel + rows <= last;
-        int direct = job->writes == WRITE_SUMS || (whole && job->writes != WRITE_FLOATS);
-        uint8_t *out = job->out + pixel * job->pitch, *to = direct ? out : (uint8_t *)held;
-        size_t pitch = direct ? job->pitch : sizeof *held;
-        if (form != FLOATS && job->writes == WRITE_CODES) write_codes(rows, vectors, job->scaling, sums, 0, to, pitch);
-        else if (form != FLOATS && job->writes == WRITE_LEAKY_CODES) write_codes(rows, vectors, job->scaling, sums, 1, to, pitch);
-        else EACH_SUM store(to + row * pitch + v * VECTOR_BYTES, (vbytes)sums[row][v]);
+/* The first tiles each fetch a part of the next panel. */
+RQ_INLINE const uint8_t *ahead_of(int rows, const tile_job *job, size_t pixel) {
+    return pixel < (size_t)rows * TILE_VECTORS ? job->ahead + pixel / rows * job->steps * VECTOR_BYTES : (const uint8_t *)job->weights;
+}
+
+/* WRITE_SUMS writes whole tiles, with TILE_VECTORS for each pixel, so its output needs room for MOST_ROWS more. */
+RQ_INLINE void run_tiles(int form, int rows, int vectors, const tile_job *job, size_t pixel, size_t last) {
+    vsums sums[MOST_ROWS][4], held[MOST_ROWS][TILE_VECTORS];
+    const size_t pitch = job->pitch;
+    uint8_t *out = job->out + pixel * pitch;
+    /* With few steps, even the choice of what to write takes time. So the usual cases have loops of their own. */
+    if (form != FLOATS && rows == TILE_ROWS(vectors) && job->writes == WRITE_CODES && job->channels == (size_t)vectors * LANES)
+        for (; pixel + rows <= last; pixel += rows, out += rows * pitch) {
+            sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
+            write_codes(rows, vectors, job->scaling, sums, 0, out, pitch);
+        }
+    if (form == PAIRS && job->writes == WRITE_SUMS)
+        for (; pixel < last; pixel += rows, out += rows * sizeof *held) {
+            sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
+            EACH_SUM ((vsums *)out)[row * TILE_VECTORS + v] = sums[row][v];
+        }
+    for (; pixel < last; pixel += rows, out += rows * pitch) {
+        sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
+        int direct = job->channels == (size_t)vectors * LANES && pixel + rows <= last && job->writes != WRITE_FLOATS;
+        uint8_t *to = direct ? out : (uint8_t *)held;
+        if (form == FLOATS || job->writes == WRITE_FLOATS) EACH_SUM held[row][v] = sums[row][v];
+        else if (job->writes == WRITE_CODES) write_codes(rows, vectors, job->scaling, sums, 0, to, direct ? pitch : sizeof *held);
+        else write_codes(rows, vectors, job->scaling, sums, 1, to, direct ? pitch : sizeof *held);
         if (!direct) write_rest(job, form, *held, out, RQ_MIN((size_t)rows, last - pixel));
     }
 }

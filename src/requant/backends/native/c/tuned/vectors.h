@@ -6,6 +6,7 @@
  *   dot_pairs                add two products of int16 to each lane; PAIR_PLACE says where each factor lies
  *   dot_quads                add four products of bytes, if HAS_QUADS. The inputs are stored less QUAD_SHIFT.
  *   pack_codes               four vectors of floats, rounded and shifted by a zero point, as one of bytes
+ *   within_int32             floats that `pack_codes` can take, and that give the same codes. NaN gives the lowest.
  *   pick_by_sign             for each lane, one of two floats
  *   interleave_pairs, interleave_quads   two or four vectors of bytes, as factors for the dot products
  *   copy_short               copy up to a vector of bytes, and touch no others
@@ -48,6 +49,13 @@ RQ_INLINE vshorts load_widened(const void *from) {
     half_bytes v;
     memcpy(&v, from, sizeof v);
     return __builtin_convertvector(v, vshorts);
+}
+
+/* A quarter of a vector of bytes, as 32-bit lanes. */
+RQ_INLINE vsums load_words(const void *from) {
+    uint8_t __attribute__((vector_size(LANES))) v;
+    memcpy(&v, from, sizeof v);
+    return __builtin_convertvector(v, vsums);
 }
 
 /* The same four bytes in each lane. */

@@ -2,7 +2,7 @@
  *
  * The transforms are scaled to whole numbers. Those of inputs and weights fit in int16, and the result is 576 times
  * the sum, modulo 2^32. 9 has an inverse modulo 2^32, so the sum comes back if it is under 2^25, as Python has proved. */
-#include "bands.c"
+#include "sliding.c"
 
 #define POINTS 36
 #define MOST_TILES 32 /* that are transformed together */
@@ -76,12 +76,12 @@ static void transform_tile(const uint8_t *pixels, size_t pixel, size_t row, uint
     for (size_t channel = 0; channel < pixel; channel += 2 * LANES) {
         vshorts half[6][6], d[6], v[6];
         const uint8_t *from = pixels + channel;
-        RQ_SCALAR for (int y = 0; y < 6; y++, from += row) {
+        UNROLL for (int y = 0; y < 6; y++, from += row) {
             UNROLL for (int x = 0; x < 6; x++) d[x] = load_widened(from + x * pixel);
             transform_inputs(d, half[y]);
         }
         uint8_t *out = to + 2 * channel;
-        RQ_SCALAR for (int x = 0; x < 6; x++, out += point_bytes) {
+        UNROLL for (int x = 0; x < 6; x++, out += point_bytes) {
             UNROLL for (int y = 0; y < 6; y++) d[y] = half[y][x];
             transform_inputs(d, v);
             UNROLL for (int y = 0; y < 6; y++) store(out + 6 * y * point_bytes, (vbytes)v[y]);
@@ -98,11 +98,11 @@ static void finish_tile(const tile_job *job, const uint8_t *points, size_t point
     RQ_SCALAR for (size_t v = 0; v * LANES < channels; v++) {
         vsums half[6][4], m[6], y[4];
         const uint8_t *from = points + v * VECTOR_BYTES;
-        RQ_SCALAR for (int row = 0; row < 6; row++, from += 6 * point_bytes) {
+        UNROLL for (int row = 0; row < 6; row++, from += 6 * point_bytes) {
             UNROLL for (int x = 0; x < 6; x++) m[x] = (vsums)load(from + x * point_bytes);
             transform_sums(m, half[row]);
         }
-        RQ_SCALAR for (int x = 0; x < 4; x++) {
+        UNROLL for (int x = 0; x < 4; x++) {
             UNROLL for (int row = 0; row < 6; row++) m[row] = half[row][x];
             transform_sums(m, y);
             UNROLL for (int row = 0; row < 4; row++) sums[row][x][v] = (vsums)((vints)(y[row] * INVERSE_OF_9) >> 6) + s->bias[v];
