@@ -245,7 +245,7 @@ def _tune_conv(step: Step, layer: _Layer, fields: dict[str, Any]) -> int:
     steps = fields["most_steps"] = layer.taps * (spanned if size == 4 else -(-spanned // 2))
     packed = 128 + outputs // _VECTOR * (1536 + 8 * steps) + 4 * outputs * steps
     if fields["winograd"]:
-        tiles = 36 * (32 * aligned(2 * layer.inputs) + 64 + 40 * 256 + 64)
+        tiles = 36 * (36 * aligned(2 * layer.inputs) + 64 + 44 * 256 + 64)
         step.scratch_bytes = max(
             step.scratch_bytes, 256 + tiles + (aligned(rows, 4) + 2) * (x.count + 6) * layer.inputs
         )

@@ -32,6 +32,10 @@ static conv_plan *plan_conv(const rq_step *step, const uint8_t *weights, uint8_t
     while (layer->groups > 1 && plan->width > 16 && plan->width > layer->outputs / layer->groups) plan->width /= 2;
     if (step->in[0].type == RQ_U8) {
         float vectors = (float)RQ_CEIL(layer->outputs, LANES), pairs = vectors * (float)layer->most_steps;
+        if (HAS_RUNS && !only_pairs && (layer->inputs % 2 || layer->groups > 1 || layer->fold > 1)) { /* it has fewer steps */
+            lay_out(plan, step, PAIRS);
+            pairs = pack_panels(plan, step, weights, scratch);
+        }
         float winograd = layer->winograd ? winograd_cost(layer) : pairs;
         if (winograd > pairs / 2 && (HAS_QUADS || (HAS_RUNS && !only_pairs))) {
             lay_out(plan, step, HAS_QUADS ? QUADS : RUNS);

@@ -129,16 +129,16 @@ RQ_INLINE void run_tiles(int form, int rows, int vectors, const tile_job *job, s
 
 typedef void tile_kernel(const tile_job *job, size_t first, size_t last);
 
-/* Each form and width has a full tile, half a tile and a tile of one pixel. */
+/* Each form and width has a full tile, and tiles of four pixels and of one for what is left. */
 #define TILE(form, vectors, name, rows) \
     static void tiles_##form##_##vectors##_##name(const tile_job *given, size_t first, size_t last) { \
         const tile_job job = *given; \
         run_tiles(form, rows, vectors, &job, first, last); \
     }
 #define TILES(form, vectors) \
-    TILE(form, vectors, full, TILE_ROWS(vectors)) TILE(form, vectors, half, TILE_ROWS(vectors) / 2) TILE(form, vectors, one, 1)
+    TILE(form, vectors, full, TILE_ROWS(vectors)) TILE(form, vectors, four, 4) TILE(form, vectors, one, 1)
 #define TILE_NAMES(form, vectors) \
-    [form][vectors - 1] = {tiles_##form##_##vectors##_full, tiles_##form##_##vectors##_half, tiles_##form##_##vectors##_one},
+    [form][vectors - 1] = {tiles_##form##_##vectors##_full, tiles_##form##_##vectors##_four, tiles_##form##_##vectors##_one},
 
 #if TILE_VECTORS == 4
 #define EACH_WIDTH(X, form) X(form, 1) X(form, 2) X(form, 3) X(form, 4)
@@ -158,7 +158,7 @@ static tile_kernel *const tile_kernels[4][TILE_VECTORS][3] = {EACH_TILE(TILE_NAM
 
 static void run_panel(int form, const tile_job *job, size_t pixels) {
     size_t vectors = RQ_CEIL(job->channels, LANES), rows = TILE_ROWS(vectors);
-    size_t rest = rows == 6 ? pixels % 6 : pixels % 8, full = rest > rows / 2 ? pixels : pixels - rest;
+    size_t rest = rows == 6 ? pixels % 6 : pixels % 8, full = rest > 4 ? pixels : pixels - rest;
     tile_kernel *const *kernels = tile_kernels[form][vectors - 1];
     if (full) kernels[0](job, 0, full);
     if (full < pixels) kernels[rest == 1 ? 2 : 1](job, full, pixels);

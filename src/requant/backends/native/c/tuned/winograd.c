@@ -5,7 +5,7 @@
 #include "sliding.c"
 
 #define POINTS 36
-#define MOST_TILES 32 /* that are transformed together */
+#define MOST_TILES 36 /* that are transformed together */
 #define INVERSE_OF_9 0x38E38E39u
 
 RQ_INLINE void transform_weights(const vshorts *g, size_t in, vshorts *u, size_t out) {
@@ -136,7 +136,7 @@ static void run_winograd(const rq_step *step, const rq_context *context, const r
     const rq_rows out = rq_rows_of(&step->out, context, block);
     const size_t width = (size_t)layer->window.x.count, across = RQ_CEIL(width, 4), down = RQ_CEIL(rows.rows, 4);
     const size_t tiles = across * down, pixel = layer->inputs, row = (4 * across + 2) * pixel;
-    const size_t together = RQ_MIN(ROUND_UP(RQ_CEIL(tiles, RQ_CEIL(tiles, MOST_TILES)), 3), MOST_TILES);
+    const size_t together = RQ_MIN(ROUND_UP(RQ_CEIL(tiles, RQ_CEIL(tiles, MOST_TILES)), 6), tiles);
     /* The odd cache line keeps the 36 matrices out of each other's sets. */
     const size_t tile_bytes = ROUND_UP(2 * pixel, 64), inputs_bytes = (together * tile_bytes) | 64;
     const size_t sums_pitch = TILE_VECTORS * VECTOR_BYTES, sums_bytes = ((together + MOST_ROWS) * sums_pitch) | 64;
