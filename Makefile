@@ -15,6 +15,7 @@ test: .venv/.installed-dev$(EXTRAS)
 lint: .venv/.installed-dev$(EXTRAS)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	git ls-files '*.c' '*.h' | xargs .venv/bin/clang-format --dry-run --Werror
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
@@ -26,7 +27,7 @@ bench: | .venv/bin/python
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[native]"
 	touch $@
 
 .venv/.installed-dev$(EXTRAS): pyproject.toml | .venv/bin/python

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from requant.backends.registry import ENGINES
 from requant.execution import ort
 from requant.execution.metrics import sqnr_db
 from requant.execution.session import time_interleaved
@@ -22,27 +23,34 @@ _WIDTH, _BLOCKS, _CLASSES = 64, 3, 10
 
 @dataclass(frozen=True)
 class Measurement:
-    integer_kernels: int
-    float_kernels: int
+    integer_layers: int
+    layers: int
     decibels: float
     seconds: float
 
 
-def run_demo() -> tuple[Report, Measurement, Measurement]:
-    """The report, and the model in ONNX Runtime before and after."""
+def run_demo() -> tuple[Report, dict[str, Measurement]]:
+    """The report, and the model before and after. With the `native` extra, also as a library."""
     images = np.random.default_rng(1).normal(size=(9, *_SHAPE)).astype(np.float32)
-    original = demo_network(images[1])
-    result = optimize(original, samples={"image": images[1:]})
-    feed, models = {"image": images[0]}, (original, result.model)
-    sessions = [ort.load_optimized(model, threads=1) for model in models]
-    want, measurements = ort.load_reference(original)(feed), []
-    for model, session, times in zip(models, sessions, time_interleaved(sessions, [feed, feed], 1), strict=True):
-        layers = [node.op_type for node in ort.optimized_graph(model).node if is_layer(node.op_type)]
-        integer = sum(map(multiplies_codes, layers))
-        measurements.append(
-            Measurement(integer, len(layers) - integer, sqnr_db(want, session(feed)), statistics.median(times))
+    original, samples, feed = demo_network(images[1]), {"image": images[1:]}, {"image": images[0]}
+    result, sessions, layers = optimize(original, samples=samples), {}, {}
+    for label, model in (("before, in ONNX Runtime", original), ("after, in ONNX Runtime", result.model)):
+        sessions[label] = ort.load_optimized(model, threads=1)
+        layers[label] = [multiplies_codes(n.op_type) for n in ort.optimized_graph(model).node if is_layer(n.op_type)]
+    if (engine := ENGINES["native"]).installed and engine.load:
+        native, label = optimize(original, format="native", samples=samples), "after, as a native library"
+        sessions[label] = engine.load(native.model, None, 1).session
+        layers[label] = [layer.integer for layer in native.report.layers]
+    want, times = (
+        ort.load_reference(original)(feed),
+        time_interleaved(list(sessions.values()), [feed] * len(sessions), 1),
+    )
+    return result.report, {
+        label: Measurement(
+            sum(layers[label]), len(layers[label]), sqnr_db(want, session(feed)), statistics.median(runs)
         )
-    return result.report, measurements[0], measurements[1]
+        for (label, session), runs in zip(sessions.items(), times, strict=True)
+    }
 
 
 def demo_network(image: Array) -> ir.Model:

@@ -82,8 +82,8 @@ def optimize(
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail if a fall-back was needed.
         standard_ops: For `integer`, write only ops of the standard domain.
-        integer_io: For `integer`, `tflite` and `circle`, take and give integers in place of floats.
-        channels_last_io: For `tflite` and `circle`, take and give images with channels last.
+        integer_io: For `integer`, `tflite`, `circle`, `native` and `c`, take and give integers in place of floats.
+        channels_last_io: For `tflite`, `circle`, `native` and `c`, take and give images with channels last.
         float16_limit: For `float16`, the magnitude that no tensor may pass.
         float16_headroom: For `float16`, how many times under the limit a rescaled tensor stays.
 

@@ -34,14 +34,15 @@ class Result:
         self._format = find_format(report.format)
         data_files = artifact.model.meta.get("data_files", ()) if isinstance(artifact.model, ir.Model) else ()
         self._stamps = {file: _stamp(file) for file in data_files}
-        self._artifact = artifact
+        self.artifact = artifact
         self._as_proto = as_proto
         self.report = report
 
     @cached_property
     def model(self) -> Any:
-        """For ONNX formats, an `onnx.ModelProto` if one was given, and else an `onnx_ir.Model`."""
-        model = self._artifact.model
+        """For ONNX formats, an `onnx.ModelProto` if one was given, and else an `onnx_ir.Model`. For `c` it is the
+        source as text, and for `native` the library's bytes."""
+        model = self.artifact.model
         return onnx.ModelProto.FromString(serialize(model)) if self._as_proto and isinstance(model, ir.Model) else model
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -52,7 +53,7 @@ class Result:
         for file, stamp in self._stamps.items():
             if file.exists() and _stamp(file) != stamp:
                 raise InputError(f"{file} has changed since the model was compiled from it", "compile the model again")
-        self._artifact.save(Path(path))
+        self.artifact.save(Path(path))
 
 
 def _stamp(file: Path) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ from requant.backends.kernel_graph import KernelGraph
 from requant.backends.tied_weights import store_equal_weights_once, store_tied_weights_once
 from requant.decoders.roles import Roles
 from requant.execution.executable import Executable
+from requant.execution.session import Feed
 from requant.graph.editor import Editor
 from requant.graph.interface import Interface
 from requant.graph.lower import lower
@@ -22,7 +23,7 @@ from requant.graph.save import save
 from requant.grid import Grid
 from requant.passes.job import Job
 from requant.passes.manager import Hook, Run, Step
-from requant.record import Verification
+from requant.record import StepTime, Verification
 from requant.samples.samples import Samples
 from requant.targets import Target
 from requant.verification.runtime import Runtime
@@ -94,6 +95,18 @@ class Artifact(Protocol):
 
     def save(self, path: Path) -> None:
         """Write the result atomically, with any files that go beside it."""
+
+
+@runtime_checkable
+class Profiled(Protocol):
+    """An artifact whose own runtime can say where the time goes."""
+
+    @property
+    def runs_here(self) -> bool: ...
+
+    def load(self, runtime: Runtime) -> Executable: ...
+
+    def time_steps(self, feed: Feed, seconds: float) -> list[StepTime]: ...
 
 
 Emitter = Callable[[Job, Interface], Artifact]

@@ -23,7 +23,7 @@ def bench(
     """Time models against each other.
 
     Args:
-        models: ONNX or TFLite models. Ratios are to the first.
+        models: ONNX models, TFLite models or native libraries. Ratios are to the first.
         samples: An .npz with one array per input, a folder of them, or one of images. Each shape is timed.
         preprocess: For images: imagenet, unit, raw or a .toml file.
         runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
@@ -34,7 +34,7 @@ def bench(
         report: Also write the report, to a .json or .html file.
     """
     if not models:
-        raise InputError("there is no model to time", "give the paths of one or more .onnx or .tflite files")
+        raise InputError("there is no model to time", "give the paths of one or more models")
     check_timing(threads, seconds)
     check_report_path(report, *models, others=[samples, settings_file(preprocess)])
     shapes = parse_shapes(input_shape)

@@ -11,10 +11,9 @@ def demo() -> None:
     with working():
         from requant.demo import run_demo
 
-        report, before, after = run_demo()
-    rows = [["in ONNX Runtime", "integer kernels", "fidelity", "latency"]]
-    for label, side in (("before", before), ("after", after)):
-        kernels = f"{side.integer_kernels} of {side.integer_kernels + side.float_kernels}"
-        rows.append([label, kernels, decibels(side.decibels), duration(side.seconds)])
+        report, measurements = run_demo()
+    rows, (before, *_, after) = [["", "integer kernels", "fidelity", "latency"]], measurements.values()
+    for label, side in measurements.items():
+        rows.append([label, f"{side.integer_layers} of {side.layers}", decibels(side.decibels), duration(side.seconds)])
     say(["A residual network in GPU-style QDQ: symmetric int8, pairs on inputs only.", "", *summary(report), ""])
     say([*table(rows, indent=""), "", f"{before.seconds / after.seconds:.1f} times as fast, on one thread."])

@@ -22,7 +22,7 @@ def eval(
     """Score models side by side, on your own samples.
 
     Args:
-        models: ONNX or TFLite models. Differences are to the first.
+        models: ONNX models, TFLite models or native libraries. Differences are to the first.
         samples: An .npz with one array per input, a folder of them, or a folder of images.
         labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
         metric: top1, top5, perplexity, agreement, cosine, kl, detections, sqnr or module:function. Can be repeated.

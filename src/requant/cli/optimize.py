@@ -61,7 +61,8 @@ def optimize(
         model: A quantized ONNX model.
         output: Where to write the result.
         target: Where the result will run. A name or a .toml file; by default ort-cpu, or the format's own target.
-        format: qdq, integer, primitives, float16, relax, tflite or circle. By default, the output's suffix chooses.
+        format: qdq, native, c, integer, primitives, float16, relax, tflite or circle. By default, the output's suffix
+            chooses.
         exact: Make only rewrites that keep every bit.
         allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` accepts a loss of accuracy
             that would fail the command, and is no part of `all`. Can be repeated.
@@ -83,8 +84,8 @@ def optimize(
         tune: Time the legal alternatives on this machine, and keep the fastest.
         strict: Also fail if a fall-back was needed.
         standard_ops: For integer, write only ops of the standard domain.
-        integer_io: For integer, tflite and circle, take and give integers in place of floats.
-        channels_last_io: For tflite and circle, take and give images with channels last.
+        integer_io: For integer, tflite, circle, native and c, take and give integers in place of floats.
+        channels_last_io: For tflite, circle, native and c, take and give images with channels last.
         float16_limit: For float16, the magnitude that no tensor may pass.
         float16_headroom: For float16, how many times under the limit a rescaled tensor stays.
     """

@@ -25,7 +25,7 @@ def verify(
 
     Args:
         original: The model to trust. It runs as the reference: ONNX Runtime with graph optimization off.
-        result: The model to check, ONNX or TFLite. With `--runtime`, the default is the original.
+        result: The model to check: ONNX, TFLite or a native library. With `--runtime`, the default is the original.
         samples: An .npz with one array per input, a folder of them, or one of images. Without it, inputs are generated.
         preprocess: For images: imagenet, unit, raw or a .toml file.
         runtime: Run the result in onnxruntime, openvino, qnn or tvm, and not as the reference.

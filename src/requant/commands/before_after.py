@@ -2,13 +2,15 @@
 
 import contextlib
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from requant.backends.registry import find_format, load_backend
+from requant.backends.backend import Profiled
+from requant.backends.registry import find_format, find_runtime, load_backend
 from requant.execution.session import time_interleaved
 from requant.frontend.load import load
 from requant.frontend.opening import Shapes, file_bytes, open_model
@@ -16,7 +18,7 @@ from requant.frontend.parse import may_have_external_data
 from requant.graph.data_files import usual_names
 from requant.graph.nodes import nodes_of
 from requant.ops.qoperators import is_layer
-from requant.record import Report, Survey
+from requant.record import KernelTime, Report, Survey
 from requant.result import Result
 from requant.samples.samples import Samples, SampleSource
 from requant.support import progress
@@ -56,6 +58,8 @@ def surveying(
         timeable = is_onnx and (samples is not None or not any(nodes_of(result.model, "Loop")))
         if timeable and run and chosen.runtime.timed and (page or quick):
             _race(report, [open_model(source, shapes), result.model], chosen.runtime, samples, 1 if page else 0.3)
+        if isinstance(result.artifact, Profiled) and result.artifact.runs_here and run and (page or quick):
+            _profile(report, open_model(source, shapes), result.artifact, samples, 1 if page else 0.3)
     except RequantError as error:
         report.notes.append(f"the models are not compared: {error.message}")
     yield
@@ -113,6 +117,28 @@ def _race(
     ):
         assert survey is not None
         _set_total(survey, statistics.median(times))
+
+
+def _profile(report: Report, model: ir.Model, artifact: Profiled, samples: SampleSource | None, seconds: float) -> None:
+    """A library races the input model in ONNX Runtime."""
+    from requant.verification.variations import usual_feed
+
+    progress.step("timing")
+    runtime, before, after = find_runtime("onnxruntime"), report.before, report.after
+    session, library = runtime.load(model, threads=1), artifact.load(runtime)
+    feed = usual_feed(session, model, None if samples is None else Samples(samples, model, lazy=True))
+    if (fitted := library.fitted(feed)) is None or before is None or after is None:
+        return
+    report.steps = artifact.time_steps(stored := library.stored(fitted), seconds / 3)
+    by_kernel = defaultdict(list)
+    for step in report.steps:
+        by_kernel[step.op, step.arithmetic].append(step.seconds)
+    kernels = (KernelTime(*key, len(times), sum(times)) for key, times in by_kernel.items())
+    after.kernels = sorted(kernels, key=lambda kernel: -(kernel.seconds or 0))
+    after.seconds = sum(step.seconds for step in report.steps)
+    times = time_interleaved([session, library.session], [feed, stored], seconds)
+    for survey, runs in zip((before, after), times, strict=True):
+        _set_total(survey, statistics.median(runs))
 
 
 def _set_total(survey: Survey, seconds: float) -> None:

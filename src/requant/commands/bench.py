@@ -111,6 +111,6 @@ def feeds_to_time(loaded: Executable, samples: SampleSource | None, shapes: Shap
         return feeds
     variations = Variations(run, loaded.model)
     cases = [variations.usual()]
-    if variations.decoder and loaded.has_graph:  # a .tflite file has one shape
+    if variations.decoder and loaded.has_graph:  # other files have one shape
         cases += Decoding(variations.decoder, variations, cases).phases()
     return [case.feed for case in cases]

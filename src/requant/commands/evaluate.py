@@ -11,6 +11,7 @@ from requant.accuracy.labels import read_labels
 from requant.accuracy.metrics import METRICS, Metric, find_metric, fitting_metric
 from requant.accuracy.outputs import Run, main_name, token_ids
 from requant.accuracy.scoring import Predictor, labels_by_sample, tally
+from requant.backends.registry import engine_of_file
 from requant.commands.loading import load_executable, runtime_for_onnx
 from requant.decoders.roles import Roles
 from requant.execution.child import serving
@@ -43,7 +44,7 @@ def evaluate(
     """Score models side by side. The report's `scores` has an entry for each model and metric.
 
     Args:
-        models: ONNX models, or .tflite files or their bytes. Differences are to the first.
+        models: ONNX models, or .tflite files and native libraries or their bytes. Differences are to the first.
         samples: Real inputs, in any form that `optimize` takes.
         labels: A CSV of `file,label`, an .npy, or an array in the order of the samples.
         metrics: Names, or functions of (outputs, reference, inputs, labels). By default, those that fit.
@@ -56,7 +57,7 @@ def evaluate(
     """
     sources: list[ModelSource | bytes] = list(models) if isinstance(models, list | tuple) else [models]  # type: ignore[list-item]
     if not sources:
-        raise InputError("there is no model to score", "give one or more .onnx or .tflite files")
+        raise InputError("there is no model to score", "give one or more models")
     named = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
     chosen, where = [find_metric(each) for each in dict.fromkeys(named)], runtime_for_onnx(runtime, sources)
     source = open_source(samples, preprocess)
@@ -96,10 +97,15 @@ def evaluate(
 
 def model_names(sources: Sequence[ModelSource | bytes]) -> list[str]:
     """File names, or as much more as tells them apart."""
-    names = ["model.tflite" if isinstance(each, bytes) else display_name(each) for each in sources]
+    names = [_name_of_bytes(each) if isinstance(each, bytes) else display_name(each) for each in sources]
     if len(set(names)) < len(names):
         names = [os.fspath(s) if isinstance(s, str | Path) else n for s, n in zip(sources, names, strict=True)]
     return [name if names.count(name) == 1 else f"{name} ({at})" for at, name in enumerate(names, 1)]
+
+
+def _name_of_bytes(content: bytes) -> str:
+    engine = engine_of_file(content)
+    return "model" + (engine.format.suffixes[0] if engine and engine.format else "")
 
 
 def _fitting(run: Run, labelled: bool, models: int) -> list[Metric]:

@@ -31,7 +31,7 @@ def load_executable(source: ModelSource | bytes, runtime: Runtime, shapes: Shape
     if (own := load_own_file(source)) is not None:
         return own
     if isinstance(source, bytes):
-        raise InputError("the bytes are not a TFLite model", "convert or copy it again")
+        raise InputError("the bytes are not a TFLite model, nor a native library", "convert or copy it again")
     return load_onnx(source, open_model(source, shapes, skip_unknown=True), runtime, 0)
 
 

@@ -61,7 +61,7 @@ def race(
         allow: Names of the lossy rewrites to permit, or `all`. `loss` lets a contender with a loss of accuracy win.
         threads: How many threads each contender may use.
         output: A folder for the verified results. It is made if need be.
-        runtimes: Race only these of `onnxruntime`, `openvino`, `litert`, `onert` and `tvm`.
+        runtimes: Race only these of `onnxruntime`, `openvino`, `litert`, `onert`, `tvm` and `native`.
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
         input_shapes: Sizes for symbolic dimensions, by input name.
         preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.

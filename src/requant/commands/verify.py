@@ -35,7 +35,8 @@ def verify(
 
     Args:
         original: The model to trust: a path, an `onnx.ModelProto` or an `onnx_ir.Model`.
-        result: The model to check. It may be the same one, to check a runtime. A .tflite file is compared end to end.
+        result: The model to check. It may be the same one, to check a runtime. A .tflite file or a native
+            library is compared end to end.
         samples: Real inputs. Without them, inputs are generated.
         runtime: Where the result runs: `onnxruntime`, `openvino`, `qnn` or `tvm`. By default it runs as the
             original does, in ONNX Runtime with graph optimization off.
@@ -49,7 +50,7 @@ def verify(
     progress.step("loading")
     if engine := engine_of_file(original) or engine_of_file(result):
         if runtime not in (None, engine.name):
-            raise InputError(f"{runtime} runs no .tflite file", "leave `--runtime` out")
+            raise InputError(f"{runtime} runs no file for {engine.name}", "leave `--runtime` out")
         return verify_flat(original, result, samples, input_shapes)
     where = find_runtime(runtime) if runtime else REFERENCE
     untouched = load(original)

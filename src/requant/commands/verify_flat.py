@@ -1,4 +1,4 @@
-"""`verify` for a .tflite file. It has no marks of where to cut, so only its outputs can be compared."""
+"""`verify` for a .tflite file or a native library. They have no marks of where to cut, so only outputs are compared."""
 
 import math
 
@@ -21,7 +21,7 @@ from requant.verification.replay import Column
 from requant.verification.rounding_noise import rounds_activations
 from requant.verification.variations import Variations
 
-_END_TO_END = "a .tflite file is compared end to end only, so a small fault may pass for rounding"
+_END_TO_END = "a file that is no ONNX model is compared end to end only, so a small fault may pass for rounding"
 
 
 def verify_flat(
@@ -50,7 +50,7 @@ def verify_flat(
 
             cases = cases.decoded_by(step)
     except RunError as error:
-        record.fail_to_run("the .tflite file does not run", error.message)
+        record.fail_to_run(f"the file does not run in {flat.runtime}", error.message)
         return record
     add_outputs(record, reference, cases, gots, FAITHFUL_DB if rounds_activations(model) else USABLE_DB)
     for loss in record.losses:
@@ -73,7 +73,7 @@ def _both_flat(original: Executable, result: Executable, samples: SampleSource |
         record.outputs_db[name] = decibels = sqnr_db([want[name] for want in wants], gots)
         if decibels < FAITHFUL_DB:
             kept = f"keeps {decibels:.1f} dB" if math.isfinite(decibels) else "cannot be compared"
-            record.fail_at(f"the output `{name}` {kept}, and two .tflite files must agree to {FAITHFUL_DB:g} dB", name)
+            record.fail_at(f"the output `{name}` {kept}, and two such files must agree to {FAITHFUL_DB:g} dB", name)
     return record
 
 
@@ -82,6 +82,8 @@ def _columns(flat: Executable, cases: list[tuple[Feed, Feed]]) -> list[Column]:
     for feed, wants in cases:
         if (fitted := flat.fitted(feed)) is None:
             ports = ", ".join(f"`{value.name}` {value.shape}" for value in fed_inputs(flat.model))
-            raise InputError(f"the .tflite file takes other inputs: {ports}", "`--input-shape` fixes the model's sizes")
+            raise InputError(
+                f"the compiled file takes other inputs: {ports}", "`--input-shape` fixes the model's sizes"
+            )
         rows.append(flat.run(fitted, dict(wants)).values())
     return [list(column) for column in zip(*rows, strict=True)]

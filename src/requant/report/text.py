@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+
 from requant.options import ALLOWANCES
 from requant.record import (
     Fidelity,
@@ -40,6 +42,7 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
     }.get(report.command) or [
         _outcome(report),
         _gains(report, listed=rewrites),
+        _ports(report),
         _rewrites(report) if rewrites else iter(()),
         _repairs(report.repairs),
         _findings(report),
@@ -65,7 +68,8 @@ def _gains(report: Report, *, listed: bool) -> Iterator[str]:
         "budget": _budget(report),
         "layers": f"{integer} of {len(report.layers)} run on integers" if report.layers else "",
         "speed": _speed(report.before, report.after),
-        "size": _size(report.before, report.after),
+        "size": "" if report.format == "c" else _size(report.before, report.after),
+        **_footprint(report),
         "rewrites": counts + ("" if listed else "; `--rewrites` names them") if counts else "nothing to rewrite",
     }
     for label, text in rows.items():
@@ -107,6 +111,29 @@ def _size(before: Survey | None, after: Survey | None) -> str:
         return ""
     old, new = before.file_bytes, after.file_bytes
     return f"{new / old:.2f} times as large: {size(old)} to {size(new)}"
+
+
+def _footprint(report: Report) -> dict[str, str]:
+    if (footprint := report.footprint) is None:
+        return {}
+    workspace = f"{size(footprint.workspace_bytes)} of workspace"
+    if report.format != "c":
+        return {"memory": f"{workspace} for each run"}
+    ports = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in footprint.ports)
+    return {
+        "flash": f"{size(footprint.constant_bytes)} of constants, besides the kernels' code",
+        "RAM": f"{workspace}, and {size(ports)} for the inputs and outputs",
+    }
+
+
+def _ports(report: Report) -> Iterator[str]:
+    if report.footprint is not None and report.format == "c":
+        rows = [
+            [port.role, port.name, f"{port.dtype}{list(port.shape)}"]
+            + (["-", "-"] if port.scale is None else [f"{port.scale:.7g}", str(port.zero_point)])
+            for port in report.footprint.ports
+        ]
+        yield from table([["port", "name", "type", "scale", "zero point"], *rows], left=3)
 
 
 def _rewrites(report: Report) -> Iterator[str]:

@@ -11,6 +11,7 @@ _NATIVE = Format(
     host_suffixes(),
     _OPTIONS,
     checks_limits=True,
+    timed=True,
 )
 _C = Format("c", "c", deferred(f"{__name__}.firmware:Firmware"), (".c",), _OPTIONS, checks_limits=True)
 _MARKS = ((0, b"\x7fELF"), (0, b"\xcf\xfa\xed\xfe"), (0, b"MZ"))

@@ -70,7 +70,7 @@ class GeneratedCode(abc.ABC):
         return baseline.verify(partial(self._check, baseline), "native" if self.tuned else "c")
 
     def _check(self, baseline: Baseline, record: Verification, cases: Cases) -> None:
-        """Regions are cut at every pair, and so run unfused. The result must then give the bits of the unfused model."""
+        """Regions are cut at every pair, and so run unfused. The result must give the bits of the unfused model."""
         lowered, fitted, cases = self._lowered, lowered_copy(self._job.model), cases.without_empty()
         record.variation_count = len(cases.all) - cases.typical
         add_regions(record, baseline.intended, fitted, cases.feeds, REFERENCE)

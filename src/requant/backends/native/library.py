@@ -120,7 +120,7 @@ class Library:
             array = feed.get(name)
             if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
                 array = self._converted(feed, name, dtype, shape)
-            arrays.append(array if array.flags.carray else np.require(array, requirements="CA"))
+            arrays.append(array if array.flags.carray else np.require(array, requirements=("C", "A")))
         if len(feed) > len(arrays):
             self._refuse_unknown(feed)
         return arrays
@@ -148,7 +148,7 @@ class Library:
             raise unknown_name("input", str(name), names)
 
 
-def _address(array: Array) -> int:
+def _address(array: Any) -> int:
     """The first way takes a third of the time, but only arrays that can be written and are not empty."""
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))

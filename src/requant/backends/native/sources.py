@@ -9,9 +9,9 @@ from typing import Any
 
 import jinja2
 
-import requant
 from requant.backends.native.description import MARK, Description
 from requant.backends.native.text import c_type, comment, identifier, parameter_names
+from requant.report.json import release
 
 BANNER = "Written by requant"
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
@@ -37,7 +37,7 @@ def render(template: str, description: Description, stem: str, **values: Any) ->
         _environment()
         .get_template(f"{template}.jinja")
         .render(
-            banner=f"{BANNER} {requant.__version__}",
+            banner=f"{BANNER} {release()}",
             prefix=identifier(stem, "model"),
             description=description,
             ports=list(zip(parameter_names(port.name for port in ports), ports, strict=True)),

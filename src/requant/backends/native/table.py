@@ -14,6 +14,8 @@ from requant.grid import Array
 
 _TYPES = {"bool": "RQ_BOOL"}
 _WIDTH = 116
+_LEAD = 16
+"""Zeros before the embedded constants. clang refuses to embed a file that starts like a byte order mark."""
 
 
 class Table:
@@ -23,7 +25,7 @@ class Table:
         self._embedded = embedded
         self._arrays: dict[tuple[str, bytes], str] = {}
         self._structs: dict[str, str] = {}
-        self._chunks: list[bytes] = []
+        self._chunks = [bytes(_LEAD)]
         self._lines: list[str] = []
         self.constant_bytes = 0
         steps = [self._step(step) for step in plan.steps]
@@ -87,7 +89,7 @@ class Table:
         if (key := (array.dtype.name, hashlib.sha256(data).digest())) not in self._arrays:
             size = aligned(len(data), 16 if self._embedded else 4)
             if self._embedded:
-                self._arrays[key] = f"CONSTANT({self.constant_bytes})"
+                self._arrays[key] = f"CONSTANT({_LEAD + self.constant_bytes})"
                 self._chunks.append(data.ljust(size, b"\0"))
             else:
                 self._arrays[key] = define_array(

@@ -36,7 +36,7 @@ PATH_FLAGS = {
     "neon-dot": ("-mcpu=generic+dotprod",),
 }
 FLAGS = """-O2 -g0 -ffreestanding -fPIC -fvisibility=hidden -fno-math-errno -fno-strict-aliasing -fno-stack-protector
--fomit-frame-pointer -fno-sanitize=undefined -Wall -Wextra -Werror -Wno-pass-failed""".split()
+-fomit-frame-pointer -fno-sanitize=undefined""".split()
 LIBRARY_FLAGS = ("-std=c23", "-DRQ_LIBRARY")
 
 

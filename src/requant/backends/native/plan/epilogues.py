@@ -49,7 +49,7 @@ def epilogue_of(
         return found[0] if alone and found[0].kind in kinds and found[0].outputs[0].shape == sums.shape else None
 
     leaky = reader_of(sums, Kind.PRELU)
-    slopes = leaky and _by_channel(leaky.inputs[1], len(scales))
+    slopes = _by_channel(leaky.inputs[1], len(scales)) if leaky else None
     rounding = reader_of(leaky.outputs[0] if leaky and slopes is not None else sums, Kind.QUANTIZE)
     if (
         x.dtype != np.uint8

@@ -58,7 +58,9 @@ def group_operators(program: Program, style: Style) -> list[Group]:
         if operator in absorbed or not result.size:
             continue
         if operator.kind in PRODUCTS | POOLS:
-            epilogue = epilogue_of(operator, program, readers, clamps=style.fused) if operator.kind in PRODUCTS else None
+            epilogue = (
+                epilogue_of(operator, program, readers, clamps=style.fused) if operator.kind in PRODUCTS else None
+            )
             absorbed.update(epilogue.operators if epilogue else ())
             if style.tuned and not _lies_in_workspace(x := operator.inputs[0], program, producers):
                 whole = Slice((slice(None),) * len(x.shape))

@@ -33,7 +33,7 @@ class Slide(NamedTuple):
     """See `rq_slide`."""
 
     size: int
-    count: int
+    outputs: int
     taps: int = 1
     stride: int = 1
     dilation: int = 1
@@ -44,7 +44,7 @@ class Slide(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
-        return (self.taps, self.stride, self.pad, self.size) == (1, 1, 0, self.count)
+        return (self.taps, self.stride, self.pad, self.size) == (1, 1, 0, self.outputs)
 
 
 def slides_of(operator: Operator, op: Conv | Pool) -> list[Slide]:
@@ -109,7 +109,7 @@ def layer_step(
     layer, depthwise = _read(operator, epilogue), operator.kind == Kind.DEPTHWISE_CONV
     step = Step(operator.node, operator.node_type, images=layer.images, output=operands[-1])
     step.kernel = ("depthwise" if depthwise else "conv") + (type_suffix(source) or "_f32" + type_suffix(weight))
-    step.rows, step.channels = layer.y.count * layer.x.count, layer.outputs
+    step.rows, step.channels = layer.y.outputs * layer.x.outputs, layer.outputs
     step.band, step.share = step.rows, step.channels
     if style.tuned and not depthwise:
         _fold_pixels(layer, source, operands[-1])
@@ -181,13 +181,13 @@ def _channel_fields(operator: Operator, epilogue: Epilogue, zeros: Array) -> dic
 
 def _fold_pixels(layer: _Layer, source: Tensor, after: Operand) -> None:
     """With few output channels, neighbouring pixels become one, so that their channels fill a vector."""
-    upright = layer.x.count == 1 and layer.x.is_pointwise
+    upright = layer.x.outputs == 1 and layer.x.is_pointwise
     along, dense = layer.y if upright else layer.x, after.pitch == layer.outputs * after.step
     if layer.weights is None or source.dtype != np.uint8 or layer.groups > 1 or along.dilation > 1 or not dense:
         return
     # In a first layer the windows overlap so much that a second vector costs less than the loads that it saves.
     lanes = _VECTOR * (2 if layer.inputs <= 4 and along.taps > along.stride else 1)
-    fold = next(n for n in range(max(lanes // layer.outputs, 1), 0, -1) if along.count % n == 0)
+    fold = next(n for n in range(max(lanes // layer.outputs, 1), 0, -1) if along.outputs % n == 0)
     if fold == 1:
         return
     weights = layer.weights.reshape(layer.outputs, -1, along.taps, layer.inputs)
@@ -196,7 +196,7 @@ def _fold_pixels(layer: _Layer, source: Tensor, after: Operand) -> None:
     folded += 0 if zeros is None else zeros[:, None, None, None]
     for place in range(fold):
         folded[place, :, :, place * along.stride :][:, :, : along.taps] = weights
-    along = along._replace(count=along.count // fold, taps=along.reach(fold), stride=along.stride * fold)
+    along = along._replace(outputs=along.outputs // fold, taps=along.reach(fold), stride=along.stride * fold)
     layer.y, layer.x = (along, layer.x) if upright else (layer.y, along)
     layer.weights, layer.outputs, layer.fold = folded, layer.outputs * fold, fold
     layer.channels = {
@@ -207,7 +207,7 @@ def _fold_pixels(layer: _Layer, source: Tensor, after: Operand) -> None:
 def _suits_winograd(operator: Operator, layer: _Layer) -> bool:
     """See c/tuned/winograd.c. The largest gain of the weights' transform is 144."""
     shaped = all(
-        (slide.taps, slide.stride, slide.dilation) == (3, 1, 1) and slide.count >= 8 for slide in (layer.y, layer.x)
+        (slide.taps, slide.stride, slide.dilation) == (3, 1, 1) and slide.outputs >= 8 for slide in (layer.y, layer.x)
     )
     sized = min(layer.inputs, layer.outputs) >= 16 and 72 * layer.inputs * layer.outputs <= _WINOGRAD_BYTES
     if not (shaped and sized and layer.groups == 1 and operator.inputs[0].dtype == np.uint8):
@@ -230,16 +230,16 @@ def _tune_conv(step: Step, layer: _Layer, fields: dict[str, Any]) -> int:
     pixel_bytes = layer.inputs * size * y.stride * x.stride + layer.outputs
     weight_bytes = layer.taps * depth * layer.outputs
     pixels = max(_CACHED_BYTES / pixel_bytes, 96 if weight_bytes < 1 << 18 and layer.taps == 1 else 200)
-    if layer.outputs < 4 * _PANEL and y.count * x.count >= 48:
-        pixels = min(pixels, y.count * x.count / 2)
-    rows = _rows_in_band(y.count, pixels / x.count, 24 if x.count == 1 else 1)
+    if layer.outputs < 4 * _PANEL and y.outputs * x.outputs >= 48:
+        pixels = min(pixels, y.outputs * x.outputs / 2)
+    rows = _rows_in_band(y.outputs, pixels / x.outputs, 24 if x.outputs == 1 else 1)
     if fields["winograd"]:
-        rows = _rows_in_band(y.count, max(448 / x.count, 4), 4)
-    rows = y.count if layer.weights is None else rows
-    step.band = rows * x.count * layer.fold
-    if layer.fold == 1 and layer.weights is not None and 8 * rows > y.count * layer.images:
+        rows = _rows_in_band(y.outputs, max(448 / x.outputs, 4), 4)
+    rows = y.outputs if layer.weights is None else rows
+    step.band = rows * x.outputs * layer.fold
+    if layer.fold == 1 and layer.weights is not None and 8 * rows > y.outputs * layer.images:
         step.share = min(_PANEL, layer.outputs)
-    band_bytes = y.reach(rows) * x.reach(x.count) * layer.inputs * max(size, 2)
+    band_bytes = y.reach(rows) * x.reach(x.outputs) * layer.inputs * max(size, 2)
     step.scratch_bytes = (48 << 10) * (size == 2) + 4 * aligned(step.band, 16) + 256 + band_bytes
     spanned = min(layer.groups, -(-_PANEL * layer.groups // layer.outputs) + 1) * depth
     steps = fields["most_steps"] = layer.taps * (spanned if size == 4 else -(-spanned // 2))
@@ -247,7 +247,7 @@ def _tune_conv(step: Step, layer: _Layer, fields: dict[str, Any]) -> int:
     if fields["winograd"]:
         tiles = 36 * (36 * aligned(2 * layer.inputs) + 64 + 44 * 256 + 64)
         step.scratch_bytes = max(
-            step.scratch_bytes, 256 + tiles + (aligned(rows, 4) + 2) * (x.count + 6) * layer.inputs
+            step.scratch_bytes, 256 + tiles + (aligned(rows, 4) + 2) * (x.outputs + 6) * layer.inputs
         )
         packed += 72 * outputs * aligned(layer.inputs, 2)
     return packed
@@ -257,9 +257,9 @@ def _tune_depthwise(step: Step, layer: _Layer) -> int:
     y, x = layer.y, layer.x
     pixel_bytes = layer.inputs * (1 + y.stride * x.stride)
     rows = _rows_in_band(
-        y.count, min(max(2 * _CACHED_BYTES / pixel_bytes / x.count, 8), y.count / 2 + 8 * (y.count < 8)), 4
+        y.outputs, min(max(2 * _CACHED_BYTES / pixel_bytes / x.outputs, 8), y.outputs / 2 + 8 * (y.outputs < 8)), 4
     )
-    step.band = rows * x.count
+    step.band = rows * x.outputs
     if layer.inputs > 4 * _PANEL:
         step.share = _PANEL
     bundles, widest = -(-y.taps // 2), _PANEL if layer.inputs > 4 * _PANEL else max(layer.inputs, _PANEL)
