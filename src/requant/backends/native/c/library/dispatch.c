@@ -55,7 +55,8 @@ int requant_prepare_v1(int path) {
         for (size_t i = 0; i < requant_model.step_count; i++) paths[path]->prepare(&requant_model.steps[i], &context);
         atomic_store(&chosen, path);
     }
-    while ((state = atomic_load(&chosen)) < 0) {} /* another thread is packing */
+    while ((state = atomic_load(&chosen)) < 0) {
+    } /* another thread is packing */
     return state;
 }
 
@@ -76,6 +77,7 @@ int requant_run_v1(rq_team *team, void *workspace, void *const *ports) {
         return rq_run_in_team(team, paths[requant_prepare_v1(-1)], &context);
     }
     int status = RQ_OK;
-    for (size_t i = 0; i < requant_model.step_count && status == RQ_OK; i++) status = requant_run_step_v1(i, workspace, ports);
+    for (size_t i = 0; i < requant_model.step_count && status == RQ_OK; i++)
+        status = requant_run_step_v1(i, workspace, ports);
     return status;
 }

@@ -13,7 +13,7 @@
 typedef struct {
     const rq_step *steps;
     size_t step_count;
-    size_t scratch; /* where the calling thread's scratch memory lies in the workspace */
+    size_t scratch;  /* where the calling thread's scratch memory lies in the workspace */
     uint8_t *packed; /* zeroed memory for the packed weights. It starts with the scratch memory of the packing. */
 } rq_model;
 

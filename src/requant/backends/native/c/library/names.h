@@ -2,6 +2,7 @@
 #ifndef RQ_NAMES_H
 #define RQ_NAMES_H
 
+/* clang-format off */
 #define RQ_STEP_KERNELS(X) \
     X(conv_u8) X(conv_u16) X(conv_f32_i8) X(conv_f32) X(depthwise_u8) X(depthwise_u16) X(depthwise_f32) \
     X(max_pool_u8) X(max_pool_u16) X(max_pool) X(average_pool_u8) X(average_pool_u16) X(average_pool) \
@@ -20,6 +21,7 @@
     X(gelu) X(elu) X(round) X(floor) X(ceiling) X(sign) X(natural_log) X(sine) X(cosine) X(softmax) \
     X(add_i64) X(subtract_i64) X(multiply_i64) X(divide_i64) X(modulo_i64) X(maximum_i64) X(minimum_i64) \
     X(equal_i64) X(less_i64) X(less_or_equal_i64) X(both) X(either) X(negate) X(select) X(cast)
+/* clang-format on */
 
 #define RQ_NUMBER(name) RQ_NUMBER_##name,
 enum { RQ_NO_KERNEL, RQ_STEP_KERNELS(RQ_NUMBER) RQ_STEP_KERNEL_COUNT };

@@ -64,7 +64,8 @@ int rq_run_in_team(rq_team *team, const rq_path *path, const rq_context *context
     team->path = path;
     team->context = context;
     atomic_store(&team->status, RQ_OK);
-    for (size_t i = 0; i < requant_model.step_count && status == RQ_OK; i++) status = lead(team, &requant_model.steps[i]);
+    for (size_t i = 0; i < requant_model.step_count && status == RQ_OK; i++)
+        status = lead(team, &requant_model.steps[i]);
     atomic_store(&team->running, 0);
     return status;
 }

@@ -7,8 +7,8 @@
 /* ONNX divides by the scale. Multiplying is faster, where it is exact or the input is a rounded sum anyway. */
 RQ_UNARY(divide_to_u8, RQ_VECTORIZE, float, uint8_t, RQ_ROUNDED(a / s.factors[0]))
 RQ_UNARY(divide_to_u16, RQ_VECTORIZE, float, uint16_t, RQ_ROUNDED(a / s.factors[0]))
-RQ_UNARY(scale_to_u8, RQ_VECTORIZE, float, uint8_t, RQ_ROUNDED(a * s.factors[0]))
-RQ_UNARY(scale_to_u16, RQ_VECTORIZE, float, uint16_t, RQ_ROUNDED(a * s.factors[0]))
+RQ_UNARY(scale_to_u8, RQ_VECTORIZE, float, uint8_t, RQ_ROUNDED(a *s.factors[0]))
+RQ_UNARY(scale_to_u16, RQ_VECTORIZE, float, uint16_t, RQ_ROUNDED(a *s.factors[0]))
 
 RQ_UNARY(dequantize_u8, RQ_VECTORIZE, uint8_t, float, (float)RQ_CENTERED(a, 0) * s.factors[0])
 RQ_UNARY(dequantize_u16, RQ_VECTORIZE, uint16_t, float, (float)RQ_CENTERED(a, 0) * s.factors[0])

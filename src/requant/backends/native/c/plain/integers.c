@@ -16,7 +16,7 @@ RQ_RARE_BINARY(minimum_i64, int64_t, int64_t, RQ_MIN(a, b))
 RQ_RARE_BINARY(equal_i64, int64_t, uint8_t, a == b)
 RQ_RARE_BINARY(less_i64, int64_t, uint8_t, a < b)
 RQ_RARE_BINARY(less_or_equal_i64, int64_t, uint8_t, a <= b)
-RQ_RARE_BINARY(both, uint8_t, uint8_t, a && b)
+RQ_RARE_BINARY(both, uint8_t, uint8_t, a &&b)
 RQ_RARE_BINARY(either, uint8_t, uint8_t, a || b)
 RQ_UNARY(negate, RQ_SCALAR, uint8_t, uint8_t, !a)
 
@@ -37,10 +37,10 @@ RQ_STATIC float rq_from_half(uint16_t half) {
 RQ_STATIC uint16_t rq_to_half(float x) {
     float size = rq_magnitude(x);
     uint32_t bits = rq_bits(size) - (112u << 23);
-    uint32_t half = x != x           ? 0x7E00u
-                    : size >= 65520  ? 0x7C00u
+    uint32_t half = x != x            ? 0x7E00u
+                    : size >= 65520   ? 0x7C00u
                     : size < 0x1p-14f ? (uint32_t)rq_nearest(size * 0x1p24f)
-                                     : (bits + 0xFFFu + (bits >> 13 & 1)) >> 13;
+                                      : (bits + 0xFFFu + (bits >> 13 & 1)) >> 13;
     return (uint16_t)(half | (rq_bits(x) >> 16 & 0x8000u));
 }
 

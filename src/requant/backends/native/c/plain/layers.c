@@ -2,17 +2,19 @@
 #include "layer.h"
 
 /* Write the sums of `count` channels, from channel `first` on. */
-RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const float *sums, size_t first, size_t count) {
+RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const float *sums, size_t first,
+                             size_t count) {
     const float *scales = layer->scales + first;
     if (type == RQ_F32) {
         const float *offsets = layer->offsets + first;
-        RQ_VECTORIZE for (size_t i = 0; i < count; i++) ((float *)out)[i] = sums[i] * scales[i] + offsets[i];
+        RQ_VECTORIZE for (size_t i = 0; i < count; i++)((float *)out)[i] = sums[i] * scales[i] + offsets[i];
         return;
     }
     const float *negative = layer->negative_scales ? layer->negative_scales + first : scales;
     RQ_SCALAR for (size_t i = 0; i < count; i++) {
         int32_t low = layer->lows ? layer->lows[first + i] : 0, high = layer->highs ? layer->highs[first + i] : 255;
-        ((uint8_t *)out)[i] = (uint8_t)rq_code(sums[i] * (sums[i] < 0 ? negative[i] : scales[i]), layer->output_zero, low, high);
+        ((uint8_t *)out)[i] =
+            (uint8_t)rq_code(sums[i] * (sums[i] < 0 ? negative[i] : scales[i]), layer->output_zero, low, high);
     }
 }
 
@@ -41,7 +43,7 @@ RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const f
                     Term zero = (Term)layer.input_zero, weight_zero = (Term)RQ_WEIGHT_ZERO(layer, n); \
                     Sum sum = (Sum)RQ_BIAS(layer, n); \
                     size_t start = layer.groups > 1 ? n / group_outputs * depth : 0; \
-                    RQ_EACH_TAP(runs) { \
+                    RQ_EACH_TAP (runs) { \
                         const In *x = (const In *)rq_tap(&runs, ky, kx) + start; \
                         const Weight *w = weights + n * length + (size_t)(ky * layer.window.x.taps + kx) * depth; \
                         hint for (size_t i = 0; i < run; i++) sum += (Term)(x[i] - zero) * (Term)(w[i] - weight_zero); \
@@ -75,11 +77,11 @@ RQ_CONV(conv_f32, RQ_SCALAR, float, float, float, float)
                 Sum totals[RQ_CHUNK]; \
                 float sums[RQ_CHUNK]; \
                 RQ_VECTORIZE for (size_t i = 0; i < count; i++) totals[i] = (Sum)RQ_BIAS(layer, first + i); \
-                RQ_EACH_TAP(walk) { \
+                RQ_EACH_TAP (walk) { \
                     const In *x = (const In *)rq_tap(&walk, ky, kx) + first; \
                     const Weight *w = weights + (size_t)(ky * layer.window.x.taps + kx) * layer.outputs + first; \
-                    RQ_VECTORIZE for (size_t i = 0; i < count; i++) \
-                        totals[i] += (x[i] - (Sum)layer.input_zero) * (Sum)(w[i] - zeros[i]); \
+                    RQ_VECTORIZE for (size_t i = 0; i < count; i++) totals[i] += \
+                        (x[i] - (Sum)layer.input_zero) * (Sum)(w[i] - zeros[i]); \
                 } \
                 RQ_VECTORIZE for (size_t i = 0; i < count; i++) sums[i] = (float)totals[i]; \
                 rq_write_sums(&layer, step->out.type, out.at + row * out.pitch + done * out.step, sums, first, count); \

@@ -73,7 +73,8 @@ RQ_INLINE float rq_tanhf(float x) {
 /* The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun. It is within 1e-7. */
 RQ_INLINE float rq_normal_cdf(float x) {
     float z = rq_magnitude(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
-    float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    float series =
+        t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
     float tail = 0.5f * series * rq_expf(-z * z);
     return x < 0 ? tail : 1 - tail;
 }
@@ -113,7 +114,8 @@ RQ_STATIC double rq_remainder(double x, double y) {
 /* The result has the sign of y. */
 RQ_STATIC float rq_floor_modf(float x, float y) {
     if (!(rq_magnitude(x) < RQ_INFINITY) || y == 0 || y != y) return RQ_NAN;
-    float rest = rq_magnitude(x) < rq_magnitude(y) ? x : rq_with_sign((float)rq_remainder(rq_magnitude(x), rq_magnitude(y)), x);
+    float rest =
+        rq_magnitude(x) < rq_magnitude(y) ? x : rq_with_sign((float)rq_remainder(rq_magnitude(x), rq_magnitude(y)), x);
     return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
 }
 

@@ -29,11 +29,15 @@ RQ_STATIC void rq_copy_plane(const rq_plane *plane, uint8_t *to, const uint8_t *
     }
 }
 
-RQ_INLINE int rq_copy_planes(const rq_step *step, const rq_context *context, const rq_block *block, rq_plane_copier *copy) {
+RQ_INLINE int rq_copy_planes(const rq_step *step, const rq_context *context, const rq_block *block,
+                             rq_plane_copier *copy) {
     const rq_strides *s = step->settings;
     size_t outer = s->rank - 2, planes = 1;
-    rq_plane plane = {outer ? s->sizes[outer] : block->rows, s->sizes[outer + 1], s->bytes,
-                      {s->from[outer], s->from[outer + 1]}, {s->to[outer], s->to[outer + 1]}};
+    rq_plane plane = {outer ? s->sizes[outer] : block->rows,
+                      s->sizes[outer + 1],
+                      s->bytes,
+                      {s->from[outer], s->from[outer + 1]},
+                      {s->to[outer], s->to[outer + 1]}};
     for (size_t axis = 0; axis < outer; axis++) planes *= axis ? s->sizes[axis] : block->rows;
     for (size_t number = 0; number < planes; number++) {
         ptrdiff_t from = 0, to = 0;
@@ -70,7 +74,8 @@ RQ_STATIC int rq_gather(const rq_step *step, const rq_context *context, const rq
 RQ_STATIC int rq_blend(const rq_step *step, const rq_context *context, const rq_block *block) {
     const rq_picks picks = *(const rq_picks *)step->settings;
     size_t count = picks.bytes / sizeof(float);
-    const float *x = (const float *)(void *)rq_start(&step->in[0], context) + block->row / step->rows * picks.length * count;
+    const float *x =
+        (const float *)(void *)rq_start(&step->in[0], context) + block->row / step->rows * picks.length * count;
     const int32_t *indices = (const int32_t *)(void *)rq_start(&step->in[1], context);
     float *y = (float *)(void *)rq_start(&step->out, context) + block->row * count;
     for (size_t row = block->row % step->rows, end = row + block->rows; row < end; row++, y += count) {

@@ -13,7 +13,7 @@
                 Total totals[RQ_CHUNK]; \
                 Out *y = (Out *)(void *)(out.at + row * out.pitch) + first; \
                 RQ_VECTORIZE for (size_t i = 0; i < count; i++) totals[i] = start; \
-                RQ_EACH_TAP(walk) { \
+                RQ_EACH_TAP (walk) { \
                     const In *x = (const In *)rq_tap(&walk, ky, kx) + block->channel + first; \
                     RQ_VECTORIZE for (size_t i = 0; i < count; i++) totals[i] = (Total)(combined); \
                 } \

@@ -4,7 +4,8 @@
 
 #define RQ_PARTIALS 16
 
-/* A long row is reduced in 16 interleaved parts. The order is fixed, and so are the bits, whatever the vector's width. */
+/* A long row is reduced in 16 interleaved parts. The order is fixed, and so are the bits, whatever the vector's width.
+ */
 #define RQ_REDUCTION(name, hint, T, start, expression) \
     RQ_INLINE T rq_##name##_of(T a, T b) { return (T)(expression); } \
     RQ_INLINE T rq_##name##_of_row(const T *x, size_t length) { \
@@ -18,9 +19,10 @@
         for (size_t i = 0; i < RQ_PARTIALS; i++) parts[i] = start; \
         for (; at + RQ_PARTIALS <= length; at += RQ_PARTIALS) \
             hint for (size_t i = 0; i < RQ_PARTIALS; i++) parts[i] = rq_##name##_of(parts[i], x[at + i]); \
-        RQ_SCALAR for (size_t i = RQ_PARTIALS - (length - at); at < length; at++, i++) parts[i] = rq_##name##_of(parts[i], x[at]); \
-        RQ_UNROLL for (size_t half = RQ_PARTIALS / 2; half > 0; half /= 2) \
-            for (size_t i = 0; i < half; i++) parts[i] = rq_##name##_of(parts[i], parts[i + half]); \
+        RQ_SCALAR for (size_t i = RQ_PARTIALS - (length - at); at < length; at++, i++) parts[i] = \
+            rq_##name##_of(parts[i], x[at]); \
+        RQ_UNROLL for (size_t half = RQ_PARTIALS / 2; half > 0; half /= 2) for (size_t i = 0; i < half; i++) \
+            parts[i] = rq_##name##_of(parts[i], parts[i + half]); \
         return parts[0]; \
     } \
     RQ_STATIC int rq_##name(const rq_step *step, const rq_context *context, const rq_block *block) { \
@@ -133,7 +135,9 @@ RQ_STATIC void rq_softmax(const rq_stage *stage, rq_span *given) {
             } \
         return RQ_OK; \
     } \
-    RQ_INLINE int rq_is_worse##suffix(const T *x, int32_t i, int32_t j) { return x[i] < x[j] || (x[i] == x[j] && i > j); } \
+    RQ_INLINE int rq_is_worse##suffix(const T *x, int32_t i, int32_t j) { \
+        return x[i] < x[j] || (x[i] == x[j] && i > j); \
+    } \
     /* Put an index into a heap that has its worst at the root, at a vacant place or below it. */ \
     RQ_STATIC void rq_sift##suffix(const T *x, int32_t *heap, size_t count, size_t place, int32_t index) { \
         for (size_t child; (child = 2 * place + 1) < count; place = child) { \

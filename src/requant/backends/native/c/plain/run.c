@@ -7,7 +7,8 @@ RQ_STATIC void rq_run_stages(const rq_step *step, const rq_context *context, con
         rq_span span;
         span.rows = block->rows;
         span.channels = block->channels;
-        for (int operand = 0; operand < 3; operand++) span.in[operand] = rq_rows_of(&stage->in[operand], context, block);
+        for (int operand = 0; operand < 3; operand++)
+            span.in[operand] = rq_rows_of(&stage->in[operand], context, block);
         span.out = rq_rows_of(&stage->out, context, block);
         rq_stage_kernel_of(stage->kernel)(stage, &span);
     }

@@ -43,7 +43,7 @@ typedef struct {
 
 /* Transposes, slices, broadcasts and concatenations are all copies with strides. A block's rows are the first axis. */
 typedef struct {
-    size_t rank; /* at least 2 */
+    size_t rank;  /* at least 2 */
     size_t bytes; /* of each element, which may be a run of several values */
     size_t sizes[RQ_MOST_AXES];
     ptrdiff_t from[RQ_MOST_AXES], to[RQ_MOST_AXES];

@@ -29,7 +29,8 @@ RQ_INLINE void rq_flatten(rq_span *span) {
         } \
     }
 
-#define RQ_EACH(hint, statements) hint for (size_t i = 0; i < span.channels; i++) { statements }
+#define RQ_EACH(hint, statements) \
+    hint for (size_t i = 0; i < span.channels; i++) { statements }
 
 #define RQ_UNARY(name, hint, In, Out, expression) \
     RQ_STAGE(name, Out, const In *x = RQ_ROW(const In, span.in[0], row); \
@@ -48,7 +49,8 @@ RQ_INLINE void rq_flatten(rq_span *span) {
 
 #define RQ_BINARY(name, In, Out, expression) \
     RQ_STAGE( \
-        name, Out, RQ_OPERANDS(In) if (!span.in[0].step) { RQ_ANY_STEPS(In, Out, expression) } else if (span.in[1].step) { \
+        name, Out, \
+        RQ_OPERANDS(In) if (!span.in[0].step) { RQ_ANY_STEPS(In, Out, expression) } else if (span.in[1].step) { \
             RQ_EACH(RQ_VECTORIZE, const In a = left[i]; const In b = right[i]; y[i] = (Out)(expression);) \
         } else { \
             const In b = *right; \

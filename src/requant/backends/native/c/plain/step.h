@@ -100,7 +100,7 @@ struct rq_stage {
     rq_stage_name kernel;
     rq_operand in[3], out;
     float factors[2];
-    int32_t zeros[2]; /* the zero points of the inputs */
+    int32_t zeros[2];        /* the zero points of the inputs */
     int32_t zero, low, high; /* the zero point of the output, and its lowest and highest code */
 };
 
@@ -127,10 +127,8 @@ RQ_INLINE uint8_t *rq_start(const rq_operand *operand, const rq_context *context
 
 RQ_INLINE rq_rows rq_rows_of(const rq_operand *operand, const rq_context *context, const rq_block *block) {
     rq_rows rows = {rq_start(operand, context), operand->pitch, operand->step};
-    if (operand->base == RQ_BLOCK)
-        rows.pitch = block->channels * operand->step;
-    else if (rows.at)
-        rows.at += block->row * operand->pitch + block->channel * operand->step;
+    if (operand->base == RQ_BLOCK) rows.pitch = block->channels * operand->step;
+    else if (rows.at) rows.at += block->row * operand->pitch + block->channel * operand->step;
     return rows;
 }
 

@@ -39,7 +39,8 @@ RQ_INLINE rq_walk rq_walk_from(const rq_window *window, const rq_step *step, con
     rq_walk walk;
     walk.window = window;
     walk.pitch = step->in[0].pitch;
-    walk.image = rq_start(&step->in[0], context) + row / pixels * (size_t)(window->y.size * window->x.size) * walk.pitch;
+    walk.image =
+        rq_start(&step->in[0], context) + row / pixels * (size_t)(window->y.size * window->x.size) * walk.pitch;
     walk.y = (ptrdiff_t)(row % pixels) / window->x.count;
     walk.x = (ptrdiff_t)(row % pixels) % window->x.count;
     walk.rows = rq_reach_of(&window->y, walk.y);

@@ -100,7 +100,8 @@ typedef struct {
 RQ_INLINE byte_table load_table(const uint8_t *entries) {
     const __m128i_u *rows = (const __m128i_u *)entries;
     byte_table table;
-    UNROLL for (int i = 0; i < 16; i++) table.rows[i] = _mm256_broadcastsi128_si256(i % 8 ? rows[i] ^ rows[i - 1] : rows[i]);
+    UNROLL for (int i = 0; i < 16; i++) table.rows[i] =
+        _mm256_broadcastsi128_si256(i % 8 ? rows[i] ^ rows[i - 1] : rows[i]);
     return table;
 }
 

@@ -13,7 +13,8 @@ typedef struct {
 static band_form band_form_of(const rq_step *step, int form) {
     int32_t zero = ((const rq_layer *)step->settings)->input_zero;
     if (form == FLOATS) return (band_form){AS_IT_IS, 4, 4, {0}};
-    if (step->in[0].type == RQ_U16) return (band_form){SHIFT_SHORTS, 2, 2, (vbytes)((vshorts){0} + (int16_t)(zero - 32768))};
+    if (step->in[0].type == RQ_U16)
+        return (band_form){SHIFT_SHORTS, 2, 2, (vbytes)((vshorts){0} + (int16_t)(zero - 32768))};
     if (form == PAIRS) return (band_form){WIDEN_BYTES, 1, 2, (vbytes)((vshorts){0} + (int16_t)zero)};
     int shift = form == QUADS ? QUAD_SHIFT : 0;
     return (band_form){shift ? SHIFT_BYTES : AS_IT_IS, 1, 1, (vbytes){0} + (uint8_t)(zero - shift)};
@@ -29,8 +30,11 @@ RQ_INLINE uint8_t *put_values(const band_form *form, uint8_t *to, const uint8_t 
     if (form->conversion == WIDEN_BYTES) {
         RQ_SCALAR for (size_t i = 0; i < bytes; i += VECTOR_BYTES) store(to + i, (vbytes)load_widened(from + i / 2));
     } else {
-        uint32_t flips = form->conversion == SHIFT_BYTES ? 0x80808080u : form->conversion == SHIFT_SHORTS ? 0x80008000u : 0;
-        RQ_SCALAR for (size_t i = 0; i < bytes; i += VECTOR_BYTES) store(to + i, (vbytes)((vsums)load(from + i) ^ flips));
+        uint32_t flips = form->conversion == SHIFT_BYTES    ? 0x80808080u
+                         : form->conversion == SHIFT_SHORTS ? 0x80008000u
+                                                            : 0;
+        RQ_SCALAR for (size_t i = 0; i < bytes; i += VECTOR_BYTES)
+            store(to + i, (vbytes)((vsums)load(from + i) ^ flips));
     }
     return to + bytes;
 }
@@ -62,7 +66,8 @@ static void copy_band(const rq_step *step, const band_form *given, uint8_t *to, 
         }
         to = put_padding(&form, to, left * channels);
         if (dense) to = put_values(&form, to, from, inside * channels);
-        else for (size_t x = 0; x < inside; x++) to = put_values(&form, to, from + x * pitch, channels);
+        else
+            for (size_t x = 0; x < inside; x++) to = put_values(&form, to, from + x * pitch, channels);
         to = put_padding(&form, to, (columns - left - inside) * channels);
     }
 }
@@ -77,7 +82,8 @@ RQ_INLINE band band_of(const rq_step *step, const rq_context *context, const rq_
     const rq_window *window = &((const rq_layer *)step->settings)->window;
     size_t width = (size_t)window->x.count, pixels = (size_t)window->y.count * width;
     size_t image_bytes = (size_t)(window->y.size * window->x.size) * step->in[0].pitch;
-    return (band){rq_start(&step->in[0], context) + block->row / pixels * image_bytes, block->row % pixels / width, block->rows / width};
+    return (band){rq_start(&step->in[0], context) + block->row / pixels * image_bytes, block->row % pixels / width,
+                  block->rows / width};
 }
 
 /* starts[i] = first + i * stride, written in whole vectors. */
@@ -85,7 +91,8 @@ RQ_INLINE void count_up(uint32_t *starts, size_t count, size_t first, size_t str
     vsums values;
     UNROLL for (uint32_t i = 0; i < LANES; i++) values[i] = i;
     values = values * (uint32_t)stride + (uint32_t)first;
-    RQ_SCALAR for (size_t i = 0; i < count; i += LANES, values += (uint32_t)stride * LANES) store(starts + i, (vbytes)values);
+    RQ_SCALAR for (size_t i = 0; i < count; i += LANES, values += (uint32_t)stride * LANES)
+        store(starts + i, (vbytes)values);
 }
 
 RQ_INLINE int writes_of(const rq_step *step) {

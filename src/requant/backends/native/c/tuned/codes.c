@@ -9,7 +9,8 @@ enum { ADD_CODES, MULTIPLY_CODES, SCALE_FLOATS, DIVIDE_FLOATS };
 
 /* A vector of results, in steps of the output's grid. Those of codes fit in int32, as Python has proved. */
 RQ_INLINE vfloats steps_of(int kind, const rq_stage *s, const uint8_t *left, const uint8_t *right) {
-    if (kind == ADD_CODES) return centered(left, s->zeros[0]) * s->factors[0] + centered(right, s->zeros[1]) * s->factors[1];
+    if (kind == ADD_CODES)
+        return centered(left, s->zeros[0]) * s->factors[0] + centered(right, s->zeros[1]) * s->factors[1];
     if (kind == MULTIPLY_CODES) return centered(left, s->zeros[0]) * centered(right, s->zeros[1]) * s->factors[0];
     vfloats x = (vfloats)load(left);
     return within_int32(kind == SCALE_FLOATS ? x * s->factors[0] : x / s->factors[0]);
@@ -45,12 +46,15 @@ RQ_INLINE void write_bytes(int kind, const rq_stage *stage, rq_span *given) {
     for (size_t first = 0, most = BATCH / span.channels; first < span.rows; first += most) {
         size_t rows = RQ_MIN(most, span.rows - first), count = rows * span.channels;
         for (size_t row = 0; row < rows; row++) {
-            rq_copy_bytes(left + row * span.channels * size, RQ_ROW(uint8_t, span.in[0], first + row), span.channels * size);
+            rq_copy_bytes(left + row * span.channels * size, RQ_ROW(uint8_t, span.in[0], first + row),
+                          span.channels * size);
             if (size == 1) copy_short(right + row * span.channels, RQ_ROW(uint8_t, second, first + row), span.channels);
         }
         if (size > 1) memset(left + count * size, 0, 4 * VECTOR_BYTES); /* stale bits may be slow subnormal numbers */
-        RQ_SCALAR for (size_t i = 0; i < count; i += VECTOR_BYTES) store(codes + i, codes_at(kind, &s, left + i * size, right + i));
-        for (size_t row = 0; row < rows; row++) copy_short(RQ_ROW(uint8_t, span.out, first + row), codes + row * span.channels, span.channels);
+        RQ_SCALAR for (size_t i = 0; i < count; i += VECTOR_BYTES)
+            store(codes + i, codes_at(kind, &s, left + i * size, right + i));
+        for (size_t row = 0; row < rows; row++)
+            copy_short(RQ_ROW(uint8_t, span.out, first + row), codes + row * span.channels, span.channels);
     }
 }
 

@@ -32,7 +32,8 @@ static conv_plan *plan_conv(const rq_step *step, const uint8_t *weights, uint8_t
     while (layer->groups > 1 && plan->width > 16 && plan->width > layer->outputs / layer->groups) plan->width /= 2;
     if (step->in[0].type == RQ_U8) {
         float vectors = (float)RQ_CEIL(layer->outputs, LANES), pairs = vectors * (float)layer->most_steps;
-        if (HAS_RUNS && !only_pairs && (layer->inputs % 2 || layer->groups > 1 || layer->fold > 1)) { /* it has fewer steps */
+        if (HAS_RUNS && !only_pairs &&
+            (layer->inputs % 2 || layer->groups > 1 || layer->fold > 1)) { /* it has fewer steps */
             lay_out(plan, step, PAIRS);
             pairs = pack_panels(plan, step, weights, scratch);
         }
@@ -66,18 +67,21 @@ static void prepare_conv(const rq_step *step, const rq_context *context) {
 }
 
 /* Sums of 16-bit inputs outgrow int32. So a tile sums only as many steps as surely fit, and doubles take the rest. */
-static void run_wide_panel(const rq_layer *layer, const panel *p, const tile_job *whole, size_t pixels, uint8_t *scratch) {
+static void run_wide_panel(const rq_layer *layer, const panel *p, const tile_job *whole, size_t pixels,
+                           uint8_t *scratch) {
     typedef double vdoubles __attribute__((vector_size(2 * VECTOR_BYTES), aligned(64)));
     const size_t vectors = RQ_CEIL(p->channels, LANES), most = layer->weight_zeros ? 128 : 255;
     vsums *sums = (vsums *)scratch;
     vdoubles *totals = (vdoubles *)(sums + (WIDE_PIXELS + MOST_ROWS) * TILE_VECTORS), shifts[TILE_VECTORS];
     for (size_t v = 0; v < vectors; v++)
-        shifts[v] = __builtin_convertvector((vints)load(p->weight_sums + v * LANES), vdoubles) * (double)(32768 - layer->input_zero);
+        shifts[v] = __builtin_convertvector((vints)load(p->weight_sums + v * LANES), vdoubles) *
+                    (double)(32768 - layer->input_zero);
     for (size_t first = 0; first < pixels; first += WIDE_PIXELS) {
         size_t count = RQ_MIN(WIDE_PIXELS, pixels - first);
         for (size_t done = 0; done < p->steps; done += most) {
             tile_job job = *whole;
-            job.starts += first, job.offsets += done, job.weights += done * vectors, job.steps = RQ_MIN(most, p->steps - done);
+            job.starts += first, job.offsets += done, job.weights += done * vectors,
+                job.steps = RQ_MIN(most, p->steps - done);
             job.writes = WRITE_SUMS, job.out = scratch, job.pitch = TILE_VECTORS * VECTOR_BYTES;
             job.ahead = (const uint8_t *)(job.weights + job.steps * vectors);
             run_panel(PAIRS, &job, count);
@@ -85,11 +89,12 @@ static void run_wide_panel(const rq_layer *layer, const panel *p, const tile_job
                 RQ_SCALAR for (size_t v = 0, i = row * TILE_VECTORS; v < vectors; v++, i++) {
                     vdoubles total = (done ? totals[i] : shifts[v]) + __builtin_convertvector((vints)sums[i], vdoubles);
                     if (done + most < p->steps) totals[i] = total;
-                    else sums[i] = (vsums)__builtin_convertvector(total, vfloats);
+                    else sums[i] = (vsums) __builtin_convertvector(total, vfloats);
                 }
         }
         for (size_t row = 0; row < count; row++)
-            write_floats(&p->scaling, whole->out + (first + row) * whole->pitch, sums + row * TILE_VECTORS, p->channels, 1);
+            write_floats(&p->scaling, whole->out + (first + row) * whole->pitch, sums + row * TILE_VECTORS, p->channels,
+                         1);
     }
 }
 
@@ -99,7 +104,8 @@ static int tuned_conv(const rq_step *step, const rq_context *context, const rq_b
     const rq_slide *y = &layer->window.y, *x = &layer->window.x;
     const conv_plan *plan = (const conv_plan *)(context->packed + layer->packed);
     if (step->in[1].base != RQ_CONSTANT || step->in[1].pitch)
-        plan = plan_conv(step, rq_weights_of(step, context, given), context->scratch + step->scratch + layer->packed, NULL, 1);
+        plan = plan_conv(step, rq_weights_of(step, context, given), context->scratch + step->scratch + layer->packed,
+                         NULL, 1);
     if (plan->winograd) {
         run_winograd(step, context, given, plan);
         return RQ_OK;
@@ -107,24 +113,36 @@ static int tuned_conv(const rq_step *step, const rq_context *context, const rq_b
     const rq_block block = rq_folded(layer, given);
     const band rows = band_of(step, context, &block);
     const rq_rows out = rq_rows_of(&step->out, context, given);
-    const size_t width = (size_t)x->count, across = plan->pixel * (size_t)x->stride, down = plan->row * (size_t)y->stride;
+    const size_t width = (size_t)x->count, across = plan->pixel * (size_t)x->stride,
+                 down = plan->row * (size_t)y->stride;
     uint8_t *wide_scratch = context->scratch + step->scratch;
     uint32_t *starts = (uint32_t *)(wide_scratch + (step->in[0].type == RQ_U16 ? 4 * WIDE_PIXELS * 256 : 0));
     if (width == 1 || down == width * across) count_up(starts, block.rows, 0, width == 1 ? down : across);
-    else for (size_t row = 0; row < rows.rows; row++) count_up(starts + row * width, width, row * down, across);
+    else
+        for (size_t row = 0; row < rows.rows; row++) count_up(starts + row * width, width, row * down, across);
     count_up(starts + block.rows, MOST_ROWS, 0, 0);
     const uint8_t *input = rows.image + rows.row * down;
     if (!plan->in_place) {
         uint8_t *copy = (uint8_t *)(starts + ROUND_UP(block.rows, 16) + 32);
         band_form form = band_form_of(step, plan->form);
-        copy_band(step, &form, copy, rows.image, (ptrdiff_t)rows.row * y->stride - y->pad, reach_of(y, rows.rows), reach_of(x, width));
+        copy_band(step, &form, copy, rows.image, (ptrdiff_t)rows.row * y->stride - y->pad, reach_of(y, rows.rows),
+                  reach_of(x, width));
         input = copy;
     }
     const panel *p = &plan->panels[block.channel / plan->width];
     for (size_t done = 0; done < block.channels; done += plan->width, p++) {
         const uint8_t *ahead = (const uint8_t *)(p->weights + p->steps * RQ_CEIL(p->channels, LANES));
-        tile_job job = {input, starts, p->offsets, p->weights, p->steps, p->channels, &p->scaling, writes_of(step),
-                        out.at + done * out.step, out.pitch * layer->fold, ahead};
+        tile_job job = {input,
+                        starts,
+                        p->offsets,
+                        p->weights,
+                        p->steps,
+                        p->channels,
+                        &p->scaling,
+                        writes_of(step),
+                        out.at + done * out.step,
+                        out.pitch * layer->fold,
+                        ahead};
         if (step->in[0].type == RQ_U16) run_wide_panel(layer, p, &job, block.rows, wide_scratch);
 #if LANES == 16
         else if (slides(step, plan, p)) run_sliding(&job, rows.rows, width, plan->pixel, layer->inputs / 4);

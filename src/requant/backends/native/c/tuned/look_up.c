@@ -28,7 +28,8 @@ static void tuned_look_up(const rq_stage *stage, rq_span *given) {
         size_t rows = RQ_MIN(most, span.rows - first);
         const uint8_t *from = RQ_ROW(uint8_t, span.in[0], first);
         if (span.in[0].pitch != span.channels || rows * span.channels < VECTOR_BYTES) {
-            for (size_t row = 0; row < rows; row++) copy_short(codes + row * span.channels, from + row * span.in[0].pitch, span.channels);
+            for (size_t row = 0; row < rows; row++)
+                copy_short(codes + row * span.channels, from + row * span.in[0].pitch, span.channels);
             from = codes;
         }
         look_up_run(&table, entries, from, RQ_MAX(rows * span.channels, VECTOR_BYTES));

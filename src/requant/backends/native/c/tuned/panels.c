@@ -17,9 +17,9 @@ typedef struct {
 typedef struct {
     _Alignas(64) int form;
     int winograd;
-    int in_place;        /* whether tiles read the input itself, and not a padded and converted copy of a band */
-    size_t pixel, row;   /* the bytes between those of what tiles read */
-    size_t width;        /* the channels of a panel */
+    int in_place;      /* whether tiles read the input itself, and not a padded and converted copy of a band */
+    size_t pixel, row; /* the bytes between those of what tiles read */
+    size_t width;      /* the channels of a panel */
     panel *panels;
 } conv_plan;
 
@@ -68,14 +68,14 @@ RQ_INLINE void read_step(const panel_source *source, const step_inputs *step, in
         return;
     }
     RQ_SCALAR for (size_t n = 0; n < channels; n++, row += length)
-        UNROLL for (int i = 0; i < depth; i++)
-            if (step->taken[i] >= 0 && step->groups[i] == source->group_of[n])
-                out[n * depth + i] = (int16_t)(row[step->taken[i]] - (zeros ? zeros[n] : 0));
+        UNROLL for (int i = 0; i < depth; i++) if (step->taken[i] >= 0 && step->groups[i] == source->group_of[n])
+            out[n * depth + i] = (int16_t)(row[step->taken[i]] - (zeros ? zeros[n] : 0));
 }
 
 RQ_INLINE void place_pairs(vbytes *to, const int16_t *pairs, size_t vectors) {
     for (size_t v = 0; v < vectors; v++)
-        UNROLL for (int i = 0; i < 2 * LANES; i++) ((int16_t *)&to[v])[PAIR_PLACE(i / 2, i % 2)] = pairs[v * 2 * LANES + i];
+        UNROLL for (int i = 0; i < 2 * LANES; i++)((int16_t *)&to[v])[PAIR_PLACE(i / 2, i % 2)] =
+            pairs[v * 2 * LANES + i];
 }
 
 /* Steps of zeros are left out. A weight beyond int8, as a zero point leaves it, is split over several steps.
@@ -88,7 +88,8 @@ RQ_INLINE int add_step(int form, panel *p, const panel_source *source, const ste
             size_t at = (source->first + n) * source->length + (size_t)step->taken[0];
             to[n] = n >= source->channels    ? 0
                     : source->type == RQ_F32 ? ((const float *)source->weights)[at]
-                                             : (float)(((const int8_t *)source->weights)[at] - RQ_WEIGHT_ZERO(*source->layer, source->first + n));
+                                             : (float)(((const int8_t *)source->weights)[at] -
+                                                       RQ_WEIGHT_ZERO(*source->layer, source->first + n));
         }
         p->offsets[p->steps++] = (int32_t)step->offset;
         return 1;
@@ -160,18 +161,23 @@ static float pack_panels(conv_plan *plan, const rq_step *step, const uint8_t *we
         panel_source source = source_of(layer, weights, step->in[1].type, i * plan->width, plan->width);
         size_t vectors = RQ_CEIL(source.channels, LANES);
         panel *p = &plan->panels[i];
-        *p = (panel){.channels = source.channels, .offsets = (int32_t *)room, .weights = (vbytes *)(room + table_bytes)};
+        *p =
+            (panel){.channels = source.channels, .offsets = (int32_t *)room, .weights = (vbytes *)(room + table_bytes)};
         int done = plan->form == FLOATS  ? add_steps(FLOATS, p, &source, plan)
                    : plan->form == PAIRS ? add_steps(PAIRS, p, &source, plan)
                                          : add_steps(QUADS, p, &source, plan);
         float steps = done ? (float)p->steps : 0;
 #if HAS_RUNS
-        if (done && plan->form == RUNS) steps = arrange_runs(layer, vectors, p->offsets, p->weights, &p->steps, scratch);
+        if (done && plan->form == RUNS)
+            steps = arrange_runs(layer, vectors, p->offsets, p->weights, &p->steps, scratch);
 #endif
         if (steps == 0) return 0;
         cost += steps * (float)vectors;
         /* 16-bit inputs and floats start from sums of 0. */
-        set_panel_scaling(p, &source, step->in[0].type != RQ_U8 ? layer->input_zero : plan->form == QUADS ? QUAD_SHIFT : 0);
+        set_panel_scaling(p, &source,
+                          step->in[0].type != RQ_U8 ? layer->input_zero
+                          : plan->form == QUADS     ? QUAD_SHIFT
+                                                    : 0);
         room = (uint8_t *)p->weights + ROUND_UP(p->steps * vectors * VECTOR_BYTES, 64);
     }
     (void)scratch;

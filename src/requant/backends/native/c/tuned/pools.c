@@ -6,7 +6,8 @@
 #define EACH_PIXEL(walk, pixel, channel) \
     const uint8_t *line = (const uint8_t *)rq_tap(&walk, walk.rows.first, walk.columns.first) + (channel); \
     RQ_SCALAR for (ptrdiff_t ky = walk.rows.first; ky < walk.rows.last; ky++, line += down) \
-        RQ_SCALAR for (const uint8_t *pixel = line, *end = line + (size_t)(walk.columns.last - walk.columns.first) * across; \
+        RQ_SCALAR for (const uint8_t *pixel = line, \
+                       *end = line + (size_t)(walk.columns.last - walk.columns.first) * across; \
                        pixel < end; pixel += across)
 
 RQ_INLINE int run_pool(int averages, const rq_step *step, const rq_context *context, const rq_block *block) {
@@ -23,8 +24,10 @@ RQ_INLINE int run_pool(int averages, const rq_step *step, const rq_context *cont
                 int32_t taps = (int32_t)((walk.rows.last - walk.rows.first) * (walk.columns.last - walk.columns.first));
                 vsums sums[4] = {0};
                 vfloats means[4];
-                EACH_PIXEL(walk, pixel, block->channel + first) UNROLL for (int v = 0; v < 4; v++) sums[v] += load_words(pixel + v * LANES);
-                for (size_t v = 0; v * LANES < count; v++) means[v] = as_floats(sums[v] - (uint32_t)(pool.zero * taps)) * pool.scale / (float)taps;
+                EACH_PIXEL(walk, pixel, block->channel + first)
+                UNROLL for (int v = 0; v < 4; v++) sums[v] += load_words(pixel + v * LANES);
+                for (size_t v = 0; v * LANES < count; v++)
+                    means[v] = as_floats(sums[v] - (uint32_t)(pool.zero * taps)) * pool.scale / (float)taps;
                 rq_copy_bytes(y, means, count * sizeof(float));
             } else {
                 vbytes top = {0};
@@ -40,6 +43,10 @@ RQ_INLINE int run_pool(int averages, const rq_step *step, const rq_context *cont
     return RQ_OK;
 }
 
-static int tuned_max_pool(const rq_step *step, const rq_context *context, const rq_block *block) { return run_pool(0, step, context, block); }
+static int tuned_max_pool(const rq_step *step, const rq_context *context, const rq_block *block) {
+    return run_pool(0, step, context, block);
+}
 
-static int tuned_average_pool(const rq_step *step, const rq_context *context, const rq_block *block) { return run_pool(1, step, context, block); }
+static int tuned_average_pool(const rq_step *step, const rq_context *context, const rq_block *block) {
+    return run_pool(1, step, context, block);
+}

@@ -14,7 +14,8 @@ RQ_INLINE void run_step(int rows, int vectors, const uint8_t *const *inputs, ptr
     }
 }
 
-RQ_INLINE void sum_runs(int rows, int vectors, const tile_job *job, const uint8_t *const *inputs, vsums sums[MOST_ROWS][4]) {
+RQ_INLINE void sum_runs(int rows, int vectors, const tile_job *job, const uint8_t *const *inputs,
+                        vsums sums[MOST_ROWS][4]) {
     const vbytes *weights = job->weights;
     const int32_t *table = job->offsets;
     volatile vsums waiting[MOST_ROWS][TILE_VECTORS];

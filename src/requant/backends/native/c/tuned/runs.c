@@ -24,7 +24,9 @@ typedef struct {
 #define RANKS 32
 #define RUN_COST 0.62f /* of widening, in steps */
 
-static uint16_t run_limit(const rq_layer *layer) { return (uint16_t)RQ_MIN(32767 / RQ_MAX(layer->highest_input, 1), 16384); }
+static uint16_t run_limit(const rq_layer *layer) {
+    return (uint16_t)RQ_MIN(32767 / RQ_MAX(layer->highest_input, 1), 16384);
+}
 
 static uint16_t peak_of(const lane_loads *a, const lane_loads *b) {
     loads peak = {0};
@@ -51,7 +53,8 @@ static lane_loads loads_of(const vbytes *weights, size_t vectors) {
 
 /* Rewrite a panel's steps as runs. A step that does not fit alone becomes two, with half of the weights each.
  * It gives their cost in steps, or 0 if there is no room for them. */
-static float arrange_runs(const rq_layer *layer, size_t vectors, int32_t *offsets, vbytes *weights, size_t *steps, void *scratch) {
+static float arrange_runs(const rq_layer *layer, size_t vectors, int32_t *offsets, vbytes *weights, size_t *steps,
+                          void *scratch) {
     loose_step *loose = scratch;
     open_run *runs = (open_run *)(loose + layer->most_steps);
     uint16_t limit = run_limit(layer);

@@ -14,7 +14,8 @@ typedef struct {
 } scaling;
 
 /* Set one of the 4 * LANES places. The bias counts on inputs that are stored less `shift`. */
-static void set_scaling(scaling *s, size_t place, const rq_layer *layer, size_t channel, int32_t weight_sum, int32_t shift) {
+static void set_scaling(scaling *s, size_t place, const rq_layer *layer, size_t channel, int32_t weight_sum,
+                        int32_t shift) {
     const float *others = layer->offsets ? layer->offsets : layer->negative_scales;
     uint32_t bias = layer->bias ? (uint32_t)layer->bias[channel] : 0;
     ((uint32_t *)s->bias)[place] = bias - (uint32_t)(layer->input_zero - shift) * (uint32_t)weight_sum;

@@ -9,14 +9,16 @@ typedef int32_t partial_mask __attribute__((vector_size(RQ_PARTIALS * sizeof(flo
 /* A row's last 16 values, with zeros in the place of those that earlier vectors have counted. */
 #define UNCOUNTED(row, count) \
     (partials)((partial_mask) * (const partials *)((row) + (count) - RQ_PARTIALS) & \
-               ((partial_mask){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} >= (int32_t)(RQ_PARTIALS - (count) % RQ_PARTIALS)))
+               ((partial_mask){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} >= \
+                (int32_t)(RQ_PARTIALS - (count) % RQ_PARTIALS)))
 
 /* Combine the upper half of the lanes with the lower, four times. */
 #define HALVED(combine, all) \
     ({ \
         __auto_type eight = combine(__builtin_shufflevector(all, all, 0, 1, 2, 3, 4, 5, 6, 7), \
                                     __builtin_shufflevector(all, all, 8, 9, 10, 11, 12, 13, 14, 15)); \
-        __auto_type four = combine(__builtin_shufflevector(eight, eight, 0, 1, 2, 3), __builtin_shufflevector(eight, eight, 4, 5, 6, 7)); \
+        __auto_type four = combine(__builtin_shufflevector(eight, eight, 0, 1, 2, 3), \
+                                   __builtin_shufflevector(eight, eight, 4, 5, 6, 7)); \
         combine(four, __builtin_shufflevector(four, four, 2, 3, 0, 1)); \
     })
 #define PLUS(a, b) ((a) + (b))
@@ -42,7 +44,8 @@ static void tuned_softmax(const rq_stage *stage, rq_span *given) {
         RQ_SCALAR for (size_t i = 0; i < last; i += RQ_PARTIALS) tops = LARGER(tops, *(const partials *)(x + i));
         __auto_type two = HALVED(LARGER, tops);
         float top = RQ_MAX(two[0], two[1]);
-        RQ_SCALAR for (size_t i = 0; i < last; i += RQ_PARTIALS) *(partials *)(y + i) = *(const partials *)(x + i) - top;
+        RQ_SCALAR for (size_t i = 0; i < last; i += RQ_PARTIALS) * (partials *)(y + i) =
+            *(const partials *)(x + i) - top;
         *(partials *)(y + last) = *(const partials *)(x + last) - top;
     }
     rq_span flat = {span.rows, count, {span.out}, span.out};
@@ -58,7 +61,7 @@ static void tuned_softmax(const rq_stage *stage, rq_span *given) {
         sums += UNCOUNTED(y, count);
         __auto_type two = HALVED(PLUS, sums);
         float share = 1 / (two[0] + two[1]);
-        RQ_SCALAR for (size_t i = 0; i < last; i += RQ_PARTIALS) *(partials *)(y + i) *= share;
+        RQ_SCALAR for (size_t i = 0; i < last; i += RQ_PARTIALS) * (partials *)(y + i) *= share;
         *(partials *)(y + last) = end * share;
     }
 }

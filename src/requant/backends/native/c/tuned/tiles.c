@@ -31,15 +31,16 @@ RQ_INLINE vsums multiply_add(int form, vsums sums, vbytes inputs, vbytes weights
 #if HAS_QUADS
     if (form == QUADS) return dot_quads(sums, inputs, weights);
 #endif
-    return form == PAIRS ? dot_pairs(sums, inputs, weights) : (vsums)((vfloats)sums + (vfloats)inputs * (vfloats)weights);
+    return form == PAIRS ? dot_pairs(sums, inputs, weights)
+                         : (vsums)((vfloats)sums + (vfloats)inputs * (vfloats)weights);
 }
 
 #if HAS_RUNS
 #include "run_tiles.c"
 #endif
 
-RQ_INLINE void sum_tile(int form, int rows, int vectors, const tile_job *job, const uint32_t *starts, const uint8_t *ahead,
-                        vsums sums[MOST_ROWS][4]) {
+RQ_INLINE void sum_tile(int form, int rows, int vectors, const tile_job *job, const uint32_t *starts,
+                        const uint8_t *ahead, vsums sums[MOST_ROWS][4]) {
     const uint8_t *inputs[MOST_ROWS];
     UNROLL for (int row = 0; row < rows; row++) {
         inputs[row] = job->input + starts[row];
@@ -65,11 +66,13 @@ RQ_INLINE void sum_tile(int form, int rows, int vectors, const tile_job *job, co
         }
         weights += vectors;
         ahead += VECTOR_BYTES;
-    } while (++offsets < end);
+    }
+    while (++offsets < end);
 }
 
 /* A vector of codes holds four, two or one pixels. */
-RQ_INLINE void write_codes(int rows, int vectors, const scaling *restrict s, vsums sums[][4], int leaky, uint8_t *restrict out, size_t pitch) {
+RQ_INLINE void write_codes(int rows, int vectors, const scaling *restrict s, vsums sums[][4], int leaky,
+                           uint8_t *restrict out, size_t pitch) {
     const int slots = vectors == 3 ? 4 : vectors, together = 4 / slots;
     UNROLL for (int first = 0; first < rows; first += together) {
         vfloats y[4];
@@ -82,8 +85,8 @@ RQ_INLINE void write_codes(int rows, int vectors, const scaling *restrict s, vsu
             store(out + first * pitch, codes);
             continue;
         }
-        UNROLL for (int i = 0; i < together; i++)
-            if (first + i < rows) memcpy(out + (first + i) * pitch, (uint8_t *)&codes + i * slots * LANES, vectors * LANES);
+        UNROLL for (int i = 0; i < together; i++) if (first + i < rows)
+            memcpy(out + (first + i) * pitch, (uint8_t *)&codes + i * slots * LANES, vectors * LANES);
     }
 }
 
@@ -97,7 +100,8 @@ static void write_rest(const tile_job *job, int form, const vsums *held, uint8_t
 
 /* The first tiles each fetch a part of the next panel. */
 RQ_INLINE const uint8_t *ahead_of(int rows, const tile_job *job, size_t pixel) {
-    return pixel < (size_t)rows * TILE_VECTORS ? job->ahead + pixel / rows * job->steps * VECTOR_BYTES : (const uint8_t *)job->weights;
+    return pixel < (size_t)rows * TILE_VECTORS ? job->ahead + pixel / rows * job->steps * VECTOR_BYTES
+                                               : (const uint8_t *)job->weights;
 }
 
 /* WRITE_SUMS writes whole tiles, with TILE_VECTORS for each pixel, so its output needs room for MOST_ROWS more. */
@@ -106,7 +110,8 @@ RQ_INLINE void run_tiles(int form, int rows, int vectors, const tile_job *job, s
     const size_t pitch = job->pitch;
     uint8_t *out = job->out + pixel * pitch;
     /* With few steps, even the choice of what to write takes time. So the usual cases have loops of their own. */
-    if (form != FLOATS && rows == TILE_ROWS(vectors) && job->writes == WRITE_CODES && job->channels == (size_t)vectors * LANES)
+    if (form != FLOATS && rows == TILE_ROWS(vectors) && job->writes == WRITE_CODES &&
+        job->channels == (size_t)vectors * LANES)
         for (; pixel + rows <= last; pixel += rows, out += rows * pitch) {
             sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
             write_codes(rows, vectors, job->scaling, sums, 0, out, pitch);
@@ -114,14 +119,15 @@ RQ_INLINE void run_tiles(int form, int rows, int vectors, const tile_job *job, s
     if (form == PAIRS && job->writes == WRITE_SUMS)
         for (; pixel < last; pixel += rows, out += rows * sizeof *held) {
             sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
-            EACH_SUM ((vsums *)out)[row * TILE_VECTORS + v] = sums[row][v];
+            EACH_SUM((vsums *)out)[row * TILE_VECTORS + v] = sums[row][v];
         }
     for (; pixel < last; pixel += rows, out += rows * pitch) {
         sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
         int direct = job->channels == (size_t)vectors * LANES && pixel + rows <= last && job->writes != WRITE_FLOATS;
         uint8_t *to = direct ? out : (uint8_t *)held;
         if (form == FLOATS || job->writes == WRITE_FLOATS) EACH_SUM held[row][v] = sums[row][v];
-        else if (job->writes == WRITE_CODES) write_codes(rows, vectors, job->scaling, sums, 0, to, direct ? pitch : sizeof *held);
+        else if (job->writes == WRITE_CODES)
+            write_codes(rows, vectors, job->scaling, sums, 0, to, direct ? pitch : sizeof *held);
         else write_codes(rows, vectors, job->scaling, sums, 1, to, direct ? pitch : sizeof *held);
         if (!direct) write_rest(job, form, *held, out, RQ_MIN((size_t)rows, last - pixel));
     }
@@ -138,7 +144,8 @@ typedef void tile_kernel(const tile_job *job, size_t first, size_t last);
 #define TILES(form, vectors) \
     TILE(form, vectors, full, TILE_ROWS(vectors)) TILE(form, vectors, four, 4) TILE(form, vectors, one, 1)
 #define TILE_NAMES(form, vectors) \
-    [form][vectors - 1] = {tiles_##form##_##vectors##_full, tiles_##form##_##vectors##_four, tiles_##form##_##vectors##_one},
+    [form][vectors - 1] = {tiles_##form##_##vectors##_full, tiles_##form##_##vectors##_four, \
+                           tiles_##form##_##vectors##_one},
 
 #if TILE_VECTORS == 4
 #define EACH_WIDTH(X, form) X(form, 1) X(form, 2) X(form, 3) X(form, 4)

@@ -13,7 +13,8 @@ RQ_INLINE void transpose_square(int side, uint8_t *to, ptrdiff_t to_pitch, const
             sixteen_bytes a = rows[i], b = rows[i + side / 2];
             if (side == 16) {
                 next[2 * i] = __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-                next[2 * i + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+                next[2 * i + 1] =
+                    __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
             } else {
                 next[2 * i] = (sixteen_bytes)__builtin_shufflevector((four_words)a, (four_words)b, 0, 4, 1, 5);
                 next[2 * i + 1] = (sixteen_bytes)__builtin_shufflevector((four_words)a, (four_words)b, 2, 6, 3, 7);

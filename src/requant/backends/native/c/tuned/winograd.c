@@ -1,7 +1,8 @@
 /* 3x3 convolutions by Winograd's F(4,3), exactly: 36 products for 4x4 outputs, where the direct way has 144.
  *
  * The transforms are scaled to whole numbers. Those of inputs and weights fit in int16, and the result is 576 times
- * the sum, modulo 2^32. 9 has an inverse modulo 2^32, so the sum comes back if it is under 2^25, as Python has proved. */
+ * the sum, modulo 2^32. 9 has an inverse modulo 2^32, so the sum comes back if it is under 2^25, as Python has proved.
+ */
 #include "sliding.c"
 
 #define POINTS 36
@@ -62,7 +63,8 @@ static void pack_winograd(conv_plan *plan, const rq_step *step, const uint8_t *w
             for (size_t v = 0; v < vectors; v++) {
                 vshorts *to = (vshorts *)room + pair * vectors + v;
                 for (size_t x = 0; x < 3; x++) transform_weights(&taps[x][v], 3 * TILE_VECTORS, &half[0][x], 3);
-                for (size_t y = 0; y < 6; y++) transform_weights(half[y], 1, to + 6 * y * steps * vectors, steps * vectors);
+                for (size_t y = 0; y < 6; y++)
+                    transform_weights(half[y], 1, to + 6 * y * steps * vectors, steps * vectors);
             }
         }
         for (int n = 0; n < PANEL_CHANNELS; n++) p->weight_sums[n] = sums[2 * n] + sums[2 * n + 1];
@@ -105,7 +107,8 @@ static void finish_tile(const tile_job *job, const uint8_t *points, size_t point
         UNROLL for (int x = 0; x < 4; x++) {
             UNROLL for (int row = 0; row < 6; row++) m[row] = half[row][x];
             transform_sums(m, y);
-            UNROLL for (int row = 0; row < 4; row++) sums[row][x][v] = (vsums)((vints)(y[row] * INVERSE_OF_9) >> 6) + s->bias[v];
+            UNROLL for (int row = 0; row < 4; row++) sums[row][x][v] =
+                (vsums)((vints)(y[row] * INVERSE_OF_9) >> 6) + s->bias[v];
         }
     }
     for (size_t row = 0; row < rows; row++, out += row_pitch) {
@@ -118,11 +121,15 @@ static void finish_tile(const tile_job *job, const uint8_t *points, size_t point
         uint8_t *to = whole ? out : (uint8_t *)held;
         size_t step = whole ? pitch : sizeof *held;
 #define WRITE_ROW(vectors) \
-    case vectors: leaky ? write_codes(4, vectors, s, sums[row], 1, to, step) : write_codes(4, vectors, s, sums[row], 0, to, step); break;
+    case vectors: \
+        leaky ? write_codes(4, vectors, s, sums[row], 1, to, step) \
+              : write_codes(4, vectors, s, sums[row], 0, to, step); \
+        break;
         switch (RQ_CEIL(channels, LANES)) {
-            WRITE_ROW(1) WRITE_ROW(2)
+            WRITE_ROW(1)
+            WRITE_ROW(2)
 #if TILE_VECTORS == 4
-            WRITE_ROW(3) WRITE_ROW(4)
+                WRITE_ROW(3) WRITE_ROW(4)
 #endif
         }
         for (size_t x = 0; !whole && x < columns; x++) copy_short(out + x * pitch, (const uint8_t *)&held[x], channels);
@@ -141,7 +148,8 @@ static void run_winograd(const rq_step *step, const rq_context *context, const r
     const size_t tile_bytes = ROUND_UP(2 * pixel, 64), inputs_bytes = (together * tile_bytes) | 64;
     const size_t sums_pitch = TILE_VECTORS * VECTOR_BYTES, sums_bytes = ((together + MOST_ROWS) * sums_pitch) | 64;
     uint32_t *starts = (uint32_t *)(context->scratch + step->scratch);
-    uint8_t *inputs = (uint8_t *)(starts + 64), *sums = inputs + POINTS * inputs_bytes, *pixels = sums + POINTS * sums_bytes;
+    uint8_t *inputs = (uint8_t *)(starts + 64), *sums = inputs + POINTS * inputs_bytes,
+            *pixels = sums + POINTS * sums_bytes;
     band_form form = band_form_of(step, RUNS);
     copy_band(step, &form, pixels, rows.image, (ptrdiff_t)rows.row - layer->window.y.pad, 4 * down + 2, 4 * across + 2);
     for (size_t first = 0; first < tiles; first += together) {
@@ -153,15 +161,19 @@ static void run_winograd(const rq_step *step, const rq_context *context, const r
         for (size_t done = 0; done < block->channels; done += plan->width) {
             const panel *p = &plan->panels[(block->channel + done) / plan->width];
             size_t point_weights = p->steps * RQ_CEIL(p->channels, LANES);
-            tile_job job = {inputs, starts, p->offsets, p->weights, p->steps, p->channels, &no_bias, WRITE_SUMS, sums, sums_pitch, NULL};
-            for (int point = 0; point < POINTS; point++, job.input += inputs_bytes, job.out += sums_bytes, job.weights += point_weights) {
+            tile_job job = {inputs,   starts,     p->offsets, p->weights, p->steps, p->channels,
+                            &no_bias, WRITE_SUMS, sums,       sums_pitch, NULL};
+            for (int point = 0; point < POINTS;
+                 point++, job.input += inputs_bytes, job.out += sums_bytes, job.weights += point_weights) {
                 job.ahead = (const uint8_t *)(job.weights + point_weights);
                 run_panel(PAIRS, &job, count);
             }
             job.scaling = &p->scaling, job.writes = writes_of(step), job.pitch = out.pitch;
-            for (size_t i = 0, y = first / across, x = first % across; i < count; i++, y += ++x == across, x *= x != across)
-                finish_tile(&job, sums + i * sums_pitch, sums_bytes, out.at + 4 * (y * width + x) * out.pitch + done * out.step,
-                            width * out.pitch, RQ_MIN(4, rows.rows - 4 * y), RQ_MIN(4, width - 4 * x));
+            for (size_t i = 0, y = first / across, x = first % across; i < count;
+                 i++, y += ++x == across, x *= x != across)
+                finish_tile(&job, sums + i * sums_pitch, sums_bytes,
+                            out.at + 4 * (y * width + x) * out.pitch + done * out.step, width * out.pitch,
+                            RQ_MIN(4, rows.rows - 4 * y), RQ_MIN(4, width - 4 * x));
         }
     }
 }
