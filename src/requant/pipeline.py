@@ -95,9 +95,10 @@ def optimize(
     output = find_format(format)
     backend = load_backend(target or output.default_target)
     shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
+    implied = [*backend.target.implies, *["calibrate"] * integer_io]  # a port needs a scale to hold integers
     options = Options(
         exact=exact,
-        allow=parse_allowances(allow) | frozenset(() if exact else backend.target.implies),
+        allow=parse_allowances(allow) | frozenset(() if exact else implied),
         scales=None if scales is None else Path(scales),
         calibration=calibration,
         standard_ops=standard_ops,

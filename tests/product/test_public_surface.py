@@ -22,6 +22,7 @@ PARAMETERS = {
     "dequantize": ("x x_scale x_zero_point", "axis block_size output_dtype"),
     "save_report": ("report path", ""),
     "load_report": ("path", ""),
+    "load": ("path threads", "instructions"),
 }
 CLASSES = "InputError Report RequantError Result Verification VerificationError".split()
 
@@ -40,7 +41,7 @@ def test_functions_keep_their_parameters(name):
 
 
 def test_option_values_stay():
-    assert set("qdq integer primitives float16 relax tflite circle".split()) <= set(FORMATS)
+    assert set("qdq integer primitives float16 relax tflite circle native c".split()) <= set(FORMATS)
     assert {"calibrate", "weights", "merge-grids", "regrid"} <= set(ALLOWANCES)
     for name in "generic ort-x86 ort-x86-vnni ort-arm64 openvino qnn tensorrt".split():
         assert load_backend(name).target.name == name

@@ -94,6 +94,7 @@ def tensors_to_quantize(
         wanted = on_integer_paths(model, layers, ports=ports) | set(outputs)
     else:
         wanted = {*inputs, *outputs, *(_between(model, outputs, inputs) - _silu_gates(model))}
+        wanted |= {*fed_inputs(model), *model.graph.outputs} if ports else set()
     wanted = {value for value in wanted - fused if is_unquantized(value) and value not in refused}
     return [value for value in unquantized_tensors(model) if value in wanted] if wanted else []
 

@@ -36,6 +36,7 @@ _SIZE_ARITHMETIC = frozenset(
 )
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL, ir.DataType.FLOAT)
 _MOST_SIZES = 16
+_LAYER_NORM_FROM = 17
 _registered: set[str] = set()
 
 logging.getLogger("onnx_shape_inference").addHandler(logging.NullHandler())
@@ -59,7 +60,9 @@ def infer_shapes(model: ir.Model, disproved: Iterable[str] = ()) -> None:
                 value.shape = None
                 value.const_value = value.const_value if node.op_type == "Constant" else None
         domain = "" if op_of(node) in CONTRIB_PAIR_OPS else node.domain
-        infer = registry.get(domain, node.op_type, model.opset_imports.get(domain, 1))
+        # ONNX Runtime has a LayerNormalization in every opset, and its optimizer writes one.
+        least = _LAYER_NORM_FROM if op_of(node) == "LayerNormalization" else 1
+        infer = registry.get(domain, node.op_type, max(model.opset_imports.get(domain, 1), least))
         if infer is not None and node.op_type not in ("Loop", "Scan"):  # the library types their bodies by domain
             node.meta["inference"] = infer, node.domain, doubts
             domains[node], node.domain = node.domain, _GUARDED

@@ -74,6 +74,12 @@ class Window:
             return self.pads[axis], self.pads[axis + len(self.kernel)]
         return self.split(same_padding(size, self.reaches[axis], self.strides[axis]))
 
+    def skipped(self, axis: int, size: int) -> int:
+        """Where the windows of an average need less than the whole input, SAME padding is negative, and drops this
+        many elements in front."""
+        spare = size - (-(-size // self.strides[axis]) - 1) * self.strides[axis] - self.reaches[axis]
+        return 0 if self.same is None else max(spare - (self.same == "lower"), 0) // 2
+
     def divisors(self, axis: int, size: int, outputs: int) -> Array:
         """How many elements an average counts at each of its positions along an axis."""
         front, back = self.padding(axis, size)

@@ -43,6 +43,8 @@ class Capabilities:
     """The types of codes whose tables some consumer cannot run, so that a chain of ops does not become one."""
     fixed_sizes: bool = False
     """Whether every size must be known while compiling."""
+    wide_indices: bool = False
+    """Whether arithmetic takes int64, so that an index beyond int32 stays out of range."""
     grouped_convs: bool = True
     narrow_accumulators: bool = False
     """Whether a 16-bit layer may have an int32 bias, and with it an int32 accumulator."""

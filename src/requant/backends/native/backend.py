@@ -5,11 +5,12 @@ from typing import ClassVar
 
 from requant.analysis.support import KernelSupport
 from requant.backends.backend import Backend
+from requant.backends.native.ports import grid_bounded_outputs
 from requant.backends.record import deferred
 from requant.kernels.epilogue import Fusion
 from requant.kernels.layer import Layer
 from requant.passes.legalize.moves import move_real_values
-from requant.passes.manager import Hook, Run, Step
+from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
 
 _decompose = deferred("requant.program.lower.graph:decompose_untranslated")
@@ -23,6 +24,10 @@ class _Kernels(KernelSupport):
 class Native(Backend):
     kernel_support: ClassVar[type[KernelSupport]] = _Kernels
     format, reads_qdq = "native", False
-    hooks: ClassVar[Mapping[Hook, Step]] = {Hook.START: (_decompose, move_real_values), Hook.FOLDED: _decompose}
+    hooks: ClassVar[Mapping[Hook, Step]] = {
+        Hook.START: (_decompose, move_real_values),
+        Hook.FOLDED: _decompose,
+        Hook.COMPLETED: Pass(grid_bounded_outputs, lossy=True, when=lambda job: job.has_integer_ports),
+    }
     # A layer needs no grid on its output, and a derived one would only add a rounding.
     substitutes: ClassVar[Mapping[Run, Step]] = {derive_output_grids: (), derive_what_was_not_measured: ()}

@@ -100,6 +100,22 @@ def _lp_pool(node: ir.Node) -> Recipe | None:
     return spell if shape[1] is not None and not attribute(node, "ceil_mode") else None
 
 
+def cropped_average(node: ir.Node) -> Recipe | None:
+    """An AveragePool whose padding is negative, as one on the part of the input that it reads."""
+    x, window = operand(node), Window.of(node)
+    spatial = enumerate((dims(x) or ())[2:])
+    skips = {axis: (skip, size) for axis, size in spatial if size and (skip := window.skipped(axis, size))}
+
+    def spell(at: Expansion) -> Results:
+        part = x
+        for axis, (skip, size) in skips.items():
+            last = (size - 1) // window.strides[axis] * window.strides[axis]
+            part = at.cut(part, axis + 2, skip, skip + last + window.reaches[axis])
+        return [at.AveragePool(part, **node.attributes)]
+
+    return spell if skips else None
+
+
 def max_of_taps(node: ir.Node) -> Recipe | None:
     """Along each axis in turn, the Max of a Slice for each tap. A tap in the padding reads another of its window."""
     x, window = operand(node), Window.of(node)
@@ -228,6 +244,7 @@ FORMULAS: dict[str, Callable[[ir.Node], Recipe | None]] = {
     "Hardmax": _hardmax,
     "LpPool": _lp_pool,
     "MaxPool": max_of_taps,
+    "AveragePool": cropped_average,
     "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": _log_sum,
     "Resize": _resampled,

@@ -16,6 +16,7 @@ from requant.kernels.table import Table, Tables
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
 from requant.passes.decompose import decompose
+from requant.passes.decompose.formulas import cropped_average
 from requant.passes.job import Job
 from requant.program.capabilities import Capabilities
 from requant.program.ir import Program, Tensor
@@ -51,6 +52,8 @@ def has_no_translation(node: ir.Node) -> bool:
     """Whether it must be written in simpler ONNX ops first."""
     if op_of(node) == "MaxPool":
         return not Window.of(node).dense
+    if op_of(node) == "AveragePool":
+        return cropped_average(node) is not None
     extra_outputs = op_of(node) in ("Dropout", "LayerNormalization") and any(map(is_read, node.outputs[1:]))
     return extra_outputs or op_of(node) not in TRANSLATORS
 

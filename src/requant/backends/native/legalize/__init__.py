@@ -21,6 +21,7 @@ CAPABILITIES = Capabilities(
     float_sums=True,
     table_bits=8,
     fixed_sizes=True,
+    wide_indices=True,
     unsupported_help="docs/native.md lists what it takes; cut before this node with `--outputs`, or replace it",
 )
 
@@ -37,6 +38,7 @@ def legalize(t: Translation) -> None:
     layers.join_padding(t.program)
     axes.average_codes(t.program)
     substitute_all(t, layers.SUBSTITUTES | moves.SUBSTITUTES | axes.SUBSTITUTES)
+    moves.dequantize_after_moving(t.program)
     fold_tables(t.program)
     substitute_all(t, elementwise.SUBSTITUTES)
     fold_constants(t.program)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from requant.backends.native.legalize.elementwise import broadcast
+from requant.backends.native.legalize.moves import SHUFFLES
 from requant.grid import INT8, INT32, UINT16, Array, Grid
 from requant.program.builder import Builder
 from requant.program.ir import FLOAT, Operator, Program, Tensor
@@ -12,7 +13,6 @@ from requant.program.ops import LAYERS, Conv, Kind, MatMul, Pad, TransposedConv,
 from requant.program.substitute import Substitute, op_as
 
 _LONGEST_PRODUCT = INT32.highest // 255**2
-_MOVES = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE)
 _BEFORE_ROUNDING = (Kind.QUANTIZE, Kind.PRELU, Kind.MAXIMUM, Kind.MINIMUM)
 
 
@@ -143,7 +143,7 @@ def round_before_moving(program: Program) -> None:
         if operator.kind not in _BEFORE_ROUNDING or any(x.size != 1 or not x.is_constant for x in operator.inputs[1:]):
             continue
         moves, x = list[Operator](), operator.inputs[0]
-        while len(readers[x]) == 1 and x not in program.outputs and x in producers and producers[x].kind in _MOVES:
+        while len(readers[x]) == 1 and x not in program.outputs and x in producers and producers[x].kind in SHUFFLES:
             moves.insert(0, producers[x])
             x = producers[x].inputs[0]
         if (

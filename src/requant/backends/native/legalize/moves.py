@@ -1,6 +1,7 @@
 """Data movement, as reshapes, gathers and copies with strides."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,9 +9,11 @@ from requant.backends.native.legalize.elementwise import LONG, broadcast
 from requant.grid import Array
 from requant.program.builder import Builder
 from requant.program.interpret import nearest_picks
-from requant.program.ir import INDEX, Operator, Tensor
+from requant.program.ir import INDEX, Operator, Program, Tensor
 from requant.program.ops import Blocks, Kind, OnAxis, Pad, Resize, Slice
 from requant.program.substitute import Substitute, op_as
+
+SHUFFLES = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE)
 
 
 def _split(t: Builder, operator: Operator) -> list[Tensor]:
@@ -91,6 +94,20 @@ def _linear(t: Builder, operator: Operator) -> Tensor | None:
 def _gather(t: Builder, operator: Operator) -> Tensor | None:
     x, indices = operator.inputs
     return None if indices.dtype in (INDEX, LONG) else t.gather(x, t.cast(indices, LONG), op_as(operator, OnAxis).axis)
+
+
+def dequantize_after_moving(program: Program) -> None:
+    """Codes are a quarter of the size, and the conversion can then join the stages that read it."""
+    producers, operators = program.producers(), list[Operator]()
+    for operator in program.operators:
+        before, result = producers.get(operator.inputs[0]), operator.outputs[0]
+        if operator.kind in SHUFFLES and before and before.kind == Kind.DEQUANTIZE:
+            codes = replace(before.inputs[0], name=result.name, shape=result.shape)
+            operators.append(replace(operator, inputs=[*before.inputs, *operator.inputs[1:]], outputs=[codes]))
+            operator = producers[result] = replace(before, inputs=[codes], outputs=[result])
+        operators.append(operator)
+    program.operators = operators
+    program.prune()
 
 
 SUBSTITUTES: dict[Kind, Substitute] = {

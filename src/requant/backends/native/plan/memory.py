@@ -22,7 +22,9 @@ def assign_offsets(uses: Sequence[Sequence[Buffer]], *, reuse: bool = True) -> i
     for buffer in sorted(spans, key=lambda buffer: -buffer.size):
         moments = living[spans[buffer][0] : spans[buffer][1] + 1]
         buffer.offset = 0 if reuse else total
-        for other in sorted({other for buffers in moments for other in buffers} if reuse else (), key=lambda b: b.offset):
+        for other in sorted(
+            {other for buffers in moments for other in buffers} if reuse else (), key=lambda b: b.offset
+        ):
             if buffer.offset + buffer.size <= other.offset:
                 break
             buffer.offset = max(buffer.offset, aligned(other.offset + other.size))

@@ -53,7 +53,8 @@ def _from_the_end(t: Translation, indices: Tensor, source: ir.Value, axis: int) 
     """ONNX counts a negative index from the end, and GATHER takes none. An index out of range stays out of range."""
     size = t.shape_of(source)[axis]
     count = t.indices([size]) if isinstance(size, int) else t.sizes([size], t.place(t.view(source)))
-    given = t.cast(indices, INDEX)
+    given = t.cast(indices, np.dtype(np.int64) if t.capabilities.wide_indices else INDEX)
+    count = t.cast(count, given.dtype)
     given = given if given.shape else t.reshape(given, (1,))
     negative = t.binary(Kind.MAXIMUM, t.binary(Kind.MINIMUM, given, [0]), [-1])
     return t.reshape(

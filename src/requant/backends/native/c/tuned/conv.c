@@ -69,7 +69,7 @@ static void prepare_conv(const rq_step *step, const rq_context *context) {
 /* Sums of 16-bit inputs outgrow int32. So a tile sums only as many steps as surely fit, and doubles take the rest. */
 static void run_wide_panel(const rq_layer *layer, const panel *p, const tile_job *whole, size_t pixels,
                            uint8_t *scratch) {
-    typedef double vdoubles __attribute__((vector_size(2 * VECTOR_BYTES), aligned(64)));
+    typedef double vdoubles __attribute__((vector_size(2 * VECTOR_BYTES), aligned(VECTOR_BYTES)));
     const size_t vectors = RQ_CEIL(p->channels, LANES), most = layer->weight_zeros ? 128 : 255;
     vsums *sums = (vsums *)scratch;
     vdoubles *totals = (vdoubles *)(sums + (WIDE_PIXELS + MOST_ROWS) * TILE_VECTORS), shifts[TILE_VECTORS];

@@ -129,7 +129,7 @@ static void finish_tile(const tile_job *job, const uint8_t *points, size_t point
             WRITE_ROW(1)
             WRITE_ROW(2)
 #if TILE_VECTORS == 4
-                WRITE_ROW(3) WRITE_ROW(4)
+            WRITE_ROW(3) WRITE_ROW(4)
 #endif
         }
         for (size_t x = 0; !whole && x < columns; x++) copy_short(out + x * pitch, (const uint8_t *)&held[x], channels);
