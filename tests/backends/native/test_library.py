@@ -133,7 +133,8 @@ def test_names_stay_text_in_c(tmp_path, format, suffix):
     (tmp_path / "main.c").write_text(
         f"""#include "2 odd-name.h"
         static _Alignas(64) char memory[MODEL_2_ODD_NAME_WORKSPACE_BYTES];
-        int main(void) {{ float x[2] = {{1, 2}}, y[2]; return model_2_odd_name_run(memory, {inputs}, y) || y[1] != 16; }}"""
+        static float x[2] = {{1, 2}}, y[2];
+        int main(void) {{ return model_2_odd_name_run(memory, {inputs}, y) || y[1] != 16; }}"""
     )
     flags = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", f"-Wl,-rpath,{tmp_path}"]
     subprocess.run(["cc", *flags, "main.c", path, "-lm", "-o", "main"], cwd=tmp_path, check=True)

@@ -238,13 +238,12 @@ def _size(node: ir.Node) -> Recipe | None:
 
 
 FORMULAS: dict[str, Callable[[ir.Node], Recipe | None]] = {
-    "AveragePool": _average_of_taps,
+    "AveragePool": lambda node: cropped_average(node) or _average_of_taps(node),
     "Dropout": _dropout,
     "GlobalLpPool": _lp_pool,
     "Hardmax": _hardmax,
     "LpPool": _lp_pool,
     "MaxPool": max_of_taps,
-    "AveragePool": cropped_average,
     "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": _log_sum,
     "Resize": _resampled,

@@ -82,7 +82,8 @@ def _blocked_step(group: Group, places: Places, facts: Facts, packed: PackedWeig
         step.band, step.share = min(max(most // step.channels, 1), step.rows), step.channels
     for buffer in blocks.values():
         buffer.size *= step.band * step.channels
-    moments: list[list[Operand | None]] = [[step.output], *([*stage.inputs, stage.output] for stage in step.stages)]
+    moments: list[list[Operand | None]] = [[step.output]]
+    moments += [[*stage.inputs, stage.output] for stage in step.stages]
     step.scratch = assign_offsets(
         [[x.buffer for x in each if x and x.buffer and x.base is Base.BLOCK] for each in moments]
     )
