@@ -15,6 +15,7 @@ from requant.backends.openvino.runtime import compile_file
 _LAYERS = ["Conv", "Gemm", "MatMul"]
 _ON_INPUTS = {"OpTypesToExcludeOutputQuantization": _LAYERS, "AddQDQPairToWeight": True, "QuantizeBias": False}
 DIALECTS = {
+    "uint8": {"per_channel": True, "activation_type": QuantType.QUInt8},
     "int8 everywhere": {},
     "gpu style": {
         "per_channel": True,
@@ -25,9 +26,18 @@ DIALECTS = {
 }
 
 
-def quantize(source, feeds, dialect, path):
-    logging.disable(logging.WARNING)
-    quantize_static(source, path, SimpleNamespace(get_next=partial(next, iter(feeds), None)), **DIALECTS[dialect])
+def float_file(network, folder):
+    if not (path := folder / f"{network.name}.onnx").exists():
+        onnx.save(network.build(), path)
+    return path
+
+
+def quantized_file(network, dialect, folder):
+    if not (path := folder / f"{network.name}.{dialect}.onnx").exists():
+        logging.disable(logging.WARNING)
+        reader = SimpleNamespace(get_next=partial(next, iter(network.calibration), None))
+        quantize_static(float_file(network, folder), path, reader, **DIALECTS[dialect])
+    return path
 
 
 def in_onnxruntime(path, threads, *, optimize=True, **switches):

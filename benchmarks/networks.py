@@ -1,4 +1,4 @@
-"""Two public networks with dynamic shapes, their inputs, and a task to score each on."""
+"""Public networks with dynamic shapes, their inputs, and a task to score each on."""
 
 import re
 from collections.abc import Callable
@@ -7,9 +7,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
+from classifiers import CLASSIFIERS
 from huggingface_hub import hf_hub_download
-from onnx import TensorProto, helper, numpy_helper
-from safetensors.numpy import load_file
 from sklearn.datasets import load_digits, load_sample_images
 from sklearn.linear_model import RidgeClassifierCV
 from tokenizers import Tokenizer
@@ -30,40 +29,7 @@ class Network:
     """From a model's reference, to a function that scores versions of that model."""
 
 
-def _resnet_graph():
-    """ResNet-18 with timm's weights, and each BatchNorm folded into its Conv."""
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    nodes, constants = [], []
-
-    def op(kind, *inputs, **attributes):
-        names = []
-        for item in inputs:
-            if isinstance(item, np.ndarray):
-                constants.append(numpy_helper.from_array(item, f"constant{len(constants)}"))
-            names.append(item if isinstance(item, str) else constants[-1].name)
-        nodes.append(helper.make_node(kind, names, [f"t{len(nodes)}"], f"{kind}{len(nodes)}", **attributes))
-        return nodes[-1].output[0]
-
-    def conv(x, name, norm, stride):
-        factor = weights[f"{norm}.weight"] / np.sqrt(weights[f"{norm}.running_var"] + np.float32(1e-5))
-        kernel = weights[f"{name}.weight"] * factor[:, None, None, None]
-        bias = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * factor
-        return op("Conv", x, kernel, bias, strides=[stride] * 2, pads=[kernel.shape[-1] // 2] * 4)
-
-    x = op("MaxPool", op("Relu", conv("image", "conv1", "bn1", 2)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for block in (f"layer{stage}.{number}" for stage in range(1, 5) for number in range(2)):
-        stride = 2 if f"{block}.downsample.0.weight" in weights else 1
-        y = conv(op("Relu", conv(x, f"{block}.conv1", f"{block}.bn1", stride)), f"{block}.conv2", f"{block}.bn2", 1)
-        skip = conv(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if stride == 2 else x
-        x = op("Relu", op("Add", y, skip))
-    x = op("Gemm", op("Flatten", op("GlobalAveragePool", x)), weights["fc.weight"], weights["fc.bias"], transB=1)
-    shapes = {"image": ["batch", 3, 224, 224], x: ["batch", 1000]}
-    ports = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in shapes.items()]
-    graph = helper.make_graph(nodes, "resnet18", *ports, constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-
-
-def resnet():
+def classifier(name):
     def feed(images):
         normal = (np.asarray(images) - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
         return {"image": np.ascontiguousarray(normal.transpose(0, 3, 1, 2), np.float32)}
@@ -85,7 +51,7 @@ def resnet():
     calibration = [*(feed([crop]) for crop in crops[4:]), *map(digit, range(10))]
     trials = {"batch 1": feed(crops[:1]), "batch 4": feed(crops[:4])}
     task = "accuracy on 400 handwritten digits, of a linear probe fitted to the reference's logits on 600 others"
-    return Network("resnet18", _resnet_graph, calibration, trials, task, scorer)
+    return Network(name, CLASSIFIERS[name], calibration, trials, task, scorer)
 
 
 def minilm():

@@ -3,8 +3,7 @@
 import statistics
 import sys
 
-import onnx
-from contenders import DIALECTS, REWRITERS, RUNNERS, in_onnxruntime, quantize
+from contenders import REWRITERS, RUNNERS, float_file, in_onnxruntime, quantized_file
 from limit import PRODUCT_SIZE, best_product, multiplications
 
 from requant.execution.metrics import sqnr_db
@@ -15,15 +14,11 @@ COLUMNS = [*RUNNERS, *REWRITERS, "Speed against OpenVINO", "Share of the limit"]
 
 def measure(network, folder, seconds):
     """Rows of the table of speed, and the row of the table of task scores for each dialect."""
-    source = folder / f"{network.name}.onnx"
-    if not source.exists():
-        onnx.save(network.build(), source)
+    source = float_file(network, folder)
     float_session = in_onnxruntime(source, 1)
     float_score, speeds, scores = network.scorer(float_session)(float_session), [], []
-    for dialect in DIALECTS:
-        path = folder / f"{network.name}.{dialect}.onnx"
-        if not path.exists():
-            quantize(source, network.calibration, dialect, path)
+    for dialect in ("int8 everywhere", "gpu style", "a16w8"):
+        path = quantized_file(network, dialect, folder)
         files = {name: path.with_suffix(f".{name}.onnx") for name in REWRITERS}
         for name, rewrite in REWRITERS.items():
             files[name].unlink(missing_ok=True)

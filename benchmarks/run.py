@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md. The first run downloads about 140 MB of public weights."""
+"""Print the tables of docs/performance.md. The first run downloads about 260 MB of public weights."""
 
 import argparse
 import os
@@ -16,12 +16,22 @@ def print_table(header, rows):
     print()
 
 
+def native_tables(folder, seconds):
+    import native
+
+    races, costs = native.measure(folder, seconds)
+    print("Time over that of the native library\n")
+    print_table(native.RACE_COLUMNS, races)
+    print("The library over the default result in ONNX Runtime; its size over that of its weights\n")
+    print_table(native.COST_COLUMNS, costs)
+
+
 def output_tables(folder, seconds):
     import networks
     import output_speed
 
     speeds, scores = [], []
-    for network in (networks.resnet(), networks.minilm()):
+    for network in (networks.classifier("resnet18"), networks.minilm()):
         print(f"The task of {network.name}: {network.task}.", flush=True)
         more_speeds, more_scores = output_speed.measure(network, folder, seconds)
         speeds, scores = speeds + more_speeds, scores + more_scores
@@ -42,11 +52,13 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", type=Path, help="models to time the compiler on (default: MiniLM)")
     parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/requant-benchmarks")
     parser.add_argument("--seconds", type=float, default=4, help="of timing, for each row")
-    parser.add_argument("--only", choices=["output", "compiler"])
+    parser.add_argument("--only", choices=["native", "output", "compiler"])
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    if arguments.only != "compiler":
+    if arguments.only in (None, "native"):
+        native_tables(arguments.folder, arguments.seconds)
+    if arguments.only in (None, "output"):
         output_tables(arguments.folder, arguments.seconds)
-    if arguments.only != "output":
+    if arguments.only in (None, "compiler"):
         default = arguments.folder.glob("minilm.int8 everywhere.onnx")
         compiler_table(arguments.folder, arguments.models or list(default))
