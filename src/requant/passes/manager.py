@@ -23,6 +23,7 @@ class Hook(Enum):
     START = auto()
     FOLDED = auto()
     PROPAGATED = auto()
+    UNMEASURED = auto()
     COMPLETED = auto()
     ENCODED = auto()
     BIASED = auto()

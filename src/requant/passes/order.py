@@ -105,6 +105,7 @@ _COMPLETE: Step = (
     Pass((propose_table_ranges, _PLACE_PROPOSED), when=lambda job: job.editor.options.scales),
     Pass((_unmeasured(grid_positional_values), Pass(tabulate_rotations, when=wants_tables)), then=_SPREAD),
     _unmeasured(share_cache_grids, then=_SPREAD),
+    Hook.UNMEASURED,
     propose_measured_grids,
     _PLACE_PROPOSED,
     Pass(derive_what_was_not_measured, then=_SPREAD),

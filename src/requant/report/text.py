@@ -55,7 +55,8 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
 
 def _outcome(report: Report) -> Iterator[str]:
     written = f" to {report.result}" if report.result else ""
-    yield from wrap(f"{report.model}{written}: {report.format} for {report.target}", rest="  ")
+    chip = f" for {report.target}" if report.target != report.format else ""
+    yield from wrap(f"{report.model}{written}: {report.format}{chip}", rest="  ")
     yield from _verdict(report.verification)
 
 

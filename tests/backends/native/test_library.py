@@ -18,6 +18,7 @@ from native_cases import block_model, call_c, compiled
 
 import requant
 from requant.backends.native.description import read_description
+from requant.backends.native.description import read_description
 from requant.backends.native.library import Library
 from requant.backends.native.platforms import Platform, host
 from requant.cli import main
@@ -84,6 +85,20 @@ def test_a_wrong_file_is_a_clear_error(saved):
             requant.load(saved)
     with pytest.raises(requant.InputError, match="No such file"):
         requant.load(saved.with_name("absent.so"))
+
+
+def test_a_description_of_format_1_is_read():
+    stored = (
+        b'\0requant native library\0{"format_version": 1, "platform": "linux-arm64", "inputs": [{"name": "x", '
+        b'"is_input": true, "dtype_name": "uint8", "shape": [1, 4], "scale": 0.5, "zero_point": 3}], "outputs": [], '
+        b'"workspace_bytes": 128, "helper_bytes": 64, "step_count": 2, "description": "", '
+        b'"custom_metadata_map": {"a": "b"}}\0'
+    )
+    found = read_description(stored, "m.so")
+    assert (found.platform, found.workspace_bytes, found.custom_metadata_map) == ("linux-arm64", 128, {"a": "b"})
+    assert [(x.name, x.type, x.shape, x.scale, x.zero_point) for x in found.inputs] == [
+        ("x", "tensor(uint8)", [1, 4], 0.5, 3)
+    ]
 
 
 def test_a_file_that_was_replaced_is_loaded_anew(tmp_path):

@@ -27,7 +27,7 @@ class Native(Backend):
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (_decompose, move_real_values),
         Hook.FOLDED: _decompose,
-        Hook.COMPLETED: Pass(grid_bounded_outputs, lossy=True, when=lambda job: job.has_integer_ports),
+        Hook.UNMEASURED: Pass(grid_bounded_outputs, lossy=True, when=lambda job: job.has_integer_ports),
     }
     # A layer needs no grid on its output, and a derived one would only add a rounding.
     substitutes: ClassVar[Mapping[Run, Step]] = {derive_output_grids: (), derive_what_was_not_measured: ()}

@@ -13,12 +13,14 @@ from requant.backends.native.toolchain import link_library, zig_command
 from requant.execution.executable import Executable
 from requant.execution.session import Feed
 from requant.graph.interface import Interface
+from requant.graph.lifted import DEQUANTIZE, PAIR, QUANTIZE
 from requant.passes.job import Job
 from requant.record import Arithmetic, StepTime, Verification
 from requant.support.errors import InputError
 from requant.verification.runtime import Runtime
 
 _STEM = "model"
+_ONNX_OPS = {PAIR: "QuantizeLinear", QUANTIZE: "QuantizeLinear", DEQUANTIZE: "DequantizeLinear"}
 
 
 class SharedLibrary(GeneratedCode):
@@ -60,7 +62,8 @@ class SharedLibrary(GeneratedCode):
             first = step.operands[0]
             arithmetic: Arithmetic = "float" if first.dtype.kind == "f" else "integer"
             converts = all(name == "copy" or "_to_u" in name or "dequantize" in name for name in kernels)
-            found.append(StepTime(step.node, step.op, kernels, "convert" if converts else arithmetic, time))
+            op = _ONNX_OPS.get(step.op, step.op)
+            found.append(StepTime(step.node, op, kernels, "convert" if converts else arithmetic, time))
         return found
 
     def _link(self, plan: Plan, platform: Platform, name: str) -> tuple[bytes, bytes | None]:
