@@ -71,7 +71,7 @@ def optimize(
         verify: Run the result and compare it with the input, region by region.
         input_shapes: Sizes for symbolic dimensions, by input name.
         calibration: How `calibrate` turns samples into a range: `minmax`, `percentile` or `mse`.
-        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
+        preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
         metric: What the result is scored in, as for `evaluate`. By default, one that needs no labels.
         max_drop: Give the fastest result whose `metric` is worse by at most this, in the metric's own unit.
         labels: A CSV of `file,label`, an .npy, or an array in the order of the samples.
@@ -112,7 +112,7 @@ def optimize(
     check_options(options, output)
     if tune:
         tuning.check_tunable(backend, output)
-    samples = open_optional(samples, preprocess)
+    samples = open_optional(samples, preprocess, model)
     goal = AccuracyGoal.of(samples, metric, labels, max_drop, repair=repair, verify=verify, exact=exact)
     source, data_files = model, set[Path]()
     if outputs := one_or_many(outputs):

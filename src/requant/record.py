@@ -3,6 +3,7 @@
 Users keep these records, so a field is never renamed or removed, and a new one has a default.
 """
 
+import math
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, StrEnum, auto
 from typing import Any, Literal
@@ -176,6 +177,11 @@ class PortLayout:
     scale: float | None = None
     zero_point: int | None = None
     """Those of its codes, or of the codes that a float port is rounded to or comes from."""
+
+    @property
+    def nbytes(self) -> int:
+        bits = "".join(filter(str.isdecimal, self.dtype)) or "8"
+        return math.prod(self.shape) * int(bits) // 8
 
 
 @dataclass(frozen=True)
@@ -490,3 +496,5 @@ class Report:
     footprint: Footprint | None = None
     steps: list[StepTime] = field(default_factory=list)
     """For a native library, in running order."""
+    parts: list["Report"] = field(default_factory=list)
+    """For a folder, the report of each model."""

@@ -61,7 +61,7 @@ def test_the_users_own_metric_is_found_in_the_working_folder(folder):
         ({"labels": [0, 1]}, "2 labels for 3 samples"),
         ({"labels": [0, 1, 3]}, "a label is 3"),
         ({"labels": ["cat", "dog", "cat"]}, "name 2 classes, and the model has 3"),
-        ({"metrics": "cosine"}, "there is only one"),
+        ({}, "there is only one"),
         ({"metrics": "perplexity"}, "does not fit"),
         ({"metrics": "top-1"}, "did you mean `top1`"),
         ({"metrics": "nowhere:f"}, "cannot import"),
@@ -93,3 +93,9 @@ def test_a_tflite_file_is_scored_timed_and_verified(folder, ports, capsys):
     assert not requant.verify(model, "wrong.tflite") and not requant.verify("net.tflite", "wrong.tflite")
     for line in ("net.onnx net.tflite", "net.tflite net.onnx"):
         assert main(f"bench {line} --seconds 0".split()) == 0 and "litert" in capsys.readouterr().out
+
+
+def test_one_model_is_compared_with_its_reference():
+    scores = requant.evaluate([classifier()], {"x": floats(3, 3, 4, 4)}, metrics="cosine").scores
+    assert [score.runtime for score in scores] == ["onnxruntime-reference", "onnxruntime"]
+    assert scores[1].value == pytest.approx(1)

@@ -155,3 +155,71 @@ def test_a_quantizer_with_no_definition_is_an_error_that_names_it():
 def test_a_quantizer_that_lacks_an_input_is_refused_by_name():
     with pytest.raises(requant.InputError, match=r"the Quant `.*` lacks an input"):
         requant.optimize(one_op(f"{QONNX}.Quant(x, s)", s=0.1))
+
+
+def test_narrow_is_off_by_default_and_constants_may_come_through_an_identity():
+    text = f"(float[4] x) => (float[4] y) {{ b = Identity(bits)   y = {QONNX}.IntQuant<signed=0>(x, s, z, b) }}"
+    result, _ = optimized(graph(text, s=1.0, z=0.0, bits=2.0))
+    assert run(result, [{"x": np.float32([0, 1, 3, 4])}])[0][0].tolist() == [0, 1, 3, 3]
+
+
+def test_a_narrow_quantizer_can_be_calibrated_across_a_flatten():
+    model = graph(
+        f"""(float[1,1,4,6] x) => (float[1,5] y) {{ d = {QONNX}.Quant<signed=1, narrow=1>(x, g_s, zero, bits)
+            f = Flatten(d)   a = Weight(w, g)   h = MatMul(f, a)   r = Relu(h)
+            b = Weight(v, g)   y = MatMul(r, b) }}""",
+        13, g=(np.float32(0.03), np.int8(0)), zero=0.0, bits=8.0,
+        w=floats(24, 16).astype("i1"), v=floats(16, 5).astype("i1"),
+    )  # fmt: skip
+    result, report = optimized(model, target="generic", samples={"x": floats(8, 1, 4, 6)}, allow=["calibrate"])
+    assert report.verification.passed and len({node.name for node in result.graph.node}) == len(result.graph.node)
+
+
+WINDOW = "kernel_shape=[2,2], strides=[1,1], dilations=[1,1], pads=[0,0,0,0]"
+POOL = "kernel=2, stride=1, ibits=4, obits=4, signed=1"
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        (f"qonnx.custom_op.channels_last.Conv<{WINDOW}, group=1>(x, w)", (1, 4, 4, 6)),
+        (f"qonnx.custom_op.channels_last.MaxPool<{WINDOW}>(x)", (1, 4, 4, 3)),
+        ("qonnx.custom_op.channels_last.BatchNormalization<epsilon=0.01, momentum=0.9>(x, a, b, c, v)", (1, 5, 5, 3)),
+        (f"{QONNX}.MaxPoolNHWC<kernel_shape=[2,2], strides=[1,1], pads=[0,0,0,0]>(x)", (1, 4, 4, 3)),
+        (f"{QONNX}.QuantAvgPool2d<{POOL}>(x)", (1, 5, 4, 2)),
+        (f'{QONNX}.QuantAvgPool2d<{POOL}, data_layout="NHWC">(x)', (1, 4, 4, 3)),
+        (f"{QONNX}.XnorPopcountMatMul(x, bits)", (1, 5, 5, 2)),
+    ],
+)
+def test_its_layers_compute_what_the_qonnx_package_does(call, shape):
+    constants = {"w": floats(6, 2, 2, 3), "v": np.float32([0.5, 1, 2]), "bits": np.float32([[0, 1], [1, 1], [0, 0]])}
+    constants |= {name: floats(3, seed=seed) for seed, name in enumerate("abc")}
+    model = graph(f"(float[1,5,5,3] x) => (float{list(shape)} y) {{ y = {call} }}", 13, **constants)
+    x = np.rint(floats(1, 5, 5, 3, spread=3)).clip(*((0, 1) if "Xnor" in call else (-8, 7)))
+    context = {**constants, "x": x, "y": np.zeros(shape, np.float32)}
+    getCustomOp(model.graph.node[0]).execute_node(context, model.graph)
+    np.testing.assert_allclose(run(optimized(model)[0], [{"x": x}])[0][0], context["y"], atol=1e-5)
+
+
+def test_thresholds_tell_which_of_three_axes_has_the_channels():
+    text = f'(float[1,3,5] x) => (float[1,3,5] y) {{ y = {QONNX}.MultiThreshold<out_dtype="UINT4">(x, t) }}'
+    x, thresholds = floats(1, 3, 5), np.sort(floats(3, 7, seed=1))
+    (got,) = run(optimized(graph(text, t=thresholds))[0], [{"x": x}])[0]
+    assert np.array_equal(got, (x[..., None] >= thresholds[:, None]).sum(-1))
+
+
+def test_quark_s_float16_saturates_and_ignores_its_scale():
+    text = f"""(float[3] x) => (float[3] y) {{
+        q = {QUARK}.ExtendedQuantizeLinear(x, s, z)   y = {QUARK}.ExtendedDequantizeLinear(q, s, z) }}"""
+    result, _ = optimized(graph(text, s=2.0, z=np.float16(0)))
+    assert run(result, [{"x": np.float32([-3e38, 1.5, 7e4])}])[0][0].tolist() == [-65504, 1.5, 65504]
+
+
+@pytest.mark.parametrize(("codes", "dtype"), [("FP8", ml_dtypes.float8_e4m3fn), ("INT4", ml_dtypes.int4)])
+def test_tensorrt_s_own_pairs_are_standard_ones(codes, dtype):
+    text = f"""(float[2,8] x) => (float[2,8] y) {{
+        q = trt.TRT_{codes}QuantizeLinear(x, s)   y = trt.TRT_{codes}DequantizeLinear(q, s) }}"""
+    result, _ = optimized(graph(text, 17, s=0.5))
+    x = floats(2, 8)
+    wanted = requant.dequantize(requant.quantize(x, 0.5, output_dtype=dtype), 0.5)
+    assert np.array_equal(run(result, [{"x": x}], optimized=True)[0][0], wanted)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -67,8 +68,9 @@ def test_exact_lists_what_it_refused(model_path):
 
 def test_the_demo_reaches_integer_kernels(capsys):
     assert main(["demo"]) == 0
-    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
-    assert "0 of 8" in rows["before"] and "8 of 8" in rows["after"]
+    rows = {line.split("  ")[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert "0 of 8" in rows["before, in ONNX Runtime"] and "8 of 8" in rows["after, in ONNX Runtime"]
+    assert not find_spec("ziglang") or "8 of 8" in rows["after, as a native library"]
 
 
 def test_help_does_not_import_onnx():

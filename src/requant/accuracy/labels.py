@@ -16,12 +16,16 @@ import numpy as np
 from requant.accuracy import LabelSource
 from requant.grid import Array
 from requant.samples.images import ImageFolder
-from requant.samples.sources import Source, as_array, sample_files
+from requant.samples.sources import FileFeeds, Source, as_array, sample_files
 from requant.support.errors import InputError
 
 _FORMS = "labels are a CSV of `file,label`, an .npy in the order of the samples, or one subfolder per class"
 _HEADINGS = "label labels labelid classid classindex class target category y".split()
 """The likeliest first."""
+_SPLIT = re.compile(
+    r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|calib(ration)?|fold|split|images)[\W_]?(set)?\d*", re.I
+)
+"""Such a folder holds classes, and is none."""
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
@@ -36,7 +40,7 @@ class Labels:
 
 def read_labels(given: LabelSource | None, source: Source) -> Labels | None:
     if given is None:
-        return _from_subfolders(source) if isinstance(source, ImageFolder) else None
+        return _from_subfolders(source) if isinstance(source, ImageFolder | FileFeeds) else None
     if not isinstance(given, str | os.PathLike):
         return _from_array(as_array("labels", given), "the labels")
     path = Path(given)
@@ -61,8 +65,10 @@ def _from_array(array: Array, name: str) -> Labels:
     return Labels(array)
 
 
-def _from_subfolders(folder: ImageFolder) -> Labels | None:
+def _from_subfolders(folder: ImageFolder | FileFeeds) -> Labels | None:
     places = [file.relative_to(folder.path).parts for file in folder.files]
+    while all(len(parts) > 1 and _SPLIT.fullmatch(parts[0]) for parts in places):
+        places = [parts[1:] for parts in places]
     if min(map(len, places)) < 2:
         return None
     return _numbered([parts[0] for parts in places], str(folder.path))
@@ -86,7 +92,9 @@ def _from_table(path: Path, text: str, source: Source) -> Labels:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text", "save it as CSV in UTF-8")
     files = sample_files(source)
-    root = source.path if isinstance(source, ImageFolder) else source if isinstance(source, Path) else Path()
+    root = (
+        source.path if isinstance(source, ImageFolder | FileFeeds) else source if isinstance(source, Path) else Path()
+    )
     finder = _Finder([file.relative_to(root).as_posix() if file != root else file.name for file in files])
     # Rows that name no sample are titles, headers or other images. The separator is the one that finds most.
     tables = ([[cell.strip() for cell in row] for row in _rows(text, mark)] for mark in ",;\t| ")
@@ -95,6 +103,10 @@ def _from_table(path: Path, text: str, source: Source) -> Labels:
     if not found:
         raise InputError(f"no row of {path} names a file of the samples", _FORMS)
     column = _label_column(path, rows[: found[0][0] - 1], [(row, at) for _, row, at in found])
+    # One table may label train/1.png and val/1.png. If some rows name the samples' own folder, only those count.
+    own = _plain(Path(os.path.abspath(root)).name)  # noqa: PTH100, as `resolve` would follow links
+    if any(finder.folder_in(row[at]) == own for _, row, at in found):
+        found = [(line, row, at) for line, row, at in found if finder.folder_in(row[at]) in ("", own)]
     labels: dict[int, str] = {}
     for line, row, at in found:
         if column >= len(row) or not (label := row[column]):
@@ -137,6 +149,12 @@ class _Finder:
         """-1 unless the cell names exactly one."""
         matches = next((self._known[key] for key in _tails(_plain(cell)) if key in self._known), set())
         return next(iter(matches)) if len(matches) == 1 else -1
+
+    def folder_in(self, cell: str) -> str:
+        """The folder that a cell names just before a sample's own path."""
+        parts = (plain := _plain(cell)).split("/")
+        start = next(start for start, key in enumerate(_tails(plain)) if key in self._known)
+        return parts[start - 1] if start and parts[start - 1] != "." else ""
 
     def column_in(self, row: Sequence[str]) -> int | None:
         """A cell with a suffix goes first, since a label or a row's number may look like a name without one."""

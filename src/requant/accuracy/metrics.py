@@ -1,12 +1,9 @@
 """The metrics. Each tallies a few sums for each row of a batch, and makes its figure from their totals."""
 
-import importlib
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +25,7 @@ from requant.execution.metrics import differences
 from requant.grid import Array
 from requant.record import Unit
 from requant.support.errors import InputError, unknown_name
+from requant.support.importing import imported
 
 
 def _ratio(sums: Array) -> Array:
@@ -177,21 +175,7 @@ def find_metric(source: MetricSource) -> Metric:
             raise unknown_name("metric", source, [*METRICS, "module:function"])
         return METRICS[source]
     name = source if isinstance(source, str) else getattr(source, "__name__", "metric")
-    return Metric(name, partial(_users_own, name, source if callable(source) else _imported(source)))
-
-
-def _imported(name: str) -> Callable[..., Any]:
-    """As `python -m` would find it: a console script does not look in the working folder."""
-    module, _, attribute = name.partition(":")
-    sys.path.insert(0, here := str(Path.cwd()))
-    try:
-        function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
-    except Exception as error:  # whatever the user's module raises
-        remedy = "give `module:function`, with module.py in the working folder or installed"
-        raise InputError(f"cannot import the metric `{name}`: {type(error).__name__}: {error}", remedy) from error
-    finally:
-        sys.path.remove(here)
-    return function
+    return Metric(name, partial(_users_own, name, source if callable(source) else imported(source, "metric")))
 
 
 def _users_own(name: str, function: Callable[..., Any], run: Run) -> Array:

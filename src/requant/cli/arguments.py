@@ -30,7 +30,7 @@ def parse_shapes(texts: Iterable[str] | None) -> dict[str, list[int]]:
 
 def settings_file(name: str | None) -> Path | None:
     """A target or a preprocessing is a name or a file."""
-    return Path(name) if name and name.lower().endswith(".toml") else None
+    return Path(name) if name and name.lower().endswith((".toml", ".json")) else None
 
 
 def check_report_path(path: Path | None, *models: Path | None, others: Iterable[Path | None] = ()) -> None:

@@ -24,8 +24,8 @@ def bench(
 
     Args:
         models: ONNX models, TFLite models or native libraries. Ratios are to the first.
-        samples: An .npz with one array per input, a folder of them, or one of images. Each shape is timed.
-        preprocess: For images: imagenet, unit, raw or a .toml file.
+        samples: An .npz, a folder of them or of images, or a .txt. Each shape is timed.
+        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
         runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
         threads: How many threads each model may use.
         seconds: How long to keep timing, for all shapes together. Each model runs at least five times.
@@ -42,5 +42,5 @@ def bench(
         from requant.commands.bench import bench
         from requant.samples.sources import open_optional
 
-        timings = bench(models, open_optional(samples, preprocess), runtime, threads, seconds, shapes)
+        timings = bench(models, open_optional(samples, preprocess, models[0]), runtime, threads, seconds, shapes)
     present(Report(timings[0].model, command="bench", timings=timings), report, json=json)

@@ -26,7 +26,7 @@ def eval(
         samples: An .npz with one array per input, a folder of them, or a folder of images.
         labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
         metric: top1, top5, perplexity, agreement, cosine, kl, detections, sqnr or module:function. Can be repeated.
-        preprocess: For images: imagenet, unit, raw or a .toml file.
+        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
         runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         json: Print the record as JSON.

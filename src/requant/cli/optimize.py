@@ -1,7 +1,8 @@
 """requant optimize"""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -18,6 +19,7 @@ from requant.cli.arguments import (
 from requant.cli.terminal import working
 from requant.execution import child
 from requant.options import Options
+from requant.record import Report
 from requant.report.files import is_html
 from requant.support.collector import import_for_good
 from requant.support.errors import VerificationError
@@ -58,16 +60,16 @@ def optimize(
     """Compile a quantized model, verify the result, and write it.
 
     Args:
-        model: A quantized ONNX model.
-        output: Where to write the result.
+        model: A quantized ONNX model, or a folder of them such as a Hugging Face repository.
+        output: Where to write the result. For a folder, another folder.
         target: Where the result will run. A name or a .toml file; by default ort-cpu, or the format's own target.
         format: qdq, native, c, integer, primitives, float16, relax, tflite or circle. By default, the output's suffix
             chooses.
         exact: Make only rewrites that keep every bit.
         allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` accepts a loss of accuracy
             that would fail the command, and is no part of `all`. Can be repeated.
-        samples: An .npz with one array per input, a folder of them, or one of images.
-        preprocess: For images: imagenet, unit, raw or a .toml file.
+        samples: An .npz with one array per input, a folder of them or of images, or a .txt with a text on each line.
+        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
         scales: A table of tensor ranges that were measured elsewhere.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         report: Also write the report, to a .json or .html file.
@@ -96,45 +98,52 @@ def optimize(
     from requant.commands.before_after import surveying
     from requant.samples.sources import open_optional, sample_files
 
-    chosen = choose_format(format, output)
-    source = open_optional(samples, preprocess)
-    read = [*sample_files(source), scales, labels, settings_file(target), settings_file(preprocess)]
-    check_output(output, chosen, model, [*read, *data_files_at_risk(output, model)])
-    check_report_path(report, model, others=[output, *read])
-    shapes = parse_shapes(input_shape)
+    chosen, shapes = choose_format(format, output), parse_shapes(input_shape)
+    options: dict[str, Any] = {
+        "target": target,
+        "exact": exact,
+        "allow": allow or (),
+        "scales": scales,
+        "verify": not no_verify,
+        "calibration": calibration,
+        "metric": metric,
+        "max_drop": max_drop,
+        "labels": labels,
+        "keep_float": keep_float or (),
+        "outputs": outputs or (),
+        "max_positions": max_positions,
+        "repair": repair,
+        "tune": tune,
+        "strict": strict,
+        "standard_ops": standard_ops,
+        "integer_io": integer_io,
+        "channels_last_io": channels_last_io,
+        "float16_limit": float16_limit,
+        "float16_headroom": float16_headroom,
+    }
+    read = [scales, labels, settings_file(target), settings_file(preprocess)]
+
+    def compile_folder() -> Report:
+        from requant.commands.folder import optimize_folder
+
+        check_report_path(report, others=[samples, *read, *model.rglob("*.json")])
+        return optimize_folder(model, output, chosen, samples, preprocess, shapes, options)
+
+    def compile_file() -> Report:
+        source = open_optional(samples, preprocess, model)
+        read.extend(sample_files(source))
+        check_output(output, chosen, model, [*read, *data_files_at_risk(output, model)])
+        check_report_path(report, model, others=[output, *read])
+        result = requant.optimize(model, format=chosen.name, samples=source, input_shapes=shapes, **options)
+        result.report.result, page = output.name, report is not None and is_html(report)
+        with surveying(result, model, output, source, shapes, target=target, run=not no_verify, page=page):
+            result.save(output)
+        return result.report
+
     try:
         with working():
-            result = requant.optimize(
-                model,
-                target,
-                chosen.name,
-                exact,
-                allow or (),
-                source,
-                scales,
-                not no_verify,
-                input_shapes=shapes,
-                calibration=calibration,
-                metric=metric,
-                max_drop=max_drop,
-                labels=labels,
-                keep_float=keep_float or (),
-                outputs=outputs or (),
-                max_positions=max_positions,
-                repair=repair,
-                tune=tune,
-                strict=strict,
-                standard_ops=standard_ops,
-                integer_io=integer_io,
-                channels_last_io=channels_last_io,
-                float16_limit=float16_limit,
-                float16_headroom=float16_headroom,
-            )
-            result.report.result = output.name
-            page = report is not None and is_html(report)
-            with surveying(result, model, output, source, shapes, target=target, run=not no_verify, page=page):
-                result.save(output)
+            record = compile_folder() if os.path.isdir(model) else compile_file()  # noqa: PTH112, as this never raises
     except VerificationError as error:
         present(error.report, report, rewrites=rewrites)
         raise
-    present(result.report, report, rewrites=rewrites)
+    present(record, report, rewrites=rewrites)

@@ -31,14 +31,14 @@ def race(
 
     Args:
         model: A quantized ONNX model.
-        samples: An .npz with one array per input, a folder of them, or one of images.
+        samples: An .npz with one array per input, a folder of them or of images, or a .txt with a text on each line.
         allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` lets a contender with a
             loss of accuracy win, and is no part of `all`. Can be repeated.
         threads: How many threads each contender may use.
         output: A folder for the verified results.
         runtime: Race only onnxruntime, openvino, litert, onert or tvm. Can be repeated.
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
-        preprocess: For images: imagenet, unit, raw or a .toml file.
+        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         json: Print the record as JSON.
         report: Also write the report, to a .json or .html file.

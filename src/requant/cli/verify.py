@@ -26,8 +26,8 @@ def verify(
     Args:
         original: The model to trust. It runs as the reference: ONNX Runtime with graph optimization off.
         result: The model to check: ONNX, TFLite or a native library. With `--runtime`, the default is the original.
-        samples: An .npz with one array per input, a folder of them, or one of images. Without it, inputs are generated.
-        preprocess: For images: imagenet, unit, raw or a .toml file.
+        samples: An .npz, a folder of them or of images, or a .txt. Without it, inputs are generated.
+        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
         runtime: Run the result in onnxruntime, openvino, qnn or tvm, and not as the reference.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
         json: Print the record as JSON, with every region.

@@ -68,7 +68,7 @@ def surveying(
         _show_layers(report, report.after)
     report.after.name = output.name
     report.after.file_bytes, data = _size_on_disk(output) if is_onnx else (output.stat().st_size, [])
-    if set(data) != set(usual := usual_names(output.name, len(data))):
+    if data != [f"{output.name}.data"] and set(data) != set(usual := usual_names(output.name, len(data))):
         report.notes.append(
             f"the weights are in {', '.join(data)}, so that {usual[0]} is not overwritten. "
             "Hugging Face's loaders look only for that name; for them, write to another folder"

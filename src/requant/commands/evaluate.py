@@ -28,6 +28,7 @@ from requant.samples.samples import Samples, SampleSource
 from requant.samples.sources import open_source
 from requant.support import progress
 from requant.support.errors import InputError, RunError, unknown_name
+from requant.verification.runtime import REFERENCE
 
 
 @serving()
@@ -49,7 +50,7 @@ def evaluate(
         labels: A CSV of `file,label`, an .npy, or an array in the order of the samples.
         metrics: Names, or functions of (outputs, reference, inputs, labels). By default, those that fit.
         runtime: Where ONNX models run: `onnxruntime` by default, `openvino`, `qnn` or `tvm`.
-        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
+        preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
         input_shapes: Sizes for symbolic dimensions, by input name.
 
     Raises:
@@ -58,9 +59,9 @@ def evaluate(
     sources: list[ModelSource | bytes] = list(models) if isinstance(models, list | tuple) else [models]  # type: ignore[list-item]
     if not sources:
         raise InputError("there is no model to score", "give one or more models")
-    named = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+    named = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
     chosen, where = [find_metric(each) for each in dict.fromkeys(named)], runtime_for_onnx(runtime, sources)
-    source = open_source(samples, preprocess)
+    source = open_source(samples, preprocess, sources[0])
     known, names, loaded = read_labels(labels, source), model_names(sources), []
     for name, each in zip(names, sources, strict=True):
         progress.step(f"loading {name}")
@@ -80,8 +81,11 @@ def evaluate(
     tokens = Roles(loaded[0].model).token_inputs
     chosen = chosen or _fitting(Run(feed, first, first, tokens=tokens), by_sample is not None, len(loaded))
     if len(loaded) == 1 and (lone := [each.name for each in chosen if each.compares and each.name in METRICS]):
-        remedy = "give the model to compare with first; or `--labels FILE`, for `top1`"
-        raise InputError(f"`{lone[0]}` compares with the first model, and there is only one", remedy)
+        if not named or engine_of_file(sources[0]):
+            remedy = "give the model to compare with first; or `--labels FILE`, for `top1`"
+            raise InputError(f"`{lone[0]}` compares with the first model, and there is only one", remedy)
+        names.insert(0, "reference")
+        loaded.insert(0, load_executable(sources[0], REFERENCE, input_shapes))
     predictors = [_predictor(name, each, feeds, first) for name, each in zip(names, loaded, strict=True)]
     tallies = tally(predictors, chosen, feeds, by_sample, tokens)
     report = Report(names[0], command="eval", findings=list(feeds.findings(labels)))

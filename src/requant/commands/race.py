@@ -64,7 +64,7 @@ def race(
         runtimes: Race only these of `onnxruntime`, `openvino`, `litert`, `onert`, `tvm` and `native`.
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
         input_shapes: Sizes for symbolic dimensions, by input name.
-        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
+        preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
 
     Raises:
         VerificationError: No contender is right.
@@ -72,7 +72,7 @@ def race(
     """
     check_timing(threads, seconds)
     chosen, allowed = racing_engines(one_or_many(runtimes)), parse_allowances(allow)
-    given, shapes, name = open_optional(samples, preprocess), input_shapes or {}, display_name(model)
+    given, shapes, name = open_optional(samples, preprocess, model), input_shapes or {}, display_name(model)
     reference, report = _reference(model, given, shapes)
     feeds = feeds_to_time(
         Executable(reference.model, REFERENCE.name, reference_session(reference.model)), given, shapes

@@ -41,12 +41,12 @@ def verify(
         runtime: Where the result runs: `onnxruntime`, `openvino`, `qnn` or `tvm`. By default it runs as the
             original does, in ONNX Runtime with graph optimization off.
         input_shapes: Sizes for symbolic dimensions, by the original's input names.
-        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
+        preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
 
     Raises:
         RequantError: The original does not run, or the models do not have the same inputs and outputs.
     """
-    samples = open_optional(samples, preprocess)
+    samples = open_optional(samples, preprocess, original)
     progress.step("loading")
     if engine := engine_of_file(original) or engine_of_file(result):
         if runtime not in (None, engine.name):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import Stored, array_of, computed, read, shape_of, tensor_of
+from requant.graph.constants import Stored, array_of, computed, read, shape_of, tensor_of, values_of
 from requant.graph.editor import Editor
 from requant.graph.lifted import DEQUANTIZE, FROM_MODEL, PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import (
@@ -21,7 +21,8 @@ from requant.graph.nodes import (
 )
 from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
 from requant.graph.shapes import CONTRIB_PAIR_OPS
-from requant.grid import Grid, storage_of
+from requant.grid import Array, Grid, storage_of
+from requant.qdq_ops.arrays import dequantize
 from requant.record import Finding, RewriteName
 
 RAW_OPS = ("QuantizeLinear", "DequantizeLinear", *CONTRIB_PAIR_OPS)
@@ -52,7 +53,7 @@ def read_grid(node: ir.Node, opset: int = 0) -> Grid | str:
     """The grid of a QuantizeLinear or DequantizeLinear, or why it has none that requant can reason about."""
     quantizes = node.op_type == "QuantizeLinear"
     data, zero_input = operand(node), optional_operand(node, 2)
-    scale, zero = array_of(optional_operand(node, 1)), array_of(zero_input)
+    scale, zero = constant_scale(node), array_of(zero_input)
     if scale is None or (zero is None and zero_input is not None):
         return "its scale or zero point is computed at run time"
     declared = ir.DataType(attribute(node, "output_dtype", 0))
@@ -92,6 +93,20 @@ def read_grid(node: ir.Node, opset: int = 0) -> Grid | str:
     if block_size and storage.bits == 8 and len(varying) == 1 and (varying != [axis] or block_size == 1):
         return Grid.of(storage, scale.ravel(), zero.ravel() if zero.ndim else zero, varying[0])
     return Grid.of(storage, scale, zero, axis, block_size)
+
+
+def constant_scale(node: ir.Node) -> Array | None:
+    """Scales in blocks may be quantized themselves, on a second level."""
+    scale = optional_operand(node, 1)
+    if (inner := produced_by(scale, "DequantizeLinear")) is None:
+        return values_of(scale)
+    codes, steps, zero = array_of(inner.inputs[0]), array_of(inner.inputs[1]), optional_operand(inner, 2)
+    if codes is None or steps is None or (zero is not None and tensor_of(zero) is None):
+        return None
+    layout = {
+        name: attribute(inner, name) for name in ("axis", "block_size", "output_dtype") if name in inner.attributes
+    }
+    return dequantize(codes, steps, array_of(zero), **layout)
 
 
 def _precision(quantize: ir.Node, scale: np.dtype[Any], opset: int) -> ir.DataType:

@@ -16,7 +16,7 @@ from requant.frontend.validate import AGAIN, check_versions, graphs_of, refuse_i
 from requant.frontend.vendors import define_vendor_ops
 from requant.graph.data_files import usual_names
 from requant.graph.maps import hide_maps
-from requant.graph.names import name_nodes
+from requant.graph.names import name_nodes, name_values
 from requant.graph.nodes import name_of, nodes_of
 from requant.graph.opset import strip_weights
 from requant.graph.save import serialize
@@ -167,6 +167,7 @@ def _data_file(model_path: Path | None, location: str) -> Path:
 
 def _check_connections(model: ir.Model) -> None:
     name_nodes(model)
+    name_values(model)
     done: set[ir.Node] = set()
     in_order = True
     for node in nodes_of(model):

@@ -1,20 +1,18 @@
 """Mend files that are slightly wrong, and can mean only one thing."""
 
+import functools
 from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
 
 from requant.graph.constants import declared_constant
-from requant.graph.nodes import bodies, nodes_of
+from requant.graph.nodes import bodies, nodes_of, optional_operand
 from requant.graph.opset import NEWEST_KNOWN_OPSET, opset_of, upgrade
+from requant.ops import rule_of
 from requant.record import Finding
 
-_TYPES_FROM = {
-    **dict.fromkeys((ir.DataType.FLOAT16, ir.DataType.BFLOAT16), 19),
-    **dict.fromkeys((ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.INT4, ir.DataType.UINT4), 21),
-}
-"""The opset from which Q and DQ take each type."""
+_PAIR_OPS = ("QuantizeLinear", "DequantizeLinear")
 _PER_AXIS_FROM = 13
 
 
@@ -38,24 +36,52 @@ def mend(model: ir.Model, misfits: dict[tuple[str, ...], int]) -> Iterator[str]:
         model.opset_imports[domain] = 1
         yield f"it uses the domain `{domain}` without declaring it"
     stamped = opset_of(model)
-    if not stamped or model.functions or (not misfits and stamped >= max(_TYPES_FROM.values())):
+    if not stamped or model.functions:
         return
-    needs = {node: _opset_needed(node, misfits) for node in nodes_of(model) if not node.domain and not bodies(node)}
-    early = [node for node, version in needs.items() if version > stamped]
-    if early:
-        newest = max(early, key=needs.__getitem__)
-        upgrade(model, needs[newest], as_they_are=early)
+    nodes = [node for node in nodes_of(model) if not node.domain and not bodies(node)]
+    forms = {node: version for node in nodes if (version := _opset_of_form(node, misfits)) > stamped}
+    needs, types = dict(forms), dict[ir.Value, ir.DataType]()
+    for node in nodes:
+        given = tuple(None if value is None else _narrow_type(value, types) for value in node.inputs)
+        if any(given) and (version := _opset_of_types(node.op_type, given, stamped)) > needs.get(node, stamped):
+            needs[node] = version
+        if node.outputs and (written := _written_type(node, given)):
+            types[node.outputs[0]] = written
+    if needs:
+        newest = max(needs, key=needs.__getitem__)
+        upgrade(model, needs[newest], as_they_are=[n for n in needs if n in forms or n.op_type in _PAIR_OPS])
         yield f"it is stamped opset {stamped}, and {newest.op_type} `{newest.name}` needs {needs[newest]}"
 
 
-def _opset_needed(node: ir.Node, misfits: dict[tuple[str, ...], int]) -> int:
-    versions = [misfits.get(tuple(value.name or "" for value in node.outputs), 0)] if misfits else [0]
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-        tensors = {at: declared_constant(value) for at, value in enumerate(node.inputs) if value is not None}
-        versions += [_TYPES_FROM.get(tensor.dtype, 0) for tensor in tensors.values() if tensor is not None]
-        if (scale := tensors.get(1)) is not None and scale.size > 1:
-            versions.append(_PER_AXIS_FROM)
-    return max(versions)
+def _opset_of_form(node: ir.Node, misfits: dict[tuple[str, ...], int]) -> int:
+    version = misfits.get(tuple(value.name or "" for value in node.outputs), 0) if misfits else 0
+    scale = optional_operand(node, 1) if node.op_type in _PAIR_OPS else None
+    per_axis = scale is not None and (tensor := declared_constant(scale)) is not None and tensor.size > 1
+    return max(version, _PER_AXIS_FROM * per_axis)
+
+
+def _narrow_type(value: ir.Value, types: dict[ir.Value, ir.DataType]) -> ir.DataType | None:
+    """Shapes and types are not inferred yet, so only constants, inputs and what follows from codes are known."""
+    tensor = declared_constant(value)
+    dtype = tensor.dtype if tensor is not None else value.dtype if value.is_graph_input() else types.get(value)
+    return dtype if dtype and dtype not in (ir.DataType.STRING, ir.DataType.BOOL) and dtype.bitwidth <= 16 else None
+
+
+def _written_type(node: ir.Node, given: tuple[ir.DataType | None, ...]) -> ir.DataType | None:
+    if node.op_type == "QuantizeLinear":
+        return given[2] if len(given) > 2 else None
+    return given[0] if given and rule_of(node).commutes and node.op_type != "Where" else None
+
+
+@functools.cache
+def _opset_of_types(op: str, given: tuple[ir.DataType | None, ...], stamped: int) -> int:
+    """The first from `stamped` on in which the op takes these inputs, or 0."""
+    for version in range(stamped, NEWEST_KNOWN_OPSET + 1):
+        if onnx.defs.has(op, version) and (formal := onnx.defs.get_schema(op, version).inputs):
+            allowed = (formal[min(at, len(formal) - 1)].types for at in range(len(given)))
+            if all(not t or f"tensor({t.name.lower()})" in names for t, names in zip(given, allowed, strict=True)):
+                return version
+    return 0
 
 
 def mending_notes(model: ir.Model) -> list[Finding]:

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, LiftSubgraphInitializersToMainGraphPass, NameFixPass
+from onnx_ir.passes.common import InlinePass, LiftSubgraphInitializersToMainGraphPass
 
 from requant.graph.constants import LAZY_FROM, array_of, computed, declared_constant, read, tensor_of
 from requant.graph.editor import Editor
 from requant.graph.evaluate import Evaluator
-from requant.graph.names import name_nodes
+from requant.graph.names import name_nodes, name_values
 from requant.graph.nodes import FLOATS, attribute, bodies, dims, name_of, nodes_of, op_of, operand, static_shape
 from requant.graph.opset import opset_of, upgrade
 from requant.graph.shapes import infer_shapes
@@ -33,7 +33,7 @@ def flatten(model: ir.Model) -> None:
         InlinePass()(model)
         name_nodes(model)
     if any(bodies(node) for node in model.graph):
-        NameFixPass()(model)  # sibling bodies may use the same names
+        name_values(model)
         LiftSubgraphInitializersToMainGraphPass()(model)
     model.ir_version = max(model.ir_version, 4)
     model.opset_imports.setdefault("", OLDEST_OPSET)

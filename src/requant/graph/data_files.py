@@ -27,10 +27,12 @@ def usual_names(model: str, count: int) -> list[str]:
     return [f"{model}_data{f'_{number}' if number else ''}" for number in range(count)]
 
 
-def install(file: Path, drafts: Sequence[Path], serialize: Serializer, in_use: Collection[Path]) -> None:
-    """The `drafts` become the data files of the model at `file`. They get the usual names unless another file holds
-    one, and then names made from their contents."""
-    usual = [file.with_name(name) for name in usual_names(file.name, len(drafts))]
+def install(
+    file: Path, drafts: Sequence[Path], serialize: Serializer, in_use: Collection[Path], name: str | None = None
+) -> None:
+    """The `drafts` become the data files of the model at `file`. They get the usual names, or a single one this `name`.
+    If another file holds one of those, they get names made from their contents."""
+    usual = [file.with_name(name or each) for each in usual_names(file.name, len(drafts))]
     with sole_writer(file):
         taken = [data for data, draft in zip(usual, drafts, strict=True) if not _is_free_for(draft, data)]
         if not taken:

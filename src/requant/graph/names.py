@@ -25,7 +25,11 @@ class Names:
     def __init__(self, model: ir.Model) -> None:
         self.value, self.node = _Namespace(), _Namespace()
         self.value.taken.update(values_by_name(model))
-        self.node.taken.update(map(name_of, nodes_of(model)))
+        for node in nodes_of(model):
+            self.node.taken.add(name_of(node))
+            if hidden := node.meta.get("quantize_names"):  # a pair gives these back when it is split
+                self.node.taken.add(hidden[0])
+                self.value.taken.add(hidden[1])
 
 
 def values_by_name(model: ir.Model) -> dict[str, ir.Value]:
@@ -33,6 +37,22 @@ def values_by_name(model: ir.Model) -> dict[str, ir.Value]:
     for graph in model.graphs():
         values += [*graph.inputs, *graph.initializers.values()]
     return {value.name: value for value in values if value.name}
+
+
+def name_values(model: ir.Model) -> None:
+    """Sibling bodies may use the same names, as in a merged decoder. Give each value its own, outer ones first."""
+    graphs = list(model.graphs())
+    if len(graphs) == 1:
+        return
+    namespace, seen = _Namespace(), set[str]()
+    namespace.taken.update(values_by_name(model))
+    for graph in graphs:
+        made = (value for node in graph for value in node.outputs)
+        for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *made]):
+            if value.name in seen:
+                value.name = namespace(name_of(value))
+            elif value.name:
+                seen.add(value.name)
 
 
 def name_nodes(model: ir.Model) -> None:

@@ -60,7 +60,7 @@ def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
     if not sources and weight_bytes(model) <= INLINE_LIMIT:
         write_atomically(file, serialize(model))
         return
-    count, model = model.meta.get("data_parts", 1), model.clone()
+    count, name, model = model.meta.get("data_parts", 1), model.meta.get("data_name"), model.clone()
     parts = _split(_inline_small(model, _EXTERNAL_FROM), count)
     with writing(file), contextlib.ExitStack() as stack:
         drafts = [stack.enter_context(draft_of(file)) for _ in parts]
@@ -71,7 +71,7 @@ def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
                 _point_at(data.name, placed)
             return _serialize_as_is(model)
 
-        install(file, drafts, reading, sources)
+        install(file, drafts, reading, sources, name)
 
 
 def _split(weights: Weights, count: int) -> list[Weights]:

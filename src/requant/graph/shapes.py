@@ -35,6 +35,7 @@ _SIZE_ARITHMETIC = frozenset(
     "Max Min Mul Neg Not Or Reshape Slice Squeeze Sub Unsqueeze Where".split()
 )
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL, ir.DataType.FLOAT)
+_CONV_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
 _MOST_SIZES = 16
 _LAYER_NORM_FROM = 17
 _registered: set[str] = set()
@@ -51,7 +52,7 @@ def infer_shapes(model: ir.Model, disproved: Iterable[str] = ()) -> None:
     doubts = model.meta["shape_doubts"] = shape_doubts(model) | dict.fromkeys(disproved, "a run gave another shape")
     for value in model.graph.inputs:
         if value.shape is not None:
-            value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
+            value.shape = ir.Shape(map(_usable_size, value.shape))
     registry.collect()
     nodes, domains = list(nodes_of(model)), {}
     for node in nodes:
@@ -80,6 +81,20 @@ def infer_shapes(model: ir.Model, disproved: Iterable[str] = ()) -> None:
         return infer_shapes(model)
     for value in (*model.graph.inputs, *(value for node in nodes for value in node.outputs)):
         check_size(name_of(value), (size or 1 for size in dims(value) or ()))
+
+
+def _usable_size(size: int | ir.SymbolicDim) -> int | ir.SymbolicDim | None:
+    """-1 and Paddle's `?` stand for any size, and not for the same one everywhere. The library reads other names as
+    formulas, so one that is no formula becomes a plain word."""
+    if isinstance(size, int):
+        return None if size < 0 else size
+    if not re.search(r"\w", name := size.value or ""):
+        return None
+    try:
+        name.isidentifier() or size.free_symbols()
+    except (SyntaxError, TypeError, ValueError):
+        return ir.SymbolicDim(re.sub(r"\W", "_", f"_{name}"))
+    return size
 
 
 def _loosen_state(loop: ir.Node) -> bool:
@@ -112,6 +127,7 @@ def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
     if op_of(node) == f"{CONTRIB}.QGemm" and (zero_point := optional_operand(node, 8)) is not None:
         node.outputs[0].type = zero_point.type  # the library takes it for floats
     _compute_sizes(context, node)
+    _rank_from_weights(context, node)
     for position, value in enumerate(node.outputs):
         if value.shape is None:
             continue
@@ -121,6 +137,16 @@ def _infer_node(context: ShapeInferenceContext, node: ir.Node) -> None:
         elif guesses:
             sizes = enumerate(value.shape)
             value.shape = ir.Shape([context.new_symbolic_dim() if at in guesses else size for at, size in sizes])
+
+
+def _rank_from_weights(context: ShapeInferenceContext, node: ir.Node) -> None:
+    """A Conv has as many axes as its weights, even where those of its input are unknown."""
+    place = _CONV_WEIGHTS.get(op_of(node))
+    weight = None if place is None or node.outputs[0].shape is not None else optional_operand(node, place)
+    if weight is not None and (sizes := dims(weight)) and len(sizes) > 2 and sizes[0] and sizes[1]:
+        channels = sizes[1] * attribute(node, "group", 1) if node.op_type == "ConvTranspose" else sizes[0]
+        batch, *image = (context.new_symbolic_dim() for _ in sizes[1:])
+        node.outputs[0].shape = ir.Shape([batch, channels, *image])
 
 
 def _compute_sizes(context: ShapeInferenceContext, node: ir.Node) -> None:

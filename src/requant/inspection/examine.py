@@ -54,12 +54,12 @@ def inspect(
         input_shapes: Sizes for symbolic dimensions, by input name.
         profile: Run the model: time each kernel, rank the findings by time, and look for wrong kernels.
         ranges: Measure the values that reach each grid.
-        preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
+        preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
 
     Raises:
         RequantError: The model or an option cannot be used.
     """
-    backend, samples = load_backend(target), open_optional(samples, preprocess)
+    backend, samples = load_backend(target), open_optional(samples, preprocess, model)
     with blaming_invalid(model):
         return examine(model, backend, samples, input_shapes, profile=profile, ranges=ranges, forecast=True)
 

@@ -9,10 +9,12 @@ import onnx_ir as ir
 from requant.analysis.support import Cause
 from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import is_constant, stored_of
+from requant.graph.editor import Editor
 from requant.graph.lifted import BARRIER, DEQUANTIZE, PAIR, keep
 from requant.graph.nodes import LIFTED, bodies, fixed_values, is_float, name_of, needs, nodes_of, op_of, operand
 from requant.kernels.layer import layers_of
 from requant.passes.job import Job
+from requant.record import RewriteName
 from requant.support.errors import InputError
 
 _CAUSE = Cause("fell-back", "its region did not verify, and is written as the input has it")
@@ -37,16 +39,18 @@ def regions_around(model: ir.Model, names: Collection[str]) -> set[str]:
     return {name_of(each) for node in found for each in [node, *(n for body in bodies(node) for n in body.all_nodes())]}
 
 
-def matching_nodes(model: ir.Model, patterns: Iterable[str]) -> set[str]:
-    """By name, by op type, or else by glob. Pairs are grids, and no nodes to the user."""
-    found = set[str]()
-    for pattern in patterns:
+def matching_nodes(editor: Editor) -> set[str]:
+    """Those of `--keep-float`: by name, by op type, or else by glob. A node of another dialect also has the op type
+    that the user's file gives it. Pairs are grids, and no nodes to the user."""
+    found, model = set[str](), editor.model
+    written = {each.node: each.detail for each in editor.report.rewrites if each.name == RewriteName.READ_OPERATOR}
+    for pattern in editor.options.keep_float:
         nodes = [node for node in nodes_of(model) if node.domain != LIFTED]
-        chosen = [node for node in nodes if pattern in (node.name, node.op_type)]
+        chosen = [node for node in nodes if pattern in (node.name, node.op_type, written.get(name_of(node)))]
         chosen = chosen or [node for node in nodes if fnmatchcase(name_of(node), pattern)]
         if not chosen:
             known = [name for node in nodes for name in (name_of(node), node.op_type)]
-            raise unmatched("`--keep-float`", pattern, "node or op type", known)
+            raise unmatched("`--keep-float`", pattern, "node or op type", [*known, *written.values()])
         found.update(map(name_of, chosen))
     return found
 
@@ -61,7 +65,7 @@ def unmatched(flag: str, name: str, what: str, known: Iterable[str]) -> InputErr
 def keep_nodes(job: Job, fallen: Collection[str]) -> set[str]:
     """Keep those that fell back, and those of `--keep-float`. Gives the names of the nodes and tensors that no lossy
     rewrite may touch in turn."""
-    asked = matching_nodes(job.model, job.editor.options.keep_float)
+    asked = matching_nodes(job.editor)
     if not (names := {*fallen, *asked}):
         return set()
     edit, fixed = job.editor.respell(), fixed_values(job.model)

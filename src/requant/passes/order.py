@@ -23,6 +23,7 @@ from requant.passes.legalize.unmet import report_unmet_limits, require_static_sh
 from requant.passes.legalize.weight_codes import encode_weights
 from requant.passes.legalize.weights import dequantize_biases, regrid_weights
 from requant.passes.manager import Hook, Pass, Run, Step
+from requant.passes.quantize.borrowed import borrow_grids
 from requant.passes.quantize.caches import share_cache_grids
 from requant.passes.quantize.calibrate import propose_measured_grids
 from requant.passes.quantize.fill import place_leading_grids, place_other_grids
@@ -37,6 +38,7 @@ from requant.passes.simplify.derive import derive_output_grids, derive_what_was_
 from requant.passes.simplify.fold import fold_into_float_layers, fold_into_layers, matmuls_to_gemms
 from requant.passes.simplify.idle import drop_empty_operands, drop_nan_guards, reshape_idle_gathers
 from requant.passes.simplify.leaky import split_leaky_relus
+from requant.passes.simplify.narrow_floats import read_narrow_floats
 from requant.passes.simplify.pairs import simplify_pairs
 from requant.passes.simplify.propagate import propagate
 from requant.passes.simplify.rotary import tabulate_rotations, wants_tables
@@ -76,6 +78,7 @@ _ADMIT: Step = (
 )
 
 _SIMPLIFY: Step = (
+    read_narrow_floats,
     Hook.START,
     repair_scales,
     pair_boundaries,
@@ -108,6 +111,7 @@ _COMPLETE: Step = (
     Hook.UNMEASURED,
     propose_measured_grids,
     _PLACE_PROPOSED,
+    _lossy(borrow_grids, then=_SPREAD),
     Pass(derive_what_was_not_measured, then=_SPREAD),
     _unmeasured(share_cache_grids, then=_SPREAD),
     _unmeasured(grid_masks, then=(shorten_fills, _SPREAD)),

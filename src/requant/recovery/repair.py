@@ -62,7 +62,7 @@ class RepairContext:
         standard = standard_form(model, backend.kernel_support(backend.target), options, report := Report())
         interface, editor = Interface(model), lift_model(copy_of(standard), options, report)
         fold_constants(backend.job(editor))
-        unrounded, fixed = Unrounded(editor.model, samples.spread(4)), matching_nodes(editor.model, options.keep_float)
+        unrounded, fixed = Unrounded(editor.model, samples.spread(4)), matching_nodes(editor)
         job = backend.job(Editor(unrounded.model, options, Report()))
         return RepairContext(model, interface, editor, unrounded, Alternatives(job, unrounded.groups, samples, fixed))
 

@@ -23,7 +23,7 @@ def schema() -> str:
         if "properties" in definition:
             stored = record.stored_fields(getattr(record, name))
             definition["properties"] = {key: definition["properties"][key] for key in stored}
-    top = definitions.pop("Report")
+    top = dict(definitions["Report"])  # the definition stays, for the models of a folder
     top["properties"] = {"schema": {"const": SCHEMA_VERSION}, "requant": {"type": "string"}, **top["properties"]}
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "requant report"}
     return json.dumps({**top, **header, "required": ["schema"], "$defs": definitions}, indent=1) + "\n"

@@ -4,8 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-import numpy as np
-
 from requant.options import ALLOWANCES
 from requant.record import (
     Fidelity,
@@ -20,6 +18,7 @@ from requant.record import (
     Timing,
     Verification,
 )
+from requant.report.folder import PART_COLUMNS, part_cells, part_remarks
 from requant.report.groups import Group, grouped
 from requant.report.layout import shorten, table, wrap
 from requant.report.race import CONTENDER_COLUMNS, advice, contender_cells
@@ -39,6 +38,7 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
         "bench": [_timings(report.timings)],
         "race": [_findings(report), _race(report), _advice(report.race)],
         "eval": [_findings(report), _scores(report.scores)],
+        "optimize": [_heading(report), _parts(report), _part_remarks(report)] if report.parts else [],
     }.get(report.command) or [
         _outcome(report),
         _gains(report, listed=rewrites),
@@ -53,10 +53,23 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
         yield from ["", *lines] if position else lines
 
 
-def _outcome(report: Report) -> Iterator[str]:
+def _parts(report: Report) -> Iterator[str]:
+    yield from table([list(PART_COLUMNS), *map(part_cells, report.parts)], left=2)
+
+
+def _part_remarks(report: Report) -> Iterator[str]:
+    for part in report.parts:
+        yield from (line for remark in part_remarks(part) for line in wrap(remark, rest="  "))
+
+
+def _heading(report: Report) -> Iterator[str]:
     written = f" to {report.result}" if report.result else ""
     chip = f" for {report.target}" if report.target != report.format else ""
     yield from wrap(f"{report.model}{written}: {report.format}{chip}", rest="  ")
+
+
+def _outcome(report: Report) -> Iterator[str]:
+    yield from _heading(report)
     yield from _verdict(report.verification)
 
 
@@ -120,7 +133,7 @@ def _footprint(report: Report) -> dict[str, str]:
     workspace = f"{size(footprint.workspace_bytes)} of workspace"
     if report.format != "c":
         return {"memory": f"{workspace} for each run"}
-    ports = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in footprint.ports)
+    ports = sum(port.nbytes for port in footprint.ports)
     return {
         "flash": f"{size(footprint.constant_bytes)} of constants, besides the kernels' code",
         "RAM": f"{workspace}, and {size(ports)} for the inputs and outputs",

@@ -1,6 +1,8 @@
 """A folder of images as samples."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,17 +18,24 @@ from requant.support.errors import InputError
 
 _SUFFIXES = frozenset(".jpg .jpeg .jpe .jfif .png .bmp .webp .gif .tif .tiff .ppm .pgm".split())
 _CHANNELS = (1, 3, 4)
+_MOST_PIXELS = 1 << 28
+_OVERSHOOT = 0.1
 
 
-def list_images(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The images under a folder and its other files, in the order of their paths. Hidden ones are neither."""
+def list_files(folder: Path) -> list[Path]:
+    """All under a folder that are not hidden, in the order of their paths."""
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         seen.add(Path(parent).resolve())
         shown = (name for name in folders if not name.startswith((".", "__MACOSX")))
         folders[:] = [name for name in shown if Path(parent, name).resolve() not in seen]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
-    files.sort()
+    return sorted(files)
+
+
+def list_images(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The images under a folder, and its other files."""
+    files = list_files(folder)
     return [f for f in files if f.suffix.lower() in _SUFFIXES], [f for f in files if f.suffix.lower() not in _SUFFIXES]
 
 
@@ -79,12 +88,14 @@ class ImageInput:
     def _pixels(self, file: Path) -> Array:
         pillow, operations = require("PIL.Image", "images"), require("PIL.ImageOps", "images")
         try:
-            with pillow.open(file) as opened:
+            with _large_images(pillow), pillow.open(file) as opened:
                 image = operations.exif_transpose(opened)
         except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
             raise InputError(f"cannot read the image {file}: {error}", "remove it, or copy it again") from error
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
             image = pillow.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+        elif image.mode == "F":
+            image = pillow.fromarray(_as_bytes(np.asarray(image), file))
         elif image.mode == "P":
             image = image.convert("RGBA")
         image = self._resized(image.convert({1: "L", 3: "RGB", 4: "RGBA"}[self._channels]), pillow, operations)
@@ -103,6 +114,25 @@ class ImageInput:
         image = image.resize(tuple(int(own * zoom + 1e-6) for own in image.size), method)
         left, top = (round((own - side) / 2) for side, own in zip(size, image.size, strict=True))
         return image.crop((left, top, left + size[0], top + size[1]))
+
+
+@contextlib.contextmanager
+def _large_images(pillow: Any) -> Iterator[None]:
+    """Pillow takes a photo of 200 megapixels for an attack."""
+    limit, pillow.MAX_IMAGE_PIXELS = pillow.MAX_IMAGE_PIXELS, _MOST_PIXELS
+    try:
+        yield
+    finally:
+        pillow.MAX_IMAGE_PIXELS = limit
+
+
+def _as_bytes(floats: Array, file: Path) -> Array:
+    """Float pixels run from 0 to 1, or from 0 to 255. Resampling overshoots either a little."""
+    for top in (1, 255):
+        if -_OVERSHOOT * top <= floats.min() and floats.max() <= (1 + _OVERSHOOT) * top:
+            return np.asarray(np.rint(floats * (255 / top)).clip(0, 255), np.uint8)
+    message = f"the image {file} holds floats from {floats.min():g} to {floats.max():g}, and not from 0 to 1 or 255"
+    raise InputError(message, "convert it yourself with `--preprocess module:function`")
 
 
 def _has_channels_last(value: ir.Value, sizes: list[int | None], preprocess: Preprocess) -> bool:

@@ -19,12 +19,14 @@ from numpy.typing import ArrayLike
 from requant.execution.session import Feed
 from requant.graph.interface import fed_inputs
 from requant.graph.limits import MOST_ELEMENTS
-from requant.graph.nodes import dims, fits, name_of, static_shape
+from requant.graph.nodes import dims, fits, name_of, rank, readers, static_shape
 from requant.grid import Array
+from requant.ops import rule_of
 from requant.record import Finding
 from requant.samples.images import ImageFolder, ImageInput
 from requant.samples.input_ranges import misfit_inputs
-from requant.samples.sources import UNNAMED, SampleSource, Spool, as_array, open_source, sample_files
+from requant.samples.sources import UNNAMED, FileFeeds, SampleSource, Spool, as_array, open_source, sample_files
+from requant.samples.texts import TextFile
 from requant.support.errors import InputError
 
 __all__ = ["SampleSource", "Samples"]
@@ -32,6 +34,7 @@ __all__ = ["SampleSource", "Samples"]
 _FEW = 8
 _Column = tuple[tuple[int, ...], Callable[[int], Array]]
 """The shape of one input's array, and a function that reads its next so many elements."""
+_UNREAD: _Column = ((), np.zeros)
 
 _DAMAGE = (
     ValueError,
@@ -52,7 +55,8 @@ class Samples(Iterable[Feed]):
 
     def __init__(self, source: SampleSource, model: ir.Model, *, lazy: bool = False) -> None:
         self._inputs = {name_of(value): value for value in fed_inputs(model)}
-        self.source = source = open_source(source)
+        source = open_source(source)
+        self.source = source = Spool(source.feeds(model)) if isinstance(source, TextFile) else source
         self._parts: Iterable[Path | Mapping[str, ArrayLike]] = ()
         if isinstance(source, ImageFolder):
             if len(self._inputs) != 1:
@@ -156,15 +160,22 @@ class Samples(Iterable[Feed]):
 
     @contextlib.contextmanager
     def _open(self, part: Path | Mapping[str, ArrayLike]) -> Iterator[dict[str, _Column]]:
+        """Arrays that are no inputs, such as the names of files, are passed over unread."""
+        wanted = {UNNAMED, *self._inputs}
         if not isinstance(part, Path):
-            yield {name: _in_memory(as_array(name, array)) for name, array in part.items()}
+            yield {
+                name: _in_memory(as_array(name, array)) if name in wanted else _UNREAD for name, array in part.items()
+            }
             return
         try:
             with contextlib.ExitStack() as stack:
                 if zipfile.is_zipfile(part):
                     archive = stack.enter_context(zipfile.ZipFile(part))
                     members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-                    yield {name: _streamed(stack.enter_context(archive.open(at))) for name, at in members.items()}
+                    yield {
+                        name: _streamed(stack.enter_context(archive.open(at))) if name in wanted else _UNREAD
+                        for name, at in members.items()
+                    }
                 else:
                     yield {UNNAMED: _streamed(stack.enter_context(part.open("rb")))}
         except OSError as error:
@@ -180,6 +191,8 @@ class Samples(Iterable[Feed]):
             have = ", ".join(f"`{name}`" for name in columns) or "nothing"
             raise InputError(f"the samples have no array for the input `{missing[0]}`; they have {have}", _FORMAT)
         shapes = {name: columns[name][0] for name in self._inputs}
+        if isinstance(self.source, FileFeeds):  # a file is one sample, so its batch axis may be left out
+            shapes = {n: (1,) * (len(shape) + 1 == rank(self._inputs[n])) + shape for n, shape in shapes.items()}
         if isinstance(self.source, Spool) and all(
             v.shape is None or fits(v, shapes[n]) for n, v in self._inputs.items()
         ):
@@ -236,6 +249,16 @@ def _sample_layout(shape: tuple[int, ...], value: ir.Value) -> tuple[int, tuple[
     return count, sample
 
 
+def _may_be_mask(value: ir.Value) -> bool:
+    """Minus infinity hides a score that it is added to. In any other input it would only make NaN."""
+    return bool(value.uses()) and all(
+        node.op_type in ("Add", "Equal", "Max")
+        or "Attention" in node.op_type
+        or ((rule_of(node).commutes or node.op_type == "Cast") and all(map(_may_be_mask, node.outputs)))
+        for node in readers(value)
+    )
+
+
 def _converted(array: Array, value: ir.Value) -> Array:
     dtype = array.dtype if value.dtype is None else value.dtype.numpy()
     if dtype.kind == "O":
@@ -244,7 +267,8 @@ def _converted(array: Array, value: ir.Value) -> Array:
         raise InputError(f"the samples of `{value.name}` are {array.dtype}, but the input is {dtype}", "save numbers")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-    if not np.isfinite(array).all() or not np.isfinite(converted).all():
+    odd = ~(np.isfinite(array) & np.isfinite(converted))
+    if odd.any() and not (np.isneginf(converted[odd].astype(np.float32)).all() and _may_be_mask(value)):
         raise InputError(f"the samples of `{value.name}` hold NaN or infinity as {dtype}", "remove those samples")
     if dtype.kind in "biu" and (converted != array).any():
         message = f"the samples of `{value.name}` are {array.dtype}, with values that the input's {dtype} cannot hold"

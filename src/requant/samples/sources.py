@@ -2,9 +2,10 @@
 
 import os
 import pickle
+import re
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,12 +14,16 @@ from numpy.typing import ArrayLike
 
 from requant.execution.scratch import writing_scratch
 from requant.grid import Array
-from requant.samples.images import ImageFolder, list_images
+from requant.samples.images import ImageFolder, list_files, list_images
 from requant.samples.preprocess import PreprocessSource, read_preprocess
+from requant.samples.repository import IMAGE_SETTINGS, TOKENIZER, beside
+from requant.samples.texts import TextFile
 from requant.support.errors import InputError
+from requant.support.importing import imported
 
 UNNAMED = "arr_0"
 """What NumPy calls an array that was saved with no name."""
+_FUNCTION = re.compile(r"[\w.]+:\w+")
 _FORMS = "give a path, a mapping from input names to arrays, or an iterable of such mappings"
 
 
@@ -28,7 +33,7 @@ class DataReader(Protocol):
     def get_next(self) -> Mapping[str, ArrayLike] | None: ...
 
 
-SampleSource = str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[Any] | DataReader | ImageFolder
+SampleSource = str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[Any] | DataReader | ImageFolder | TextFile
 
 
 class Spool(Iterable[dict[str, Array]]):
@@ -54,24 +59,37 @@ class Spool(Iterable[dict[str, Array]]):
             yield pickle.load(self._file)
 
 
-Source = Path | Mapping[str, ArrayLike] | Spool | ImageFolder
+class FileFeeds(Spool):
+    """What a function of the user's made of each file in a folder."""
+
+    def __init__(self, path: Path, function: Callable[[Path], Any]) -> None:
+        self.path, self.files = path, list[Path]()
+        super().__init__(self._converted(function))
+
+    def _converted(self, function: Callable[[Path], Any]) -> Iterator[Any]:
+        remedy = "it takes a path, and gives an array, a mapping from input names to arrays, or None to skip the file"
+        for file in list_files(self.path):
+            try:
+                feed = function(file)
+            except Exception as error:  # whatever the user's function raises
+                raise InputError(f"`--preprocess` failed on {file}: {type(error).__name__}: {error}", remedy) from error
+            if feed is not None:
+                self.files.append(file)
+                yield feed
+        if not self.files:
+            raise InputError(f"`--preprocess` made no sample of the files in {self.path}", remedy)
 
 
-def open_source(source: SampleSource, preprocess: PreprocessSource | None = None) -> Source:
-    if preprocess is not None:
-        how = read_preprocess(preprocess)
-        if not isinstance(source, str | os.PathLike) or not Path(source).is_dir():
-            raise InputError("`--preprocess` is for a folder of images", "give one as `--samples`, or leave it out")
-        images, strays = list_images(Path(source))
-        if not images:
-            raise InputError(f"{source} holds no images", "`--preprocess` is for JPEG, PNG and the like")
-        return ImageFolder(Path(source), images, strays, how)
+Source = Path | Mapping[str, ArrayLike] | Spool | ImageFolder | TextFile
+
+
+def open_source(source: SampleSource, preprocess: PreprocessSource | None = None, model: object = None) -> Source:
+    """If `model` is a path, its repository may say how texts and images become inputs."""
     if isinstance(source, str | os.PathLike):
-        if not sample_files(source) and list_images(Path(source))[0]:
-            remedy = "give `--preprocess imagenet`, `unit` (0 to 1), `raw` (0 to 255) or a .toml file"
-            raise InputError(f"{source} holds images, and nothing says how the model takes them", remedy)
-        return Path(source)
-    if isinstance(source, Spool | ImageFolder):
+        return _open_path(Path(source), preprocess, model)
+    if preprocess is not None:
+        raise InputError("`--preprocess` is for a folder of images", "give one as `--samples`, or leave it out")
+    if isinstance(source, Spool | ImageFolder | TextFile):
         return source
     if isinstance(source, np.ndarray):
         return {UNNAMED: source}
@@ -85,15 +103,44 @@ def open_source(source: SampleSource, preprocess: PreprocessSource | None = None
     return Spool(source)
 
 
-def open_optional(source: SampleSource | None, preprocess: PreprocessSource | None) -> Source | None:
+def _open_path(path: Path, preprocess: PreprocessSource | None, model: object) -> Source:
+    if path.suffix.lower() == ".txt" and not path.is_dir():
+        tokenizer = Path(preprocess) if isinstance(preprocess, str | os.PathLike) else beside(model, TOKENIZER)
+        if tokenizer is None:
+            remedy = f"put {TOKENIZER} beside the model, or give it as `--preprocess`"
+            raise InputError(f"{path} holds text, and there is no tokenizer for it", remedy)
+        return TextFile(path, tokenizer)
+    if preprocess is None and (sample_files(path) or not list_images(path)[0]):
+        return path
+    if (preprocess := preprocess or beside(model, IMAGE_SETTINGS)) is None:
+        remedy = "give `--preprocess imagenet`, `unit` (0 to 1), `raw` (0 to 255) or a .toml file"
+        raise InputError(f"{path} holds images, and nothing says how the model takes them", remedy)
+    if isinstance(preprocess, str) and _FUNCTION.fullmatch(preprocess):
+        preprocess = imported(preprocess, "function")
+    how = preprocess if callable(preprocess) else read_preprocess(preprocess)
+    if not path.is_dir():
+        raise InputError("`--preprocess` is for a folder of images", "give one as `--samples`, or leave it out")
+    if callable(how):
+        return FileFeeds(path, how)
+    images, strays = list_images(path)
+    if not images:
+        raise InputError(
+            f"{path} holds no images", "for other files than JPEG, PNG and the like, give `module:function`"
+        )
+    return ImageFolder(path, images, strays, how)
+
+
+def open_optional(source: SampleSource | None, preprocess: PreprocessSource | None, model: object) -> Source | None:
     if source is None and preprocess is not None:
         raise InputError("`--preprocess` does nothing without samples", "give a folder of images as `--samples`")
-    return None if source is None else open_source(source, preprocess)
+    return None if source is None else open_source(source, preprocess, model)
 
 
 def sample_files(source: SampleSource | None) -> list[Path]:
-    if isinstance(source, ImageFolder):
+    if isinstance(source, ImageFolder | FileFeeds):
         return source.files
+    if isinstance(source, TextFile):
+        return [source.path, source.tokenizer]
     if not isinstance(source, str | os.PathLike):
         return []
     if not Path(source).is_dir():

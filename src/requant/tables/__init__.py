@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from requant.support.errors import InputError
-from requant.tables.entry import Encoding, Entries, Entry, Unusable
+from requant.tables.entry import UNBOUNDED, Encoding, Entries, Entry, Unusable
 
 __all__ = ["Encoding", "Entry", "Unusable", "holds_signed_maxima", "read_table"]
 
@@ -57,4 +57,8 @@ def _by_name(entries: Entries) -> dict[str, Entry]:
             raise InputError(f"`{name}` is listed twice, with different values", "keep one of the two")
     if not table:
         raise InputError("the table lists no tensor")
+    if all(entry == UNBOUNDED for entry in table.values()):
+        raise InputError(
+            f"the range of `{next(iter(table))}` is not finite, and nor is any other", "measure them again"
+        )
     return table

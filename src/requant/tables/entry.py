@@ -23,19 +23,20 @@ class Unusable:
     reason: str
 
 
+UNBOUNDED = Unusable("its range is not finite, or nearly so, as that of an attention mask is")
 Entry = Interval | Encoding | Unusable
 Entries = list[tuple[str, Entry]]
 
 
-def checked_range(low: float, high: float, place: str) -> Interval:
+def checked_range(low: float, high: float, place: str) -> Interval | Unusable:
     if not (abs(low) < _LARGEST and abs(high) < _LARGEST):
-        raise InputError(f"{place} has the range {low:g} to {high:g}, which is not finite", "measure it again")
+        return UNBOUNDED
     if low > high:
         raise InputError(f"{place} has a minimum of {low:g}, above its maximum of {high:g}", "swap the two")
     return Interval(low, high)
 
 
-def symmetric_range(magnitude: float, place: str) -> Interval:
+def symmetric_range(magnitude: float, place: str) -> Interval | Unusable:
     return checked_range(-abs(magnitude), abs(magnitude), place)
 
 

@@ -4,10 +4,9 @@ import json
 import re
 from typing import Any
 
-from requant.grid import Interval
 from requant.support.errors import InputError
 from requant.tables import aimet
-from requant.tables.entry import Entries, checked_range, number, shown, symmetric_range
+from requant.tables.entry import Entries, Entry, checked_range, number, shown, symmetric_range
 
 VERSION = 1
 _START = re.compile(r'^[ \t]*(\{|\[\s*[\[{"\]])', re.MULTILINE)
@@ -52,7 +51,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return items
 
 
-def _range(item: object, place: str) -> Interval:
+def _range(item: object, place: str) -> Entry:
     if isinstance(item, dict):
         for low, high in _ENDS:
             if low in item and high in item:

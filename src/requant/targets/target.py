@@ -76,6 +76,9 @@ class Target:
     per_channel_weights: bool = True
     keeps_4_bit_weights: bool = False
     """Whether an `integer_only` target leaves 4-bit blocks and tables as they are, and reads them in float."""
+    packed_weights: bool = True
+    """For ONNX Runtime: whether MatMulNBits is fast. If not, narrow weights become int8, with inputs rounded at run
+    time."""
     negative_weight_scales: bool = False
     joint_recurrent_scales: bool = False
     """Whether W and R of a GRU or LSTM must share each row's scale."""

@@ -144,3 +144,53 @@ def test_group_query_attention_at_every_stage_of_decoding(flags):
     prompt, token, more = step(0, 6, [6, 6], 6), step(6, 1, [7, 4], 7), step(5, 3, [8], 8)
     result, _ = standard(model, samples={name: array[None] for name, array in token.items()})
     assert decibels(model, result, [prompt, token, more, step(9, 1, [5, 3], 5)]) > 90
+
+
+def assert_same_when_spelled(model, feed):
+    result = standard(model)[0]
+    np.testing.assert_allclose(run(result, [feed])[0][0], run(model, [feed])[0][0], atol=1e-4)
+
+
+def grouped(extra_input, rest, count, room, total, **constants):
+    model = graph(
+        f"""(float[B,S,64] q, float[B,S,32] k, float[B,S,32] v, float[B,2,P,16] pk, float[B,2,P,16] pv, int32[B] last,
+             int32 total, {extra_input}) => (float[B,S,64] y, float[B,2,L,16] key, float[B,2,L,16] value) {{
+            y, key, value = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2,
+                do_rotary={int(bool(constants))}>(q, k, v, pk, pv, last, total, {rest}) }}""",
+        **constants,
+    )  # fmt: skip
+    shapes = {
+        "q": (1, count, 64),
+        "k": (1, count, 32),
+        "v": (1, count, 32),
+        "pk": (1, 2, room, 16),
+        "pv": (1, 2, room, 16),
+    }
+    feed = {name: floats(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    return model, feed | {"last": np.int32([total - 1]), "total": np.array(total, np.int32)}
+
+
+def test_the_bias_of_grouped_attention_may_be_shorter_than_its_cache():
+    model, feed = grouped("float[B,1,S,T] bias", '"", "", "", bias', 1, 32, 21)
+    assert_same_when_spelled(model, feed | {"bias": floats(1, 1, 1, 21)})
+
+
+@pytest.mark.parametrize(("positions", "past"), [([1, 1, 0, 1, 2, 3], 0), ([9], 5)])
+def test_a_first_prompt_counts_on_from_its_first_position(positions, past):
+    angles, count = floats(64, 8), len(positions)
+    model, feed = grouped(
+        "int64[B,S] at", "cos, sin, at", count, past, past + count, cos=np.cos(angles), sin=np.sin(angles)
+    )
+    assert_same_when_spelled(model, feed | {"at": np.array([positions])})
+
+
+def test_a_single_query_is_not_causal():
+    text = """(float[1,S,32] q, float[1,T,32] k, float[1,T,32] v) => (float[1,S,32] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v) }"""
+    assert_same_when_spelled(graph(text), {"q": floats(1, 1, 32), "k": floats(1, 5, 32), "v": floats(1, 5, 32, seed=1)})
+
+
+def test_a_mask_of_lengths_and_offsets_has_no_starts():
+    text = """(float[2,5,32] q) => (float[2,5,32] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads=2>(q, q, q, "", m) }"""
+    assert_same_when_spelled(graph(text, m=np.int32([5, 3, 0, 5, 10, 0, 5, 10])), {"q": floats(2, 5, 32)})

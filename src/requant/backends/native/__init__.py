@@ -1,14 +1,17 @@
 """requant's own kernels: a shared library for a CPU, or C source for firmware."""
 
-from requant.backends.native.platforms import host_suffixes
+import sys
+
 from requant.backends.record import COMMON_OPTIONS, Engine, Format, Record, deferred
 
+SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
+_OWN_SUFFIX = {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 _OPTIONS = ("integer_io", "channels_last_io", *COMMON_OPTIONS)
 _NATIVE = Format(
     "native",
     "native",
     deferred(f"{__name__}.shared_library:SharedLibrary"),
-    host_suffixes(),
+    tuple(sorted(SUFFIXES.values(), key=lambda suffix: suffix != _OWN_SUFFIX)),
     _OPTIONS,
     checks_limits=True,
     timed=True,

@@ -4,7 +4,8 @@ import platform
 import sysconfig
 from typing import NamedTuple
 
-_SUFFIXES = {"linux": ".so", "macos": ".dylib", "windows": ".dll"}
+from requant.backends.native import SUFFIXES
+
 PATHS = {"x86-64": ("plain", "avx2", "avx-vnni", "avx512-vnni"), "arm64": ("plain", "neon", "neon-dot")}
 """In the order of c/library/dispatch.c. The last one that the CPU has is the fastest."""
 
@@ -23,11 +24,11 @@ class Platform(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return self.system in _SUFFIXES and self.cpu in PATHS
+        return self.system in SUFFIXES and self.cpu in PATHS
 
     @property
     def suffix(self) -> str:
-        return _SUFFIXES[self.system]
+        return SUFFIXES[self.system]
 
 
 def host() -> Platform:
@@ -37,10 +38,5 @@ def host() -> Platform:
     return Platform(system, {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "arm64"}.get(cpu, cpu))
 
 
-def host_suffixes() -> tuple[str, ...]:
-    """Those of all systems, with this one's first."""
-    return tuple(sorted(_SUFFIXES.values(), key=lambda suffix: suffix != _SUFFIXES.get(host().system)))
-
-
 def system_of(suffix: str) -> str | None:
-    return next((system for system, known in _SUFFIXES.items() if known == suffix.lower()), None)
+    return next((system for system, known in SUFFIXES.items() if known == suffix.lower()), None)

@@ -22,6 +22,7 @@ from requant.backends.onnxruntime.pooling import (
 from requant.backends.onnxruntime.recurrent import round_lstms_at_run_time, unroll_recurrences
 from requant.backends.onnxruntime.support import CpuKernels, dequantize_misfit_biases, encode_kernel_weights
 from requant.backends.onnxruntime.transposed_convs import expand_transposed_convs
+from requant.backends.onnxruntime.unpacked_products import unpack_products
 from requant.backends.onnxruntime.versions import report_version, with_oldest_version
 from requant.backends.onnxruntime.wide_inputs import claim_byte_products
 from requant.backends.onnxruntime.widen import widen_half_precision
@@ -47,6 +48,7 @@ class OnnxRuntime(Backend):
         Hook.START: (widen_half_precision, unroll_recurrences, unflatten_softmaxes),
         Hook.FOLDED: means_to_global_pools,
         Hook.PROPAGATED: expand_transposed_convs,
+        Hook.UNMEASURED: Pass(unpack_products, lossy=True),
         Hook.COMPLETED: Pass((round_inputs_at_run_time, round_lstms_at_run_time, center_weights), lossy=True),
         Hook.ENCODED: Pass(halve_wide_weights, when=lambda job: job.target.negative_weight_scales),
         Hook.BIASED: (

@@ -6,10 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.backends.onnxruntime.integer.pointwise import reads_coded_constants
-from requant.graph.constants import Stored, stored_of
+from requant.graph.builder import Input
+from requant.graph.constants import Stored, computed, stored_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE
 from requant.graph.nodes import name_of, nodes_of, operand
+from requant.grid import Array
 from requant.passes.job import Job
 
 FEW_WEIGHTS = 1 << 14
@@ -37,10 +39,19 @@ def dequantize_ahead(job: Job, exact_only: Container[ir.Node]) -> None:
 def _folded_at_load(edit: Edit, node: ir.Node, stored: Stored) -> ir.Value | None:
     """The same arithmetic in ops that the runtime does fold, so that the file keeps its small codes."""
     grid = stored.grid
-    if stored.tensor.size < FEW_WEIGHTS or grid.storage.bits != 8 or grid.block_size or grid.scale.dtype != np.float32:
+    if stored.tensor.size < FEW_WEIGHTS or grid.storage.bits > 8 or grid.scale.dtype != np.float32:
         return None
-    at = edit.at(node, hint=name_of(node.outputs[0]), like=node.outputs[0])
-    counts = at.Cast(operand(node), to=ir.DataType.FLOAT)
+    at, codes = edit.at(node, hint=name_of(node.outputs[0]), like=node.outputs[0]), operand(node)
+    if grid.storage.bits < 8:  # older releases have no Cast of packed types
+        codes = edit.constant(computed(stored.codes, np.int8, stored.shape), f"{name_of(codes)}_int8")
+
+    def spread(entries: Array) -> Input:
+        if not grid.block_size:
+            return grid.spread(entries, stored.shape)
+        blocks = np.arange(stored.shape[grid.axis or 0]) // grid.block_size
+        return at.Gather(np.ascontiguousarray(np.broadcast_to(entries, grid.scale.shape)), blocks, axis=grid.axis)
+
+    counts = at.Cast(codes, to=ir.DataType.FLOAT)
     if grid.zero_point.any():
-        counts = at.Sub(counts, grid.spread(grid.zero_point.astype(np.float32), stored.shape))
-    return at.Mul(counts, grid.spread(grid.scale, stored.shape))
+        counts = at.Sub(counts, spread(grid.zero_point.astype(np.float32)))
+    return at.Mul(counts, spread(grid.scale))

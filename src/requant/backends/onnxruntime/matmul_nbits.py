@@ -13,7 +13,7 @@ from requant.graph.edit import Edit
 from requant.graph.lifted import grid_of
 from requant.graph.lower import parameters
 from requant.graph.nodes import CONTRIB, attribute, name_of, nodes_of, operand
-from requant.grid import Array
+from requant.grid import STORAGES, Array
 from requant.kernels.layer import Layer, layers_of
 from requant.passes.job import Job
 from requant.record import RewriteName
@@ -26,7 +26,7 @@ _FLOAT_PRODUCTS, _INT8_PRODUCTS = 1, 4
 
 def round_inputs_at_run_time(job: Job) -> None:
     """Where calibration left a MatMul without an input grid, the kernel measures one for each block of each row."""
-    if not job.support.picks_by_speed or job.editor.options.standard_ops:
+    if not job.support.picks_by_speed or job.editor.options.standard_ops or not job.target.packed_weights:
         return
     for layer in layers_of(job.model, "MatMul"):
         stored, grid = _packable(layer), grid_of(layer.input)
@@ -88,8 +88,9 @@ def _read_tied_table(job: Job, node: ir.Node, table: Stored) -> bool:
 
 
 def pack_small_weights(job: Job) -> None:
-    """4-bit weights stay 4-bit. Left to itself, the runtime would also round the float input to 8 bits."""
-    for layer in () if job.editor.options.standard_ops else layers_of(job.model, "Gemm", "MatMul"):
+    """Weights of 2 and 4 bits stay packed. Left to itself, the runtime would also round the float input to 8 bits."""
+    packs = job.target.packed_weights and not job.editor.options.standard_ops
+    for layer in layers_of(job.model, "Gemm", "MatMul") if packs else ():
         stored = None if job.layers.is_integer(layer.node) else _packable(layer)
         if stored is None or stored.grid.storage.bits != 4:
             continue
@@ -105,6 +106,8 @@ def _packable(layer: Layer) -> Stored | None:
         return None
     if layer.op == "Gemm" and not is_plain(layer):
         return None
+    if stored.grid.storage.bits == 2:  # the 2-bit kernel unpacks all of its weights at each run
+        stored = stored.retyped(STORAGES["int4" if stored.grid.storage.signed else "uint4"])
     stored = _transposed(stored) if attribute(layer.node, "transB") else stored
     grid = stored.grid
     by_column = not grid.block_size and grid.axis != 0 and stored.shape[0] >= _USUAL_BLOCK

@@ -29,6 +29,8 @@ class CpuKernels(KernelSupport):
         """A matrix product that measures its input is as fast as a static one, and more precise. A Conv is not."""
         if options.standard_ops and (node.domain or node.op_type == "SimplifiedLayerNormalization"):
             return False
+        if node.op_type in ("MatMulNBits", "MatMulBnb4"):
+            return self.target.packed_weights or options.exact
         if node.op_type.startswith("Fused"):
             return "weights" not in options.allow
         if is_dynamic(node):

@@ -13,7 +13,8 @@ from requant.graph.nodes import nodes_of
 from requant.passes.decompose import decompose
 from requant.passes.job import Job
 from requant.passes.legalize.moves import move_real_values
-from requant.passes.manager import Hook, Pass, Step
+from requant.passes.manager import Hook, Pass, Run, Step
+from requant.passes.simplify.narrow_floats import read_narrow_floats
 
 
 def _decompose(job: Job) -> None:
@@ -27,6 +28,7 @@ class TensorRT(Backend):
         Hook.COMPLETED: (Pass(fit_blocks, lossy=True), fit_blocks, convert_signed_ports, spell_out_misfit_pairs),
         Hook.ENCODED: dequantize_misfit_constants,
     }
+    substitutes: ClassVar[Mapping[Run, Step]] = {read_narrow_floats: ()}
 
     def emit(self, job: Job, interface: Interface) -> Artifact:
         artifact = super().emit(job, interface)

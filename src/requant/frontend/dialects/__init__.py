@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from requant.frontend.dialects.attention import ATTENTION
 from requant.frontend.dialects.dynamic import DYNAMIC
+from requant.frontend.dialects.experts import EXPERTS
 from requant.frontend.dialects.fused import FUSED
 from requant.frontend.dialects.operators import OPERATORS
 from requant.frontend.dialects.packed import PACKED
@@ -24,7 +25,7 @@ from requant.options import Options
 from requant.record import Report, RewriteName
 
 FUSED_OPS = {**FUSED, **ROTARY, **ATTENTION}
-READERS = {**OPERATORS, **DYNAMIC, **PACKED, **FUSED_OPS}
+READERS = {**OPERATORS, **DYNAMIC, **PACKED, **EXPERTS, **FUSED_OPS}
 
 Keeps = Callable[[ir.Node], bool]
 """Whether a node is in the best form for its target already."""

@@ -85,7 +85,10 @@ def _padding(at: Builder, node: ir.Node, mask: ir.Value | None, key: ir.Value) -
         seen = at.Unsqueeze(at.Greater(mask, 0, dtype=_BOOL), [1, 2][: 4 - count])
     else:
         batch, columns = at.Slice(at.Shape(key), [0], [1]), _columns(at, key)
-        limits = at.cast(at.Concat(mask, at.Mul(mask, 0), axis=0), _INT64)
+        # Only a mask of twice the batch holds starts. A longer one goes on with offsets, which change no score.
+        has_starts = at.cast(at.Equal(at.Shape(mask), at.Mul(batch, 2), dtype=_BOOL), _INT64)
+        given = at.Slice(mask, [0], at.Add(batch, at.Mul(batch, has_starts)))
+        limits = at.cast(at.Concat(given, at.Mul(given, 0), axis=0), _INT64)
         ends, starts = (
             at.Unsqueeze(at.Slice(limits, at.Mul(batch, n), at.Mul(batch, n + 1)), [1, 2, 3]) for n in (0, 1)
         )
@@ -135,6 +138,8 @@ def _multi_head(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     )
     key, value = _after(at, old_key, key), _after(at, old_value, value)
     causal = _causal(at, query, key, old_key) if attribute(node, "unidirectional") else None
+    if causal is not None:  # a single query sees every key
+        causal = at.Mul(causal, at.cast(at.Greater(length(at, query, 2), 1, dtype=_BOOL), causal.dtype))
     result = _attend(at, node, (query, key, value), widths[0] // heads, [extra, _padding(at, node, mask, key), causal])
     return results(node, join_heads(at, result, widths[2]), key, value)
 
@@ -164,8 +169,11 @@ def _lengthened(at: Builder, bias: ir.Value, key: ir.Value, mask: ir.Value) -> i
     """From opset 24 on, a mask may end before the keys do, and hides the rest."""
     if opset_of(at.edit.model) < 24:
         return bias
-    missing = at.Unsqueeze(at.Sub(length(at, key, 2), length(at, mask, -1)), [0])
-    return at.Pad(bias, at.Concat([0], missing, axis=0), _lowest(bias), [-1])
+    return at.Pad(bias, at.Concat([0], _missing_keys(at, key, mask), axis=0), _lowest(bias), [-1])
+
+
+def _missing_keys(at: Builder, key: ir.Value, mask: ir.Value) -> ir.Value:
+    return at.Unsqueeze(at.Sub(length(at, key, 2), length(at, mask, -1)), [0])
 
 
 def _group_query(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
@@ -188,6 +196,9 @@ def _group_query(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     places = positions_from(at, starts, query, 1)
     if attribute(node, "do_rotary"):
         half, interleaved = size_at(known(cos, "it has no angles"), -1), bool(attribute(node, "rotary_interleaved"))
+        if positions is not None:  # in a first prompt, the kernel counts on from the very first of them
+            counted = at.Add(places, at.Gather(at.Reshape(positions, [-1]), np.int64(0)))
+            positions = at.Where(at.Less(new, slots, dtype=_BOOL), positions, counted, dtype=_INT64)
         angles = [at.Gather(table, positions or places) for table in (cos, sin)]
         heads[:2] = (rotated(at, each, size, angles[0], angles[1], half, interleaved) for each in heads[:2])
     if old_key is not None and old_value is not None:
@@ -201,6 +212,8 @@ def _group_query(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
         hidden = at.Or(hidden, at.Less(columns, at.Sub(rows, window - 1), dtype=_BOOL))
     if sink is None and attribute(node, "smooth_softmax", 0) == 1:
         sink = at.edit.constant(np.zeros(1, known(query.dtype, "its types are unknown").numpy()), f"{node.name}_sink")
+    if extra is not None:  # it covers the total length, which a preallocated cache exceeds
+        extra = at.Pad(extra, at.Concat([0] * 7, _missing_keys(at, heads[1], extra), axis=0))
     result = _attend(at, node, heads, size, [extra, _penalty(at, at.Not(hidden), query)], sink)
     return results(node, join_heads(at, result, counts[0] * size), *heads[1:])
 

@@ -66,15 +66,19 @@ def _embedding_norm(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     return results(node, result, lengths, total)
 
 
-def _gelu(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
-    x, fast = biased(at, operand(node), optional_operand(node, 1)), node.op_type == "FastGelu"
+def gelu(at: Builder, x: ir.Value, *, fast: bool) -> ir.Value:
     if opset_of(at.edit.model) >= _GELU_FROM:
-        return results(node, at.Gelu(x, approximate="tanh" if fast else None))
+        return at.Gelu(x, approximate="tanh" if fast else None)
     if fast:
         gate = at.Tanh(at.Mul(at.Add(x, at.Mul(at.Pow(x, 3), 0.044715)), math.sqrt(2 / math.pi)))
     else:
         gate = at.Erf(at.Div(x, math.sqrt(2)))
-    return results(node, at.Mul(at.Mul(x, at.Add(gate, 1)), 0.5))
+    return at.Mul(at.Mul(x, at.Add(gate, 1)), 0.5)
+
+
+def _gelu(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
+    x = biased(at, operand(node), optional_operand(node, 1))
+    return results(node, gelu(at, x, fast=node.op_type == "FastGelu"))
 
 
 def _quick_gelu(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:

@@ -1,6 +1,7 @@
 """Operator form: each op on codes becomes a float op between DequantizeLinear and QuantizeLinear."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -146,10 +147,9 @@ def _product_in_floats(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
 
 def _integer_product(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     """ConvInteger and MatMulInteger hold no scales. Those are in the Muls that follow their Cast."""
-    end, counts = node.outputs[0], None
+    end, addend = node.outputs[0], None
     if (add := sole_reader(end, "Add")) is not None:
-        counts = known(array_of(_other_input(add, end)), "its sums are added to others")
-        end = add.outputs[0]
+        end, addend = add.outputs[0], _other_input(add, end)
     cast = sole_reader(end, "Cast")
     if cast is None or attribute(cast, "to") != _FLOAT:
         raise Unreadable("its sums stay integers")
@@ -168,14 +168,40 @@ def _integer_product(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
         scales[1], rest = _as_rounded(operand(node, 1), rest.ravel()), np.ones((), np.float32)
     x = dequantized(at, operand(node), scales[0], optional_operand(node, 2), -2)
     weight = dequantized(at, operand(node, 1), scales[1], optional_operand(node, 3), 0 if convolves else -1)
-    if counts is not None and (found or not _by_channel(counts, [channels, *[1] * trailing]) or channels is None):
-        raise Unreadable("what is added to its sums is no bias")
     bias = None
-    if counts is not None and channels is not None:
-        codes = at.edit.constant(np.array(np.broadcast_to(counts.ravel(), channels)), f"{node.name}_bias")
-        bias = dequantized(at, codes, units.astype(np.float32).ravel(), None)
+    if addend is not None:
+        counts = array_of(addend)
+        terms = _bias_before_rounding(addend, units, found) if counts is None else None if found else counts
+        if terms is None or channels is None or not _by_channel(terms, [channels, *[1] * trailing]):
+            raise Unreadable("what is added to its sums is no bias")
+        terms = terms.ravel() if counts is not None else (terms.ravel() / rest.ravel()).astype(np.float32)
+        bias = at.edit.constant(np.array(np.broadcast_to(terms, channels)), f"{node.name}_bias")
+        bias = bias if counts is None else dequantized(at, bias, units.astype(np.float32).ravel(), None)
     real = at.Conv(x, weight, bias, **node.attributes) if convolves else biased(at, at.MatMul(x, weight), bias)
     return {end: real if (rest == 1).all() else at.Mul(real, rest)}
+
+
+def _bias_before_rounding(addend: ir.Value, units: Array, measured: list[ir.Value]) -> Array | None:
+    """A dynamic quantizer may divide the float bias by the sums' step at run time, and round it to whole counts."""
+    value, shape = addend, static_shape(addend)
+    while (node := produced_by(value, "Reshape", "Unsqueeze", "Cast", "Floor", "Round")) is not None:
+        value = operand(node)
+    if (quotient := produced_by(value, "Div")) is None or (bias := array_of(operand(quotient))) is None:
+        return None
+    arrays, scales = _factors(operand(quotient, 1))
+    same_step = Counter(scales) == Counter(measured) and np.allclose(np.ravel(math.prod(arrays)), units.ravel(), atol=0)
+    return bias.reshape(shape) if same_step and shape is not None and math.prod(shape) == bias.size else None
+
+
+def _factors(value: ir.Value) -> tuple[list[Array], list[ir.Value]]:
+    """The constant factors of a product, and the others."""
+    factors = [value]
+    for factor in factors:
+        if (inner := produced_by(factor, "Mul")) is not None:
+            factors += map(operand, [inner] * 2, (0, 1))
+    leaves = {factor: array_of(factor) for factor in factors}
+    plain = [factor for factor in factors if produced_by(factor, "Mul") is None]
+    return [array for x in plain if (array := leaves[x]) is not None], [x for x in plain if leaves[x] is None]
 
 
 def _as_rounded(codes: ir.Value, scales: Array) -> Array:
@@ -206,13 +232,8 @@ def _scaling(
     """Of the Muls after a value: the constant factor, the measured scales among the others, and their result."""
     units, found = np.ones(()), list[ir.Value]()
     while (product := sole_reader(value, "Mul")) is not None and product.inputs[0] is not product.inputs[1]:
-        factors = [_other_input(product, value)]
-        for factor in factors:
-            if (inner := produced_by(factor, "Mul")) is not None:
-                factors += map(operand, [inner] * 2, (0, 1))
-        leaves = [factor for factor in factors if produced_by(factor, "Mul") is None]
-        arrays = [array for factor in leaves if (array := array_of(factor)) is not None]
-        scales = [*found, *(factor for factor in leaves if array_of(factor) is None)]
+        arrays, others = _factors(_other_input(product, value))
+        scales = [*found, *others]
         if any(scales.count(scale) != measured.count(scale) for scale in scales):
             break
         if not all(_by_channel(array, layout) and (array > 0).all() and np.isfinite(array).all() for array in arrays):

@@ -13,15 +13,22 @@ from requant.graph.nodes import CONTRIB, attribute, name_of, operand, produced_b
 from requant.grid import STORAGES, Array, Grid, storage_of
 
 _VARIES = "its weights are computed at run time"
+_FP4 = np.array([0, 1, 128, 192, 64, 96, 32, 48]) / 192
+_NF4 = [
+    *(-1.0, -0.6961928010, -0.5250730515, -0.3949174881, -0.2844413817, -0.1847734302, -0.0910500363, 0.0),
+    *(0.0795802996, 0.1609302014, 0.2461123019, 0.3379152417, 0.4407098293, 0.5626170039, 0.7229568362, 1.0),
+]
+_BNB4_LEVELS = np.array([[*_FP4, *-_FP4], _NF4], np.float32)
+"""By `quant_type`: bitsandbytes' 4-bit floats, and the quantiles of a normal distribution that QLoRA uses."""
 
 
-def _unpacked(packed: Array, bits: int, count: int) -> Array:
+def unpacked(packed: Array, bits: int, count: int) -> Array:
     """The first `count` codes of each row. A byte has its first code in its lowest bits."""
     codes = (packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
     return np.asarray(codes.reshape(*packed.shape[:-1], -1)[..., :count])
 
 
-def _in_blocks(
+def in_blocks(
     at: Builder, node: ir.Node, codes: Callable[[], Array], shape: Sequence[int], grid: Grid, bits: int
 ) -> ir.Value:
     """Unsigned codes around their middle are written as signed ones, which more runtimes take."""
@@ -48,7 +55,7 @@ def _matmul(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     zero = np.full(scale.shape, 2 ** (bits - 1))
     if zero_points is not None:
         zero = known(array_of(zero_points), _VARIES).reshape(columns, -1)
-        zero = (_unpacked(zero, bits, blocks) if zero.dtype == np.uint8 else zero).T
+        zero = (unpacked(zero, bits, blocks) if zero.dtype == np.uint8 else zero).T
     block, order = np.arange(depth) // size, np.arange(depth)
     if groups is not None:  # rows of one block may lie anywhere, so the input is put in their order
         given = known(array_of(groups), _VARIES)[:depth]
@@ -57,17 +64,34 @@ def _matmul(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
         x = x if (given == block).all() else at.Gather(x, order, axis=-1)
 
     def codes() -> Array:
-        return np.asarray(_unpacked(read(packed).reshape(columns, -1), bits, depth).T[order])
+        return np.asarray(unpacked(read(packed).reshape(columns, -1), bits, depth).T[order])
 
     storage = STORAGES[f"uint{max(bits, 4)}"]
     if (zero % 1 == 0).all() and 0 <= zero.min() <= zero.max() <= storage.highest:
-        weight = _in_blocks(at, node, codes, (depth, columns), Grid.of(storage, scale, zero, 0, size), bits)
+        weight = in_blocks(at, node, codes, (depth, columns), Grid.of(storage, scale, zero, 0, size), bits)
     else:  # no grid has its zero between two codes
         floats = computed(
             lambda: (codes() - zero[block].astype(np.float32)) * scale[block], scale.dtype, (depth, columns)
         )
         weight = at.edit.constant(floats, f"{name_of(node)}_weight")
     return results(node, biased(at, at.MatMul(x, weight), bias))
+
+
+def _bnb4(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
+    """Its levels are not evenly spaced, so the weights become floats. Blocks run on across rows."""
+    depth, columns, size = (attribute(node, name) for name in ("K", "N", "block_size"))
+    packed, peaks = known(tensor_of(node.inputs[1]), _VARIES), known(array_of(node.inputs[2]), _VARIES)
+    levels, transposed = _BNB4_LEVELS[attribute(node, "quant_type")], attribute(node, "transB", 1)
+    if packed.size != -(-depth * columns // 2) or peaks.size != -(-depth * columns // size):
+        raise Unreadable("its weights do not fit its sizes")
+
+    def weights() -> Array:
+        codes = unpacked(read(packed).reshape(-1, 1), 4, 2)[:, ::-1].ravel()[: depth * columns]
+        rows = (levels[codes] * np.repeat(peaks, size)[: codes.size]).reshape(columns, depth)
+        return np.asarray(rows.T if transposed else rows)
+
+    floats = computed(weights, peaks.dtype, (depth, columns) if transposed else (columns, depth))
+    return results(node, at.MatMul(operand(node), at.edit.constant(floats, f"{name_of(node)}_weight")))
 
 
 def _viewed(value: ir.Value | None) -> ir.TensorProtocol:
@@ -86,17 +110,21 @@ def _gather(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     bits, in_bytes = storage.bits, storage.bits == 8
     if in_bytes:
         shape[-1] *= 8 // (bits := _bits(node))
-        zero = np.asarray(2 ** (bits - 1)) if zero_points is None else _unpacked(zero, bits, scale.shape[-1])
+        zero = np.asarray(2 ** (bits - 1)) if zero_points is None else unpacked(zero, bits, scale.shape[-1])
         storage = STORAGES[f"uint{max(bits, 4)}"]
 
     def codes() -> Array:
-        return _unpacked(read(packed), bits, shape[-1]) if in_bytes else read(packed)
+        return unpacked(read(packed), bits, shape[-1]) if in_bytes else read(packed)
 
     grid = Grid.of(
         storage, scale, zero, attribute(node, "quantize_axis", 1) % len(shape), attribute(node, "block_size", 128)
     )
-    values = _in_blocks(at, node, codes, shape, grid, bits)
+    values = in_blocks(at, node, codes, shape, grid, bits)
     return results(node, at.Gather(values, operand(node, 1), axis=attribute(node, "gather_axis", 0)))
 
 
-PACKED: dict[str, Reader] = {f"{CONTRIB}.MatMulNBits": _matmul, f"{CONTRIB}.GatherBlockQuantized": _gather}
+PACKED: dict[str, Reader] = {
+    f"{CONTRIB}.MatMulNBits": _matmul,
+    f"{CONTRIB}.MatMulBnb4": _bnb4,
+    f"{CONTRIB}.GatherBlockQuantized": _gather,
+}

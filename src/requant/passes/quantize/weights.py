@@ -5,16 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import Stored, read, shape_of, tensor_of
+from requant.graph.constants import Stored, is_constant, read, shape_of, tensor_of
 from requant.graph.edit import Edit
-from requant.graph.nodes import is_float, name_of, nodes_of, operand, rank
+from requant.graph.lifted import PAIR
+from requant.graph.nodes import attribute, is_float, name_of, nodes_of, operand, rank, readers
 from requant.grid import Array, Grid
 from requant.kernels.layer import Layer, layers_of
-from requant.ops import Trait, ops_with
+from requant.ops import Trait, ops_with, rule_of
+from requant.ops.qoperators import is_layer
 from requant.passes.job import Job
 from requant.passes.quantize.weight_grids import channel_peaks, fitted_grid, hidden_grid, symmetric_grid, weight_storage
 from requant.record import RewriteName
 
+_SMALLEST_TABLE, _NARROWEST_TABLE = 1 << 16, 16
+_SEARCH_DEPTH = 6
 _Shared = dict[tuple[int, Grid], tuple[ir.TensorProtocol, Stored]]
 """Codes by float tensor and grid, so that layers which shared a weight still do."""
 
@@ -51,6 +55,38 @@ def round_weights(job: Job) -> None:
             edit.set_constant(layer.node, 1, _rounded(tensor, grid, shared))
     for node, tensors in _float_recurrences(job):
         _round_recurrence(job, node, {index: _gate_rows(tensor) for index, tensor in tensors.items()})
+    if "weights" in job.editor.options.allow and not job.target.integer_only:  # those round every constant anyway
+        _round_embeddings(job, shared)
+
+
+def _round_embeddings(job: Job, shared: _Shared) -> None:
+    """A table of tokens is most of a small text model. Each row gets a scale, as rows differ much in size."""
+    for node in nodes_of(job.model, "Gather"):
+        tensor = tensor_of(node.inputs[0]) if is_float(node.inputs[0]) and not is_constant(node.inputs[1]) else None
+        if tensor is None or len(tensor.shape) != 2 or attribute(node, "axis", 0) or tensor.size < _SMALLEST_TABLE:
+            continue
+        if shape_of(tensor)[1] < _NARROWEST_TABLE or not _reaches_layer(node.outputs[0]):
+            continue
+        weights = read(tensor)
+        grid = fitted_grid(weights, 0, job.target) if np.isfinite(weights).all() else None
+        if grid and grid.stable and (edit := job.editor.lossy(RewriteName.ROUND_WEIGHTS, node, grid, allow="weights")):
+            edit.set_constant(node, 0, _rounded(tensor, grid, shared))
+
+
+def _reaches_layer(value: ir.Value, depth: int = _SEARCH_DEPTH) -> bool:
+    """Whether it is an activation. A table of anchors or of angles is none, and needs its precision."""
+    return any(
+        is_layer(node.op_type)
+        or "Normalization" in node.op_type
+        or node.op_type == "ReduceMean"
+        or (depth > 0 and _passes_rows_on(node) and _reaches_layer(node.outputs[0], depth - 1))
+        for node in readers(value)
+    )
+
+
+def _passes_rows_on(node: ir.Node) -> bool:
+    scales = node.op_type == "Mul" and any(map(is_constant, node.inputs))
+    return scales or node.op_type in ("Add", "Pow", "Cast", PAIR) or rule_of(node).commutes
 
 
 def _scale_axis(job: Job, layer: Layer) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass
+from onnx_ir.passes.common import InlinePass
 
 from requant.execution.segments import can_cross
 from requant.execution.session import Feed
@@ -16,7 +16,7 @@ from requant.frontend.load import refuse_invalid
 from requant.frontend.normalize import OLDEST_OPSET
 from requant.graph.edit import Edit, copy_of
 from requant.graph.interface import fed_inputs
-from requant.graph.names import name_nodes
+from requant.graph.names import name_nodes, name_values
 from requant.graph.nodes import bodies, is_read, name_of, nodes_of, op_of
 from requant.graph.opset import upgrade
 from requant.graph.shapes import infer_shapes
@@ -171,8 +171,7 @@ def _inlined(model: ir.Model) -> ir.Model:
         name_nodes(model)
         infer_shapes(model)
         infer_operators(model)
-    if any(map(bodies, model.graph)):
-        NameFixPass()(model)
+    name_values(model)
     return model
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.execution.ort import load_reference
 from requant.frontend.lift import RAW_OPS
-from requant.graph.constants import declared_constant
+from requant.graph.constants import computed, declared_constant, read, shape_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import attribute, name_of, op_of, operand
 from requant.support.errors import RunError
@@ -25,6 +25,8 @@ _WIDER: tuple[Widening, ...] = (
     dict.fromkeys((_TYPE.BOOL, _TYPE.UINT32, _TYPE.UINT64), _TYPE.INT32),
     {each: _TYPE.FLOAT for each in _TYPE if each.name.startswith(("FLOAT8", "INT", "UINT")) and each != _TYPE.INT64},
 )
+_SUPERSETS: Widening = {_TYPE.FLOAT4E2M1: _TYPE.FLOAT8E4M3FN, _TYPE.FLOAT8E8M0: _TYPE.FLOAT}
+"""Stored codes and scales mean the same in these."""
 
 
 def signature(node: ir.Node) -> Signature:
@@ -46,10 +48,11 @@ def has_kernel(model: ir.Model, node: ir.Node) -> bool:
 
 
 def widening_for(model: ir.Model, node: ir.Node) -> Widening | None:
-    """The types in which the node loads. Codes are never widened, since their type is part of their meaning."""
+    """The types in which the node loads. Integer codes are never widened, since their type is part of their meaning."""
     if op_of(node) == "Identity":
         return {}
-    for widening in _WIDER[:1] if "uantize" in node.op_type or "QLinear" in node.op_type else _WIDER:
+    on_codes = "uantize" in node.op_type or "QLinear" in node.op_type
+    for widening in (_WIDER[0], _WIDER[0] | _SUPERSETS) if on_codes else _WIDER:
         if not widening.keys().isdisjoint(signature(node)[1]):
             widen(Edit(probe := _alone(model, node)), probe.graph[0], widening)
             if _loads(probe):
@@ -58,7 +61,10 @@ def widening_for(model: ir.Model, node: ir.Node) -> Widening | None:
 
 
 def keeps_values(widening: Widening, signature: Signature) -> bool:
-    """False where large integers would wrap or be rounded. A double loses only digits that no quantized value has."""
+    """False where large integers would wrap or be rounded. A double loses only digits that no quantized value has.
+    Microscaling types stay, as a target may have kernels for them."""
+    if not _SUPERSETS.keys().isdisjoint(signature[1]):
+        return False
     return all(each.bitwidth < 32 or each == _TYPE.DOUBLE for each in signature[1] if each and each in widening)
 
 
@@ -68,7 +74,12 @@ def widen(edit: Edit, node: ir.Node, widening: Widening) -> None:
         edit.replace(node.outputs[0], operand(node))
         return
     for index, value in enumerate(node.inputs):
-        if value is not None and value.dtype in widening:
+        if value is None or value.dtype not in widening:
+            continue
+        if value.dtype in _SUPERSETS and (tensor := declared_constant(value)) is not None:  # Cast has no kernel either
+            wide = computed(functools.partial(read, tensor), widening[value.dtype].numpy(), shape_of(tensor))
+            node.replace_input_with(index, edit.constant(wide, f"{name_of(value)}_wide"))
+        else:
             node.replace_input_with(
                 index, edit.at(node, hint=f"{node.name}/wide").Cast(value, to=widening[value.dtype])
             )
@@ -92,7 +103,7 @@ def _alone(model: ir.Model, node: ir.Node) -> ir.Model:
         copy = copies[value] = ir.Value(name=f"input_{at}", type=value.type)
         if (tensor := declared_constant(value)) is not None:
             copy.type, copy.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-            if tensor.size <= _SMALL and tensor.dtype != _TYPE.STRING:
+            if (tensor.size <= _SMALL and tensor.dtype != _TYPE.STRING) or tensor.dtype in _SUPERSETS:
                 copy.const_value = ir.Tensor(np.array(tensor.numpy()), tensor.dtype)
     outputs = [ir.Value(name=value.name and f"output_{at}", type=value.type) for at, value in enumerate(node.outputs)]
     inputs = [value and copies[value] for value in node.inputs]

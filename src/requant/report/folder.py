@@ -1,0 +1,27 @@
+"""The table of a folder's models, for the terminal and for the page."""
+
+from requant.record import Report
+from requant.report.units import decibels, figure, size
+
+PART_COLUMNS = ("model", "verdict", "SQNR", "integer layers", "speed", "size")
+
+
+def part_cells(part: Report) -> list[str]:
+    before, after, record = part.before, part.after, part.verification
+    speed = before.seconds / after.seconds if before and after and before.seconds and after.seconds else None
+    return [
+        part.model,
+        record.status,
+        decibels(min(record.outputs_db.values())) if record.outputs_db else "-",
+        f"{sum(layer.integer for layer in part.layers)} of {len(part.layers)}",
+        "-" if speed is None else f"{speed:.2f}x",
+        size(after.file_bytes) if after and after.file_bytes else "-",
+    ]
+
+
+def part_remarks(part: Report) -> list[str]:
+    """What a table has no room for."""
+    warnings = dict.fromkeys(finding.code for finding in part.findings if finding.severity != "note")
+    scores = [f"{score.metric} {figure(score.value, score.unit)}" for score in part.scores[-1:]]
+    listed = [f"findings: {', '.join(warnings)}"] * bool(warnings)
+    return [f"{part.model}: {text}" for text in (part.verification.failure, *scores, *listed, *part.notes) if text]
