@@ -44,7 +44,7 @@ def test_each_model_is_compiled_and_every_name_is_kept(capsys, again):
     assert not Path("out/config.json").is_symlink()
     assert largest_error(onnx.load("in/onnx/image.onnx"), onnx.load("out/onnx/image.onnx"), optimized=True) < 0.5
     assert requant.verify("in/onnx/text.onnx", "out/onnx/text.onnx", samples="texts.txt")
-    assert "onnx/image.onnx: compiled without the samples" in summary and "3 of 3" in summary
+    assert summary.count("compiled without the samples") == 1 + again and "3 of 3" in summary
     parts = requant.load_report("r.json").parts
     assert [(part.model, part.verification.inputs) for part in parts] == [
         ("onnx/image.onnx", "generated"),

@@ -172,3 +172,14 @@ def test_with_no_samples_a_16_bit_concat_takes_a_scale_that_covers_its_inputs():
     )  # fmt: skip
     result, report = optimized(model, target="generic", allow=["merge-grids"])
     assert not report.holes and largest_error(model, result) <= 1e-4
+
+
+def test_an_embedding_that_is_also_a_float_layer_s_weights_is_stored_once():
+    model = graph(
+        """(int64[1,t] ids) => (float[1,t,2000] y) { picked = Gather(table, ids)   rows = Weight(picked, g)
+            turned = Transpose(table)   w = Weight(turned, g)   n = Tanh(rows)   y = MatMul(n, w) }""",
+        table=codes(2000, 64, low=0, high=255, dtype=np.uint8), g=grid(0.01, 128),
+    )  # fmt: skip
+    result, _ = optimized(model)
+    assert result.ByteSize() < 1.1 * model.ByteSize()
+    assert largest_error(model, result, [{"ids": np.array([[3, 1999]])}], optimized=True) < 1e-3

@@ -41,6 +41,8 @@ def store_tied_weights_once(editor: Editor) -> None:
     tables = dict.fromkeys(operand(node) for node in nodes_of(editor.model, "Gather"))
     layers = (node for node in nodes_of(editor.model) if is_layer(node.op_type))
     weights = [value for node in layers for value in node.inputs[1:] if value is not None and rank(value) == 2]
+    # A float layer may get its weights from codes, by arithmetic that the runtime folds.
+    weights += [operand(node) for node in nodes_of(editor.model, "Cast") if rank(operand(node)) == 2]
     for table in tables:
         if (tensor := _tensor_behind(table)) is None or tensor.size < LAZY_FROM or tensor.nbytes >= _LARGEST_FOLD:
             continue

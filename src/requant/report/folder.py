@@ -24,4 +24,4 @@ def part_remarks(part: Report) -> list[str]:
     warnings = dict.fromkeys(finding.code for finding in part.findings if finding.severity != "note")
     scores = [f"{score.metric} {figure(score.value, score.unit)}" for score in part.scores[-1:]]
     listed = [f"findings: {', '.join(warnings)}"] * bool(warnings)
-    return [f"{part.model}: {text}" for text in (part.verification.failure, *scores, *listed, *part.notes) if text]
+    return [text for text in (part.verification.failure, *scores, *listed, *part.notes) if text]

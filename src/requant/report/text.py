@@ -38,7 +38,7 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
         "bench": [_timings(report.timings)],
         "race": [_findings(report), _race(report), _advice(report.race)],
         "eval": [_findings(report), _scores(report.scores)],
-        "optimize": [_heading(report), _parts(report), _part_remarks(report)] if report.parts else [],
+        "optimize": [_heading(report), *map(_part, report.parts)] if report.parts else [],
     }.get(report.command) or [
         _outcome(report),
         _gains(report, listed=rewrites),
@@ -53,13 +53,13 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
         yield from ["", *lines] if position else lines
 
 
-def _parts(report: Report) -> Iterator[str]:
-    yield from table([list(PART_COLUMNS), *map(part_cells, report.parts)], left=2)
-
-
-def _part_remarks(report: Report) -> Iterator[str]:
-    for part in report.parts:
-        yield from (line for remark in part_remarks(part) for line in wrap(remark, rest="  "))
+def _part(part: Report) -> Iterator[str]:
+    """One model of a folder."""
+    name, verdict, *cells = part_cells(part)
+    figures = ", ".join(f"{column} {cell}" for column, cell in zip(PART_COLUMNS[2:], cells, strict=True) if cell != "-")
+    yield from wrap(name, rest="  ")
+    for line in (f"{verdict}: {figures}", *part_remarks(part)):
+        yield from wrap(line, "  ", "    ")
 
 
 def _heading(report: Report) -> Iterator[str]:
