@@ -27,7 +27,8 @@ _WORTHWHILE = 0.99
 
 def check_tunable(backend: Backend, format: Format) -> None:
     if not backend.tunable or format.writer:
-        message = f"`--tune` times ONNX Runtime's kernels, so it cannot serve {format.name} for {backend.target.name}"
+        unfit = f"the format {format.name}" if format.writer else f"the target {backend.target.name}"
+        message = f"`--tune` times ONNX Runtime's kernels, so it cannot serve {unfit}"
         raise InputError(message, "use it with an `ort-*` target and the `qdq` format")
 
 

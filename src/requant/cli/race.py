@@ -15,7 +15,7 @@ from requant.support.errors import VerificationError
 def race(
     model: Path,
     /,
-    *,
+    *libraries: Path,
     samples: Path | None = None,
     allow: Repeated = None,
     threads: int = 1,
@@ -31,12 +31,13 @@ def race(
 
     Args:
         model: A quantized ONNX model.
+        libraries: Native libraries that were compiled from it before, as further contenders.
         samples: An .npz with one array per input, a folder of them or of images, or a .txt with a text on each line.
         allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` lets a contender with a
             loss of accuracy win, and is no part of `all`. Can be repeated.
         threads: How many threads each contender may use.
         output: A folder for the verified results.
-        runtime: Race only onnxruntime, openvino, litert, onert or tvm. Can be repeated.
+        runtime: Race only native, onnxruntime, openvino, litert, onert or tvm. Can be repeated.
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
         preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
@@ -47,7 +48,7 @@ def race(
     from requant.backends.registry import racing_engines
 
     results = [output / each.file_name(model) for each in racing_engines(runtime or ())] if output else []
-    check_report_path(report, model, others=[samples, settings_file(preprocess), *results])
+    check_report_path(report, model, others=[*libraries, samples, settings_file(preprocess), *results])
     shapes = parse_shapes(input_shape)
     try:
         with working():
@@ -61,6 +62,7 @@ def race(
                 seconds=seconds,
                 input_shapes=shapes,
                 preprocess=preprocess,
+                libraries=libraries,
             )
     except VerificationError as error:
         present(error.report, report, json=json)

@@ -8,7 +8,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from requant.backends.record import Engine
-from requant.backends.registry import find_runtime
+from requant.backends.registry import ENGINES, find_runtime
+from requant.commands.verify import verify
 from requant.execution.child import Crash
 from requant.execution.session import Feed, Session, time_once
 from requant.execution.watchdog import Hang, OutOfTime, time_limit
@@ -88,6 +89,16 @@ class Contenders:
             else:
                 self._attempt(self._ready_compiled, runtime, compiled, seconds)
         self.entries.append(compiled)
+
+    def enter_library(self, path: Path) -> None:
+        """It has no graph to cut into regions, so it is judged end to end, as by `verify`."""
+
+        def ready(runtime: Engine, entry: Entry) -> None:
+            self._load(runtime, path, entry)
+            _judge(entry, verify(self.source, path, self.samples, input_shapes=self.shapes))
+
+        self.entries.append(entry := Entry(Contender("native", path.name, True, "unverified")))
+        self._attempt(ready, ENGINES["native"], entry, None)
 
     def _attempt(
         self, ready: Callable[[Engine, Entry], None], runtime: Engine, entry: Entry, seconds: float | None

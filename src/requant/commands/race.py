@@ -50,6 +50,7 @@ def race(
     seconds: float = 3.0,
     input_shapes: Shapes | None = None,
     preprocess: PreprocessSource | None = None,
+    libraries: Iterable[str | os.PathLike[str]] = (),
 ) -> Report:
     """Compile a model for each installed runtime, verify the results and the untouched file, and time them in turns.
 
@@ -65,6 +66,7 @@ def race(
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
         input_shapes: Sizes for symbolic dimensions, by input name.
         preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
+        libraries: Native libraries that were compiled from the model before, as further contenders.
 
     Raises:
         VerificationError: No contender is right.
@@ -73,6 +75,7 @@ def race(
     check_timing(threads, seconds)
     chosen, allowed = racing_engines(one_or_many(runtimes)), parse_allowances(allow)
     given, shapes, name = open_optional(samples, preprocess, model), input_shapes or {}, display_name(model)
+    built = list(map(Path, libraries))
     reference, report = _reference(model, given, shapes)
     feeds = feeds_to_time(
         Executable(reference.model, REFERENCE.name, reference_session(reference.model)), given, shapes
@@ -84,9 +87,13 @@ def race(
             save(load(model), source := scratch / "model.onnx")
         if output is not None:
             files = [runtime.file_name(source) for runtime in chosen]
-            _prepare_folder(Path(output), files, [source, *reference.model.meta["data_files"], *sample_files(given)])
+            _prepare_folder(
+                Path(output), files, [source, *built, *reference.model.meta["data_files"], *sample_files(given)]
+            )
         contenders = Contenders(source, reference, feeds, given, shapes, allowed, threads, scratch)
         _enter_all(contenders, chosen, name)
+        for library in built:
+            contenders.enter_library(library)
         _time(contenders, seconds)
         for entry in contenders.entries:
             if output is not None and entry.result is not None:

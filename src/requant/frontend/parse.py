@@ -11,6 +11,7 @@ from requant.support.errors import InputError
 
 _LARGEST_FILE = 2**31
 _CONVERT = "convert it to ONNX first"
+_FROM_SOURCE = "give the ONNX model that it was made from; `eval`, `bench` and `verify` take the library itself"
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer", "run `git lfs pull` to fetch the file itself"),
     (4, b"TFL3", "a TFLite model", f"{_CONVERT}, with tf2onnx for instance"),
@@ -18,6 +19,7 @@ _SIGNATURES = (
     (4, b"ORTM", "an ONNX Runtime .ort file", "give the ONNX model that it was made from"),
     (0, b"PK\x03\x04", "a zip archive, as PyTorch and NumPy write", "export the model with `torch.onnx.export`"),
     (0, b"\x80", "a pickle, which requant never loads", "export the model with `torch.onnx.export`"),
+    *((0, mark, "a compiled library", _FROM_SOURCE) for mark in (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")),
     (0, b"GGUF", "a GGUF model", _CONVERT),
     (0, b"\x89HDF", "an HDF5 file, as Keras writes", _CONVERT),
     (0, b"\x1f\x8b", "a gzip archive", "unpack it"),

@@ -57,8 +57,8 @@ def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
 def run_operator(operator: Operator, inputs: Sequence[Array]) -> list[Array]:
     source, result = operator.inputs[0], operator.outputs[0]
     with np.errstate(all="ignore"):
-        if operator.kind == Kind.QUANTIZE and source.grid is None and result.grid is not None:
-            return [result.grid.quantize(inputs[0])]  # in float32, as ONNX divides
+        if operator.kind == Kind.QUANTIZE and result.grid is not None:  # in float32, as ONNX multiplies and divides
+            return [result.grid.quantize(inputs[0] if source.grid is None else source.grid.dequantize(inputs[0]))]
         if operator.kind == Kind.LOOK_UP:
             return [np.asarray(inputs[1][inputs[0].view(np.uint8)])]
         if operator.kind in _ON_STORED_NUMBERS:

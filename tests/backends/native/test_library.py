@@ -164,6 +164,25 @@ def test_the_same_input_gives_the_same_bytes_and_metadata_survives():
     assert first == second and read_description(first, "").custom_metadata_map == {"labels": "cat, dog"}
 
 
+def test_a_library_and_c_share_a_header_only_if_it_serves_both(tmp_path):
+    model = block_model()[0]
+    library, source = compiled(model), compiled(model, "c")
+    for first, second in (((library, "a.so"), (source, "a.c")), ((source, "b.c"), (library, "b.so"))):
+        for result, name in (first, second):
+            result.save(path := tmp_path / name)
+        header = path.with_suffix(".h").read_text()
+        assert f"_WORKSPACE_BYTES {library.report.footprint.workspace_bytes}" in header and "_run_team" in header
+    with pytest.raises(requant.InputError, match=r"a\.so needs .*a\.h as it is"):
+        compiled(block_model(side=24)[0], "c").save(tmp_path / "a.c")
+
+
+def test_a_library_can_enter_a_race(tmp_path):
+    model = block_model()[0]
+    compiled(model).save(tmp_path / "own.so")
+    race = requant.race(model, runtimes=["onnxruntime"], seconds=0, libraries=[tmp_path / "own.so"]).race
+    assert [(each.status, each.runs > 1) for each in race.contenders if each.file == "own.so"] == [("right", True)]
+
+
 def test_a_header_of_the_user_s_own_is_not_overwritten(result, saved):
     result.save(saved)
     saved.unlink()

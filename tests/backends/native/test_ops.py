@@ -118,6 +118,40 @@ def test_random_graphs_of_moves_and_pairs(seed):
     verified(builder.model(results))
 
 
+def test_constant_codes_are_rounded_again_as_the_reference_rounds_them():
+    """YOLOv8's stride of 16 lies on a tie in float64, and just under it in float32."""
+    model = graph(
+        """(float[3] x) => (float[3] y) { a = Weight(low, g)   b = Weight(middle, h)   c = Weight(high, k)
+            all = Concat<axis=0>(a, b, c)   strides = Pair(all, k)   y = Mul(x, strides) }""",
+        g=grid(8 / 255), h=grid(16 / 255), k=grid(32 / 255),
+        **dict.fromkeys(("low", "middle", "high"), np.uint8([255])),
+    )  # fmt: skip
+    feed = {"x": np.ones(3, np.float32)}
+    assert np.array_equal(outputs(compiled(model), feed)[0], run(model, [feed])[0][0])
+
+
+@pytest.mark.parametrize(
+    ("picks", "kernel"), [(1, "copy"), ([0, 2, 4], "copy"), ([0, 1, 4], "gather"), ([3, 1], "gather")]
+)
+def test_evenly_spaced_picks_are_a_copy(picks, kernel):
+    model = graph("(float[6,5] x) => (float y) { y = Gather<axis=1>(x, picks) }", picks=np.array(picks))
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    result, (feed,) = compiled(model), feeds(model, 1)
+    assert {step.kernel for step in result.artifact.plan.steps} == {kernel}
+    assert np.array_equal(outputs(result, feed)[0], feed["x"][:, picks])
+
+
+@pytest.mark.parametrize("channels", [6, 70])
+def test_a_channel_shuffle_by_gathers(channels):
+    model = graph(
+        f"""(uint8[9,{channels},2] x) => (uint8[9,{2 * channels}] y) {{
+            odd = Gather<axis=2>(x, one)   even = Gather<axis=2>(x, zero)   y = Concat<axis=1>(odd, even) }}""",
+        zero=0, one=1,
+    )  # fmt: skip
+    x = codes(9, channels, 2, low=0, high=255, dtype=np.uint8)
+    assert np.array_equal(outputs(compiled(model), {"x": x})[0], np.hstack([x[..., 1], x[..., 0]]))
+
+
 def test_a_detector_with_its_head_runs_on_integers():
     result = verified(detector(), samples=images())
     assert all(layer.integer for layer in result.report.layers)

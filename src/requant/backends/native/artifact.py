@@ -1,9 +1,8 @@
 """What a library and C source share: the plan, what the report says of it, and how it is verified."""
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -16,9 +15,8 @@ from requant.backends.native.plan import Plan, make_plan
 from requant.backends.native.plan.groups import PRODUCTS
 from requant.backends.native.plan.steps import Style
 from requant.backends.native.platforms import Platform
-from requant.backends.native.sources import BANNER, render
+from requant.backends.native.sources import render
 from requant.backends.native.table import Table
-from requant.graph.atomic import check_destination, write_together
 from requant.graph.interface import Interface
 from requant.graph.lower import lowered_copy
 from requant.grid import Array, Grid
@@ -29,7 +27,6 @@ from requant.program.lower.ports import Port
 from requant.program.ops import Kind
 from requant.program.outputs import judge_outputs, stored_inputs
 from requant.record import Footprint, PortLayout, Verification
-from requant.support.errors import InputError
 from requant.verification.baseline import Baseline, add_checks, add_regions
 from requant.verification.reference import Cases
 from requant.verification.runtime import REFERENCE
@@ -37,8 +34,6 @@ from requant.verification.runtime import REFERENCE
 Rows = Sequence[Sequence[Array]]
 """The inputs or the outputs of each run."""
 _NO_KERNEL = Cause("no-kernel", "native code has no integer kernel for its types")
-_WRITTEN_HERE = (BANNER.encode(), b"requant_run_v1")
-"""One of these is in every file that goes beside a result."""
 
 
 class GeneratedCode(abc.ABC):
@@ -135,13 +130,3 @@ def _described(port: Port, is_input: bool) -> PortDescription:
     return PortDescription(
         x.name, is_input, x.dtype.name, list(x.sizes), *_parameters(x.grid if port.holds_codes else None)
     )
-
-
-def save_with_companions(path: Path, content: bytes, companions: Mapping[Path, bytes]) -> None:
-    """The user named only `path`, so a file of theirs under a companion's name must not be lost."""
-    for companion in companions:
-        check_destination(companion, [path])
-        if companion.is_file() and not any(mark in companion.read_bytes() for mark in _WRITTEN_HERE):
-            message = f"this would overwrite {companion}, which requant did not write"
-            raise InputError(message, f"give {path.name} another name, or move that file")
-    write_together({**companions, path: content})

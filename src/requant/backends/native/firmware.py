@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from requant.backends.native import runtime as native_runtime
-from requant.backends.native.artifact import GeneratedCode, Rows, save_with_companions
+from requant.backends.native.artifact import GeneratedCode, Rows
 from requant.backends.native.plan import Plan
 from requant.backends.native.platforms import host
+from requant.backends.native.saving import save_with_companions
 from requant.backends.native.sources import described, plain_kernels, render
 from requant.backends.native.table import Table, define_array
 from requant.backends.native.toolchain import has_host_compiler, link_portable

@@ -76,8 +76,11 @@ class Library:
         """It has the model's `description` and `custom_metadata_map`."""
         return self._description
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
-        """The outputs with these names, or with None all of them. The GIL is released meanwhile."""
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Array]:
+        """The outputs with these names, or with None all of them. The GIL is released meanwhile. `run_options` are
+        ONNX Runtime's, and have no effect."""
         inputs, outputs = self._checked(input_feed), [np.empty(shape, dtype) for shape, dtype in self._outputs]
         ports = self._pack(*map(_address, inputs + outputs))
         try:
@@ -115,6 +118,8 @@ class Library:
         return self._places[name]
 
     def _checked(self, feed: Mapping[str, Any]) -> list[Array]:
+        if not hasattr(feed, "get"):
+            raise InputError(f"the feed is a {type(feed).__name__}", "give a mapping from input names to arrays")
         arrays = []
         for name, dtype, shape in self._inputs:
             array = feed.get(name)

@@ -4,9 +4,10 @@ from functools import cached_property
 from pathlib import Path
 
 from requant.backends.native import runtime as native_runtime
-from requant.backends.native.artifact import GeneratedCode, Rows, save_with_companions
+from requant.backends.native.artifact import GeneratedCode, Rows
 from requant.backends.native.plan import Plan
 from requant.backends.native.platforms import PATHS, Platform, host, system_of
+from requant.backends.native.saving import save_with_companions
 from requant.backends.native.sources import described, render
 from requant.backends.native.table import Table
 from requant.backends.native.toolchain import link_library, zig_command

@@ -107,7 +107,7 @@ def _kernel_objects(platform: Platform) -> dict[str, bytes]:
 
 def _link_flags(platform: Platform, name: str) -> list[str]:
     own = {
-        "linux": ["-Wl,-z,noexecstack", "-Wl,-Bsymbolic"],
+        "linux": ["-Wl,-z,noexecstack", "-Wl,-Bsymbolic", *[f"-Wl,-soname,{name}"] * ("," not in name)],
         "macos": ["-install_name", f"@rpath/{name}"],
         "windows": ["-lkernel32", "-Wl,--out-implib,import.lib"],
     }

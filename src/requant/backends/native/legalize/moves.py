@@ -92,8 +92,23 @@ def _linear(t: Builder, operator: Operator) -> Tensor | None:
 
 
 def _gather(t: Builder, operator: Operator) -> Tensor | None:
-    x, indices = operator.inputs
-    return None if indices.dtype in (INDEX, LONG) else t.gather(x, t.cast(indices, LONG), op_as(operator, OnAxis).axis)
+    (x, indices), axis = operator.inputs, op_as(operator, OnAxis).axis
+    if indices.is_constant and (cut := _as_slice(indices.data.ravel(), x.sizes[axis])) is not None:
+        return t.reshape(_sliced(t, x, axis, cut), operator.outputs[0].shape)
+    return None if indices.dtype in (INDEX, LONG) else t.gather(x, t.cast(indices, LONG), axis)
+
+
+def _as_slice(picks: Array, length: int) -> slice | None:
+    """Evenly spaced picks need no table, and no check at run time."""
+    steps = np.unique(np.diff(picks.astype(np.int64)))
+    if not picks.size or steps.size > 1 or (steps <= 0).any() or picks[0] < 0 or picks[-1] >= length:
+        return None
+    return slice(int(picks[0]), int(picks[-1]) + 1, int(steps[0]) if steps.size else 1)
+
+
+def _sliced(t: Builder, x: Tensor, axis: int, cut: slice) -> Tensor:
+    cuts = tuple(cut if at == axis else slice(None) for at in range(len(x.shape)))
+    return t.add(Slice(cuts), [x], tuple(len(range(size)[each]) for size, each in zip(x.sizes, cuts, strict=True)))
 
 
 def dequantize_after_moving(program: Program) -> None:

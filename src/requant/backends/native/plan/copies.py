@@ -61,6 +61,8 @@ def _copy(operator: Operator, source: Operand, target: Operand, given: Sequence[
         size *= axes.pop().size
     # The last two axes are those along which the source and the target are dense, as a transpose wants them.
     axes[:-1] = sorted(axes[:-1], key=lambda axis: axis.source == size)
+    if len(axes) == 1 and axes[0][1:] == (2, 1):  # the kernel for every second byte runs along the last axis
+        axes.insert(0, _Axis(1, 0, 0))
     axes = [*axes, _Axis(1, 0, 0), _Axis(1, 0, 0)][: max(len(axes), 2)]
     sizes, sources, targets = map(list, zip(*axes, strict=True))
     settings = Struct("rq_strides", {"rank": len(axes), "bytes": size, "sizes": sizes, "from": sources, "to": targets})

@@ -43,6 +43,16 @@ RQ_INLINE void interleave_planes(int count, size_t pixels, uint8_t *to, const ui
         UNROLL for (int plane = 0; plane < count; plane++) to[i * count + plane] = (from + plane * from_pitch)[i];
 }
 
+/* Every second byte, as a channel shuffle takes them. */
+static void take_alternate(const rq_plane plane, uint8_t *to, const uint8_t *from) {
+    for (size_t row = 0; row < plane.rows; row++) {
+        uint8_t *restrict target = to + (ptrdiff_t)row * plane.to[0];
+        const uint8_t *restrict source = from + (ptrdiff_t)row * plane.from[0];
+        _Pragma("clang loop vectorize_width(16) interleave_count(1)") for (size_t i = 0; i < plane.columns; i++)
+            target[i] = source[2 * i];
+    }
+}
+
 static void tuned_copy_plane(const rq_plane *plane, uint8_t *to, const uint8_t *from) {
     int turned = plane->from[0] == (ptrdiff_t)plane->bytes && plane->to[1] == (ptrdiff_t)plane->bytes;
     int dense_bytes = turned && plane->bytes == 1 && plane->to[0] == (ptrdiff_t)plane->columns;
@@ -52,6 +62,7 @@ static void tuned_copy_plane(const rq_plane *plane, uint8_t *to, const uint8_t *
     else if (dense_bytes && plane->columns == 4) interleave_planes(4, plane->rows, to, from, plane->from[1]);
     else if (turned && plane->bytes == 1 && shorter >= 16) transpose_plane(16, *plane, to, from);
     else if (turned && plane->bytes == 4 && shorter >= 4) transpose_plane(4, *plane, to, from);
+    else if (plane->bytes == 1 && plane->from[1] == 2 && plane->to[1] == 1) take_alternate(*plane, to, from);
     else rq_copy_plane(plane, to, from);
 }
 
