@@ -54,6 +54,20 @@ def test_grids_that_relax_lacks_become_primitives(tmp_path):
 
 
 @needs_tvm
+@pytest.mark.parametrize(("real", "storage"), [("float16", np.int8), ("float", ml_dtypes.float8_e4m3fn)])
+def test_float16_values_and_float8_weights_use_relax_s_own_op(tmp_path, real, storage):
+    dtype = np.float16 if real == "float16" else np.float32
+    model = graph(
+        f"({real}[4,6] x) => ({real}[4,6] y) {{ w = Weight(c, g)   y = Mul(x, w) }}",
+        c=codes(4, 6).astype(storage),
+        g=grid(dtype(0.125), 0, storage),
+    )
+    result, x = requant.optimize(model, format="relax"), floats(4, 6).astype(dtype)
+    assert "R.dequantize" in result.model.script()
+    np.testing.assert_array_equal(run_saved(result, tmp_path, x)[0], run(model, [{"x": x}])[0][0])
+
+
+@needs_tvm
 def test_ties_go_to_even(tmp_path):
     result = requant.optimize(graph(PAIR, g=grid(1, 1, np.int16), opset=21), format="relax", verify=False)
     assert "R.quantize" in result.model.script()

@@ -15,8 +15,9 @@ import onnx_ir as ir
 from requant.execution.child import Remote
 from requant.execution.executable import Executable
 from requant.execution.session import Feed, Session, require
+from requant.graph.edit import Edit
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import name_of
+from requant.graph.nodes import name_of, nodes_of, operand, static_shape
 from requant.graph.save import INLINE_LIMIT, serialize, weight_bytes
 from requant.grid import Array
 from requant.support.errors import RunError
@@ -75,9 +76,24 @@ def import_module(model: ir.Model) -> Any:
 def _as_proto(model: ir.Model) -> onnx.ModelProto:
     if weight_bytes(model) > INLINE_LIMIT:
         raise RunError("TVM's importer takes models of up to 2 GB")
-    proto: onnx.ModelProto = onnx.ModelProto.FromString(serialize(model))
+    proto: onnx.ModelProto = onnx.ModelProto.FromString(serialize(_with_integer_zero_points(model)))
     _name_dimensions(proto.graph)
     return proto
+
+
+def _with_integer_zero_points(model: ir.Model) -> ir.Model:
+    """`R.dequantize` takes float8 codes, but no zero point of their type. ONNX's must be 0 anyway."""
+
+    def on_floats(each: ir.Model) -> list[ir.Node]:
+        nodes = nodes_of(each, "DequantizeLinear")
+        return [node for node in nodes if (dtype := operand(node).dtype) and dtype.is_floating_point()]
+
+    if not on_floats(model):
+        return model
+    edit = Edit(model.clone())
+    for node in on_floats(edit.model):
+        edit.set_input(node, 2, edit.constant(np.zeros(static_shape(operand(node, 1)) or (), np.int8), "zero_point"))
+    return edit.model
 
 
 def _import(proto: Any) -> Any:

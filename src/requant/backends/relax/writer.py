@@ -24,7 +24,16 @@ from requant.verification.reference import Cases
 from requant.verification.runtime import Runtime
 from requant.verification.whole import run_whole
 
-_CODES = frozenset({ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16})
+_TYPE = ir.DataType
+_BYTES, _SHORTS = (_TYPE.INT8, _TYPE.UINT8), (_TYPE.INT16, _TYPE.UINT16)
+_FLOAT8 = (_TYPE.FLOAT8E4M3FN, _TYPE.FLOAT8E5M2)
+_CODES: dict[tuple[bool, ir.DataType | None], tuple[ir.DataType, ...]] = {
+    (True, _TYPE.FLOAT): (*_BYTES, *_SHORTS),
+    (True, _TYPE.FLOAT16): _BYTES,
+    (False, _TYPE.FLOAT): (*_BYTES, *_SHORTS, *_FLOAT8, _TYPE.INT32),
+    (False, _TYPE.FLOAT16): (*_BYTES, *_FLOAT8),
+}
+"""By whether the op quantizes, and by the type of its real values."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +92,13 @@ def _require_working_serializer() -> None:
 
 
 def _relax_has(call: Call) -> bool:
-    """Relax has one axis, whose length it must be able to prove. In float16 it divides and clamps wrongly."""
+    """Relax has one axis, whose length it must be able to prove. It divides in the type of the values, and float16
+    cannot hold the limits of 16-bit codes. TVM's importer has no way to ask for float8 codes, but reads them."""
     output = call.output_type()
     codes, real = (output, call.x.dtype) if call.quantizes else (call.x.dtype, output)
-    if call.block_size or call.precision not in (None, real) or not real == call.scale.dtype == ir.DataType.FLOAT:
+    if call.block_size or real != call.scale.dtype or codes not in _CODES.get((call.quantizes, real), ()):
         return False
-    if codes not in _CODES and (call.quantizes or codes != ir.DataType.INT32):
+    if call.quantizes and (call.precision or _TYPE.FLOAT) != real:
         return False
     sizes, scale = call.x.shape, call.scale.shape
     if sizes is None or (call.zero_point is not None and call.zero_point.shape != scale):
