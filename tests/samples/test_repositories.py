@@ -53,14 +53,18 @@ def test_text_needs_a_tokenizer_and_a_model_that_takes_tokens(tmp_path):
 def test_a_decoder_gets_a_prompt_and_a_step_on_its_cache(tmp_path):
     table = floats(8, 4)
     model = graph(
-        """(int64[B,S] ids, float[B,P,4] past) => (float[B,S,4] y, float[B,T,4] present) {
-            rows = Gather(table, ids)   present = Concat<axis=1>(past, rows)   keys = Transpose<perm=[0,2,1]>(present)
-            scores = MatMul(rows, keys)   shares = Softmax(scores)   y = MatMul(shares, present) }""",
-        table=table,
-    )
+        """(int64[B,S] ids, int64[B,T] mask, int64[B,S] at, float[B,P,4] past)
+            => (float[B,S,4] y, float[B,T,4] present) {
+            words = Gather(table, ids)   turns = Cast<to=1>(at)   angles = Unsqueeze(turns, last)   waves = Sin(angles)
+            rows = Add(words, waves)   present = Concat<axis=1>(past, rows)   keys = Transpose<perm=[0,2,1]>(present)
+            scores = MatMul(rows, keys)   seen = Cast<to=9>(mask)   row = Unsqueeze(seen, middle)
+            masked = Where(row, scores, low)   shares = Softmax(masked)   y = MatMul(shares, present) }""",
+        table=table, last=[2], middle=[1], low=-1e4,
+    )  # fmt: skip
     prompt, step, *_ = text_samples(tmp_path, model)
     assert (prompt["ids"].tolist(), prompt["past"].shape, step["ids"].tolist()) == ([[1, 2]], (1, 0, 4), [[4]])
-    assert np.array_equal(step["past"][0], table[[1, 2]])
+    assert (prompt["at"].tolist(), step["at"].tolist(), step["mask"].tolist()) == ([[0, 1]], [[2]], [[1, 1, 1]])
+    np.testing.assert_allclose(step["past"][0], table[[1, 2]] + np.sin([[0], [1]]), atol=1e-6)
 
 
 IMAGE = "(float[1,3,4,4] x) => (float[1,3] y) { mean = GlobalAveragePool(x)   y = Flatten(mean) }"

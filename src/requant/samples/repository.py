@@ -20,7 +20,7 @@ def beside(model: object, name: str) -> Path | None:
 
 def read_settings(path: Path, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind, strict=False)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", "check the path") from error
     except UnicodeDecodeError as error:
