@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from requant.backends.tflite.cmsis import FAULTY_KINDS, avoid_fault
 from requant.backends.tflite.encoding import crops_to_same, is_block
 from requant.grid import Array
 from requant.program.builder import Builder
@@ -164,7 +165,7 @@ def _nearest(t: Builder, operator: Operator) -> Tensor | None:
     return x
 
 
-def _transposed_conv(t: Builder, operator: Operator) -> Tensor | None:
+def _transposed_conv(t: Builder, operator: Operator) -> Tensor | list[Tensor] | None:
     """The NPU takes strides of 1 and 2. Any other is a convolution of the input with zeros between its elements."""
     (x, weight, bias, _), y, op = operator.inputs, operator.outputs[0], op_as(operator, TransposedConv)
     strides = op.strides
@@ -174,7 +175,7 @@ def _transposed_conv(t: Builder, operator: Operator) -> Tensor | None:
     whole = [(size - 1) * stride + reach for size, stride, reach in zip(sizes, strides, kernel, strict=True)]
     covers = all(reach >= stride for reach, stride in zip(kernel, strides, strict=True))
     if not t.capabilities.for_npu or x.grid is None or (usual and (same or (counts == whole and covers))):
-        return None
+        return avoid_fault(t, operator)
     widths = [(0, 0)]
     for axis, stride, reach, full, count in zip((1, 2), strides, kernel, whole, counts, strict=True):
         shape = t.fixed(x.shape)
@@ -193,6 +194,7 @@ def _transposed_conv(t: Builder, operator: Operator) -> Tensor | None:
 
 
 _SUBSTITUTES: dict[Kind, Substitute] = {
+    **dict.fromkeys(FAULTY_KINDS, avoid_fault),
     **dict.fromkeys((Kind.BROADCAST, Kind.TILE), _repeat),
     **dict.fromkeys((Kind.DEPTH_TO_SPACE, Kind.SPACE_TO_DEPTH), _depth_and_space),
     **dict.fromkeys((Kind.REDUCE_MAX, Kind.REDUCE_MIN), _extreme),

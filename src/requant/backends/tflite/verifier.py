@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from requant.backends.tflite.cmsis import fault_of
 from requant.backends.tflite.dialect import Dialect
 from requant.grid import INT16, Grid
 from requant.program.capabilities import FINE_SOFTMAX
@@ -38,6 +39,7 @@ def violations(program: Program, dialect: Dialect, target: Target) -> Iterator[t
         tensors = [*operator.inputs, *operator.outputs]
         problems = [*unmade, *(problem for tensor in tensors for problem in _tensor_problems(tensor))]
         problems += [] if dialect.takes(operator) else [f"{target.name} has no kernel for it"]
+        problems += [f"CMSIS-NN has no {fault}"] if dialect.integer_only and (fault := fault_of(operator)) else []
         for problem in problems or _operator_problems(operator, dialect, target):
             yield (
                 operator.node,
