@@ -10,6 +10,7 @@ from requant.backends.openvino.faults import (
     keep_extremes_unfused,
     keep_factors_unfused,
     keep_products_apart,
+    keep_rounding_before_sums,
     keep_unproved_products_in_float,
     keep_weights_right,
 )
@@ -50,4 +51,5 @@ class OpenVino(Backend):
             keep_products_apart,
             keep_unproved_products_in_float,
         ),
+        Hook.DECIDED: keep_rounding_before_sums,
     }

@@ -208,3 +208,27 @@ def keep_products_apart(job: Job) -> None:
             after_product.add(node.outputs[0])
         elif sources[0] in after_product and (op_of(node) == PAIR or has_trait(node, Trait.ELEMENTWISE)):
             after_product.add(node.outputs[0])
+
+
+def keep_rounding_before_sums(job: Job) -> None:
+    """A Conv that takes in a pair, an Add and another pair skips the first pair's rounding, if that is the first op
+    that it takes in. A LeakyRelu of slope 1 goes in front: it changes no value, and all stay in one kernel."""
+    for node in nodes_of(job.model, "Add", "Sub", "Sum"):
+        sources = [value for value in node.inputs if value is not None and not is_constant(value)]
+        for source in sources if len(sources) > 1 and _leads_to_pair(node) else ():
+            pair = _fused_before(source, PAIR)
+            if pair is not None and node_grid(pair).storage.bits <= 8 and _fused_before(operand(pair), "Conv"):
+                edit, sums = job.editor.exact("keep-rounding", pair, f"before `{node.name}`"), operand(pair)
+                edit.set_input(pair, 0, edit.at(pair).LeakyRelu(sums, alpha=1.0, like=sums))
+
+
+def _fused_before(value: ir.Value, op: str) -> ir.Node | None:
+    """The node of this op that alone leads here, past those that OpenVINO folds into a Conv or a pair."""
+    node = value.producer()
+    if node is None or len(readers(value)) != 1:
+        return None
+    if op_of(node) == op:
+        return node
+    if (affine := affine_of(node)) is not None:
+        return _fused_before(operand(node, affine.source), op)
+    return _fused_before(operand(node), op) if op_of(node) in ("Relu", "Clip") else None
