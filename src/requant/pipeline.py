@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx
+from numpy.typing import ArrayLike
 
 from requant import tuning
 from requant.accuracy import LabelSource, MetricSource
@@ -16,6 +17,7 @@ from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
 from requant.options import Options, one_or_many, parse_allowances
 from requant.passes.cut import cut
+from requant.passes.input_values import fix_input_values
 from requant.record import Finding
 from requant.recovery.goal import AccuracyGoal
 from requant.recovery.ruin import ruin_of_input
@@ -40,6 +42,7 @@ def optimize(
     verify: bool = True,
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_values: Mapping[str, ArrayLike] | None = None,
     calibration: str = Options.calibration,
     preprocess: PreprocessSource | None = None,
     metric: MetricSource | None = None,
@@ -70,6 +73,7 @@ def optimize(
         scales: A table of tensor ranges that were measured elsewhere.
         verify: Run the result and compare it with the input, region by region.
         input_shapes: Sizes for symbolic dimensions, by input name.
+        input_values: Values for inputs that are settings, by name. They become constants, and are inputs no more.
         calibration: How `calibrate` turns samples into a range: `minmax`, `percentile` or `mse`.
         preprocess: For a folder of images: `imagenet`, `unit`, `raw` or a .toml file.
         metric: What the result is scored in, as for `evaluate`. By default, one that needs no labels.
@@ -115,9 +119,13 @@ def optimize(
     samples = open_optional(samples, preprocess)
     goal = AccuracyGoal.of(samples, metric, labels, max_drop, repair=repair, verify=verify, exact=exact)
     source, data_files = model, set[Path]()
-    if outputs := one_or_many(outputs):
+    if (outputs := one_or_many(outputs)) or input_values:
         with blaming_invalid(model):
-            cut(source := load(model), outputs)
+            source = load(model)
+            if input_values:
+                fix_input_values(source, input_values)
+            if outputs:
+                cut(source, outputs)
         data_files.update(source.meta["data_files"])
     # Verification and repair leave large arrays in cycles. Without them, one collection at the end is enough.
     with blaming_invalid(source), contextlib.nullcontext() if verify or repair or tune else collector_paused():

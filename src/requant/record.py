@@ -180,12 +180,16 @@ class PortLayout:
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory that generated code needs, and its inputs and outputs."""
+    """The memory that generated code or a file for a microcontroller needs, and its inputs and outputs."""
 
     constant_bytes: int
     """Weights, scales and tables. The kernels' own code comes on top."""
     workspace_bytes: int
     ports: list[PortLayout]
+    arena_bytes: int | None = None
+    """For TFLite Micro, the smallest arena in which it loaded the file. For an Ethos-U, Vela's plan of the tensors."""
+    operators: tuple[str, ...] = ()
+    """For TFLite Micro, those to register. For an Ethos-U, they are those of the file that Vela writes."""
 
 
 @dataclass(frozen=True)

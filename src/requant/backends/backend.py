@@ -22,6 +22,7 @@ from requant.graph.lower import lower
 from requant.graph.save import save
 from requant.grid import Grid
 from requant.passes.job import Job
+from requant.passes.legalize.opset import lower_opset, report_new_opset
 from requant.passes.manager import Hook, Run, Step
 from requant.record import StepTime, Verification
 from requant.samples.samples import Samples
@@ -48,6 +49,8 @@ class Backend:
     """Whether it is known to, even where the model has float16."""
     folds_constants: ClassVar[bool] = False
     """Whether it is known to compute the Transpose of a constant once, as it loads a model."""
+    runs_what_it_loads: ClassVar[bool] = False
+    """Whether it has no other runtime to fall back on, so that a verified result shows that it takes every op."""
     kernel_support: ClassVar[type[KernelSupport]] = KernelSupport
     hooks: ClassVar[Mapping[Hook, Step]] = {}
     substitutes: ClassVar[Mapping[Run, Step]] = {}
@@ -63,10 +66,13 @@ class Backend:
             store_equal_weights_once(edit)
             store_tied_weights_once(job.editor)
         interface.restore(edit)
+        lower_opset(job)
+        report_new_opset(job)
         return OnnxArtifact(job.model)
 
     def guard(self, job: Job, artifact: OnnxArtifact) -> Artifact:
         """What even a model that no pass has touched needs, to be right on the target."""
+        report_new_opset(job)
         return artifact
 
     def read_kernels(self, model: ir.Model) -> KernelGraph | None:

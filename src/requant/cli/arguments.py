@@ -1,5 +1,6 @@
 """What several commands take and give."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,6 +27,19 @@ def parse_shapes(texts: Iterable[str] | None) -> dict[str, list[int]]:
             raise InputError(f"cannot read the input shape `{text}`", "write it as NAME=1,3,224,224")
         shapes[name] = [int(size) for size in sizes.split(",")]
     return shapes
+
+
+def parse_values(texts: Iterable[str] | None) -> dict[str, list[float]]:
+    values = {}
+    for text in texts or ():
+        name, _, numbers = text.rpartition("=")
+        try:
+            values[name] = json.loads(f"[{numbers.lower().strip('[]')}]")
+        except ValueError:
+            name = ""
+        if not name or not values[name]:
+            raise InputError(f"cannot read the input value `{text}`", "write it as NAME=16000, NAME=true or NAME=1,2")
+    return values
 
 
 def settings_file(name: str | None) -> Path | None:

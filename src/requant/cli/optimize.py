@@ -12,6 +12,7 @@ from requant.cli.arguments import (
     check_report_path,
     data_files_at_risk,
     parse_shapes,
+    parse_values,
     present,
     settings_file,
 )
@@ -36,6 +37,7 @@ def optimize(
     preprocess: str | None = None,
     scales: Path | None = None,
     input_shape: Repeated = None,
+    input_value: Repeated = None,
     report: Path | None = None,
     rewrites: Flag = False,
     no_verify: Flag = False,
@@ -70,6 +72,7 @@ def optimize(
         preprocess: For images: imagenet, unit, raw or a .toml file.
         scales: A table of tensor ranges that were measured elsewhere.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
+        input_value: NAME=16000 makes an input a constant, so that an If on it folds. Can be repeated.
         report: Also write the report, to a .json or .html file.
         rewrites: Name each kind of rewrite that was made.
         no_verify: Do not run the result.
@@ -101,7 +104,7 @@ def optimize(
     read = [*sample_files(source), scales, labels, settings_file(target), settings_file(preprocess)]
     check_output(output, chosen, model, [*read, *data_files_at_risk(output, model)])
     check_report_path(report, model, others=[output, *read])
-    shapes = parse_shapes(input_shape)
+    shapes, values = parse_shapes(input_shape), parse_values(input_value)
     try:
         with working():
             result = requant.optimize(
@@ -114,6 +117,7 @@ def optimize(
                 scales,
                 not no_verify,
                 input_shapes=shapes,
+                input_values=values,
                 calibration=calibration,
                 metric=metric,
                 max_drop=max_drop,
@@ -132,7 +136,7 @@ def optimize(
             )
             result.report.result = output.name
             page = report is not None and is_html(report)
-            with surveying(result, model, output, source, shapes, target=target, run=not no_verify, page=page):
+            with surveying(result, model, output, source, shapes, values, target=target, run=not no_verify, page=page):
                 result.save(output)
     except VerificationError as error:
         present(error.report, report, rewrites=rewrites)

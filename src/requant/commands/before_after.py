@@ -3,11 +3,12 @@
 import contextlib
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from requant.backends.backend import Profiled
 from requant.backends.registry import find_format, find_runtime, load_backend
@@ -18,6 +19,7 @@ from requant.frontend.parse import may_have_external_data
 from requant.graph.data_files import usual_names
 from requant.graph.nodes import nodes_of
 from requant.ops.qoperators import is_layer
+from requant.passes.input_values import fix_input_values
 from requant.record import KernelTime, Report, Survey
 from requant.result import Result
 from requant.samples.samples import Samples, SampleSource
@@ -36,6 +38,7 @@ def surveying(
     output: Path,
     samples: SampleSource | None,
     shapes: Shapes,
+    values: Mapping[str, ArrayLike] | None = None,
     *,
     target: str | None,
     run: bool,
@@ -45,11 +48,14 @@ def surveying(
     report, chosen = result.report, load_backend(target or result.report.target)
     is_onnx, size = isinstance(result.model, ir.Model), _size_on_disk(source)[0]
     report.before, report.after = Survey(source.name, file_bytes=size), Survey("", dialect=report.format)
+    original: Path | ir.Model = source
     try:
+        if values:  # both models then take the same inputs
+            fix_input_values(original := load(source), values)
         if page:
             from requant.inspection.examine import examine
 
-            before = examine(source, chosen, samples, shapes, profile=run, ranges=run)
+            before = examine(original, chosen, samples, shapes, profile=run, ranges=run)
             report.before, report.ranges = before.before, before.ranges
             if is_onnx:
                 report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
@@ -57,9 +63,9 @@ def surveying(
         # On a generated input, a Loop takes a number of trips that means nothing, and it may never end.
         timeable = is_onnx and (samples is not None or not any(nodes_of(result.model, "Loop")))
         if timeable and run and chosen.runtime.timed and (page or quick):
-            _race(report, [open_model(source, shapes), result.model], chosen.runtime, samples, 1 if page else 0.3)
+            _race(report, [open_model(original, shapes), result.model], chosen.runtime, samples, 1 if page else 0.3)
         if isinstance(result.artifact, Profiled) and result.artifact.runs_here and run and (page or quick):
-            _profile(report, open_model(source, shapes), result.artifact, samples, 1 if page else 0.3)
+            _profile(report, open_model(original, shapes), result.artifact, samples, 1 if page else 0.3)
     except RequantError as error:
         report.notes.append(f"the models are not compared: {error.message}")
     yield

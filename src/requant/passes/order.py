@@ -15,6 +15,7 @@ from requant.passes.legalize.float_pairs import spell_out_unfitted_pairs
 from requant.passes.legalize.kernel_grids import meet_kernel_grids
 from requant.passes.legalize.missing_ops import replace_missing_ops
 from requant.passes.legalize.operands import encode_operands, grid_operands
+from requant.passes.legalize.opset import spell_out_new_ops
 from requant.passes.legalize.placement import grid_skips, reach_layer_inputs, unround_sums
 from requant.passes.legalize.regrid import recenter_activations, regrid_activations
 from requant.passes.legalize.saturation import prevent_saturation
@@ -77,6 +78,7 @@ _ADMIT: Step = (
 
 _SIMPLIFY: Step = (
     Hook.START,
+    spell_out_new_ops,
     repair_scales,
     pair_boundaries,
     fold_constants,

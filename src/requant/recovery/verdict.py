@@ -40,6 +40,8 @@ def _require_right(report: Report, backend: Backend) -> None:
     if record.status == "skipped":
         cause, *remedies = record.notes or ["not verified"]
         raise VerificationError(f"the result is {cause}", "; ".join([*remedies, _ANYWAY]), report)
+    if backend.runs_what_it_loads and backend.runtime.has_cpu_fallback:
+        report.findings = [each for each in report.findings if each.code != "unsupported-op"]
     report.findings = [replace(x, severity="warning") if only_costs_speed(x, backend) else x for x in report.findings]
 
 

@@ -117,6 +117,13 @@ def _size(before: Survey | None, after: Survey | None) -> str:
 def _footprint(report: Report) -> dict[str, str]:
     if (footprint := report.footprint) is None:
         return {}
+    if footprint.operators:
+        least = f"more than the {size(footprint.workspace_bytes)} that its tensors take"
+        rest = "the interpreter's own data" if report.verification.npu else "the scratch buffers of CMSIS-NN"
+        return {
+            "arena": least if footprint.arena_bytes is None else f"{footprint.arena_bytes:,} bytes, besides {rest}",
+            "operators": ", ".join(footprint.operators),
+        }
     workspace = f"{size(footprint.workspace_bytes)} of workspace"
     if report.format != "c":
         return {"memory": f"{workspace} for each run"}
@@ -128,7 +135,7 @@ def _footprint(report: Report) -> dict[str, str]:
 
 
 def _ports(report: Report) -> Iterator[str]:
-    if report.footprint is not None and report.format == "c":
+    if report.footprint is not None and report.format in ("c", "tflite"):
         rows = [
             [port.role, port.name, f"{port.dtype}{list(port.shape)}"]
             + (["-", "-"] if port.scale is None else [f"{port.scale:.7g}", str(port.zero_point)])

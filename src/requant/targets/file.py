@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 Choices = Mapping[str, Sequence[str]]
 """The values that `backend` and `runtime` may have. The back ends say which there are."""
 _ACCUMULATOR_BITS = range(16, 65)
+_OLDEST_OPSET = 13
 _KINDS = {key: kind for key, kind in typing.get_type_hints(Target).items() if key != "name"}
 KEYS = ("format_version", "extends", "backend", "runtime", "kernels", *_KINDS)
 
@@ -47,6 +48,8 @@ def read_settings(path: Path, choices: Choices) -> dict[str, Any]:
 
 def check_together(target: Target, path: Path) -> None:
     """Keys that are each well formed may still contradict each other, or those that the file inherits."""
+    for key in (key for key in ("activation_types", "weight_types") if not getattr(target, key)):
+        raise InputError(f"{path}: opset {target.max_opset} has none of the `{key}`", "raise `max_opset`, or add int8")
     signed_weights = any(STORAGES[name].signed for name in target.weight_types)
     if target.weight_zero_points == "zero" and not signed_weights:
         message = f'{path}: `weight_zero_points = "zero"` needs a signed type in `weight_types`'
@@ -83,6 +86,9 @@ def _check(key: str, value: Any, choices: Choices) -> None:
         r"1\.(1[89]|[2-9]\d)(\.\d+)?|", value if type(value) is str else "?"
     ):
         raise _wrong(key, value, 'a release of ONNX Runtime in quotes, "1.18" or later')
+    elif key == "max_opset":
+        if type(value) is not int or not (value == 0 or value >= _OLDEST_OPSET):
+            raise _wrong(key, value, f"a whole number from {_OLDEST_OPSET} up, or 0 for any")
     elif kind is int and (type(value) is not int or value not in _ACCUMULATOR_BITS):
         raise _wrong(key, value, f"a whole number from {_ACCUMULATOR_BITS[0]} to {_ACCUMULATOR_BITS[-1]}")
     elif type(value) is not kind:

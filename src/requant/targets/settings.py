@@ -43,7 +43,7 @@ def _names_a_file(name: str) -> bool:
 def _settings(name: str, keys: dict[str, Any]) -> Settings:
     backend, runtime = keys.pop("backend", None), keys.pop("runtime", "")
     limits: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
-    target = Target(name, **limits)
+    target = Target(name, **limits).within_opset()
     # A file that describes the NPU from scratch, and names no back end, has only its runtime to tell it by.
     return Settings(target, backend or ("qnn" if runtime == "qnn" and not target.unlimited else "qdq"), runtime)
 

@@ -1,10 +1,13 @@
 """What a runtime or a chip can do with integers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from requant.grid import STORAGES, Grid, Storage
+
+_FIRST_OPSETS = {2: 25, 4: 21, 16: 21}
+"""By the bits of a type."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Target:
     """Whether the inputs and outputs of a TFLite or Circle file hold codes, as with `--integer-io`."""
     oldest_version: str = ""
     """The oldest release of ONNX Runtime that must load the result."""
+    max_opset: int = 0
+    """The newest opset that its importer takes, or 0 for any."""
     accelerator: str = ""
     """The chip, by the name that its vendor's compiler has for it."""
     platform: Literal[
@@ -98,7 +103,17 @@ class Target:
 
     @property
     def unlimited(self) -> bool:
-        return self == Target(self.name, self.description, self.caveat)
+        return self == Target(self.name, self.description, self.caveat, max_opset=self.max_opset)
+
+    def within_opset(self) -> "Target":
+        """Without the types that Q and DQ do not have at `max_opset`."""
+
+        def kept(names: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(name for name in names if _FIRST_OPSETS.get(STORAGES[name].bits, 0) <= self.max_opset)
+
+        if not self.max_opset:
+            return self
+        return replace(self, activation_types=kept(self.activation_types), weight_types=kept(self.weight_types))
 
     def symmetric(self, storage: Storage) -> bool:
         """Whether activations of this width must have their zero point in the middle of their codes."""

@@ -1,7 +1,7 @@
 """What a library and C source share: the plan, what the report says of it, and how it is verified."""
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -24,11 +24,11 @@ from requant.graph.lower import lowered_copy
 from requant.grid import Array, Grid
 from requant.passes.job import Job
 from requant.program.cuts import check_operators
+from requant.program.footprint import port_layouts
 from requant.program.ir import Program, Tensor
 from requant.program.lower.ports import Port
-from requant.program.ops import Kind
 from requant.program.outputs import judge_outputs, stored_inputs
-from requant.record import Footprint, PortLayout, Verification
+from requant.record import Footprint, Verification
 from requant.support.errors import InputError
 from requant.verification.baseline import Baseline, add_checks, add_regions
 from requant.verification.reference import Cases
@@ -52,7 +52,7 @@ class GeneratedCode(abc.ABC):
         in_float = {op.node for op in program.operators if op.kind in PRODUCTS and op.inputs[0].grid is None}
         job.layers.revise(job.layers.decided.keys() - in_float, _NO_KERNEL)
         job.editor.report.footprint = Footprint(
-            self._table.constant_bytes, self.plan.workspace_bytes, list(self._layouts())
+            self._table.constant_bytes, self.plan.workspace_bytes, list(port_layouts(self.plan.program))
         )
 
     @abc.abstractmethod
@@ -113,17 +113,6 @@ class GeneratedCode(abc.ABC):
     def _header(self, description: Description, stem: str) -> bytes:
         counts = [x.size for x in (*self.plan.program.inputs, *self.plan.program.outputs)]
         return render("header.h", description, stem, counts=counts, is_library=self.tuned)
-
-    def _layouts(self) -> Iterator[PortLayout]:
-        program = self.plan.program
-        readers, producers = program.readers(), program.producers()
-        for x in (*program.inputs, *program.outputs):
-            rounded = [op.outputs[0] for op in readers[x] if op.kind == Kind.QUANTIZE and x in program.inputs]
-            rounded += [op.inputs[0] for op in [producers.get(x)] if op and op.kind == Kind.DEQUANTIZE]
-            grid = next((each.grid for each in (x, *rounded) if each.grid), None)
-            yield PortLayout(
-                x.name, "input" if x in program.inputs else "output", x.dtype.name, x.sizes, *_parameters(grid)
-            )
 
 
 def _parameters(grid: Grid | None) -> tuple[float | None, int | None]:

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+import onnx_ir as ir
+
 from requant.analysis.support import KernelSupport
 from requant.backends.backend import Backend
 from requant.backends.native.ports import grid_bounded_outputs
 from requant.backends.record import deferred
 from requant.kernels.epilogue import Fusion
 from requant.kernels.layer import Layer
+from requant.passes.decompose.integer_products import INTEGER_PRODUCTS
 from requant.passes.legalize.moves import move_real_values
 from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
@@ -17,6 +20,9 @@ _decompose = deferred("requant.program.lower.graph:decompose_untranslated")
 
 
 class _Kernels(KernelSupport):
+    def runs(self, node: ir.Node) -> bool:
+        return node.op_type in INTEGER_PRODUCTS
+
     def fusions(self, layer: Layer) -> Fusion:
         return Fusion.FLOAT_OUTPUT | Fusion.RESIDUAL | Fusion.CLAMP | Fusion.CURVE
 

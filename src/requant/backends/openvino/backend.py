@@ -40,7 +40,7 @@ def _avoid_ceil_mode(job: Job) -> None:
 
 
 class OpenVino(Backend):
-    folds_constants = True
+    folds_constants = runs_what_it_loads = True
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (state_transposed_padding, trim_overhanging_windows, _avoid_ceil_mode, gather_nearest_samples),
         Hook.ENCODED: (

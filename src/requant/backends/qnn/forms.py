@@ -3,7 +3,17 @@
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.nodes import attribute, name_of, nodes_of, op_of, operand, rank, static_shape
+from requant.graph.nodes import (
+    LIFTED,
+    attribute,
+    name_of,
+    nodes_of,
+    op_of,
+    operand,
+    optional_operand,
+    rank,
+    static_shape,
+)
 from requant.kernels.layer import Layer
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
@@ -12,12 +22,14 @@ from requant.passes.decompose import decompose
 from requant.passes.decompose.expansion import Expansion, Recipe, Results, expand
 from requant.passes.decompose.formulas import FORMULAS, norm_of_rows
 from requant.passes.decompose.layers import plain_gemm, transposed_as_conv
+from requant.passes.decompose.plain_forms import PLAIN_FORMS
 from requant.passes.job import Job
 from requant.passes.legalize.padding import drop_ceil_mode
 from requant.record import Finding
 
 _PLACINGS = ("half_pixel", "asymmetric", "align_corners")
-_EARLY = ("AveragePool", "MaxPool", "Resize", "Gemm", "LayerNormalization", "RMSNormalization")
+_EARLY = ("AveragePool", "MaxPool", "Resize", "Gemm", "LayerNormalization", "RMSNormalization", *PLAIN_FORMS)
+_MOST_AXES = 5
 
 
 def _refusal(node: ir.Node) -> str:
@@ -38,6 +50,12 @@ def _refusal(node: ir.Node) -> str:
         scaled = attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1
         one_row = bias is None or static_shape(bias) in ((columns,), (1, columns))
         return "alpha or beta" if scaled else "" if one_row else "a bias that is not one row"
+    if op == "Pad":
+        return "wrapping" if attribute(node, "mode") == "wrap" else "`axes`" if optional_operand(node, 3) else ""
+    if op == "CumSum":
+        return " and ".join(f"`{name}`" for name in ("reverse", "exclusive") if attribute(node, name))
+    if op == "InstanceNormalization":
+        return "more than two spatial axes" if count > 4 else ""
     if op == "Resize":
         return "its way of placing samples" if _resize_attributes(node) != _stated(node) else ""
     return "several axes" if count > 0 and attribute(node, "axis", -1) % count != count - 1 else ""
@@ -94,7 +112,9 @@ def _recipe(node: ir.Node) -> Recipe | None:
             ]
 
         return restate
-    return {"ConvTranspose": transposed_as_conv, "Gemm": plain_gemm, **FORMULAS}.get(op, norm_of_rows)(node)
+    return {"ConvTranspose": transposed_as_conv, "Gemm": plain_gemm, **FORMULAS, **PLAIN_FORMS}.get(op, norm_of_rows)(
+        node
+    )
 
 
 def _rewrite(job: Job, *ops: str) -> None:
@@ -126,8 +146,10 @@ def rewrite_transposed_convs(job: Job) -> None:
 
 
 def report_refused_ops(job: Job) -> None:
-    for node in nodes_of(job.model, "ConvTranspose", *_EARLY):
-        if not (refusal := _refusal(node)):
+    for node in nodes_of(job.model):
+        count = max((rank(value) or 0 for value in (*node.inputs, *node.outputs) if value), default=0)
+        refusal = _refusal(node) if op_of(node) in ("ConvTranspose", *_EARLY) else ""
+        if not (refusal := refusal or (f"{count} axes" if count > _MOST_AXES and node.domain != LIFTED else "")):
             continue
         note = f"QNN does not take a {node.op_type} with {refusal}"
         if op_of(node) in ("ConvTranspose", "Gemm"):

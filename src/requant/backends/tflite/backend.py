@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar
 
+import onnx_ir as ir
+
 from requant.analysis.support import KernelSupport
 from requant.backends.backend import Backend
 from requant.backends.record import deferred
@@ -11,6 +13,7 @@ from requant.backends.tflite.activations import join_activations, unround_activa
 from requant.backends.tflite.constants import grid_first_operands, invert_divisors
 from requant.graph.lifted import grid_of
 from requant.kernels.table import Table
+from requant.passes.decompose.integer_products import INTEGER_PRODUCTS
 from requant.passes.legalize.kernel_grids import meet_kernel_grids
 from requant.passes.legalize.moves import move_real_values
 from requant.passes.legalize.operands import grid_operands
@@ -39,6 +42,9 @@ _WITH_KERNELS = frozenset(
 
 
 class _Kernels(KernelSupport):
+    def runs(self, node: ir.Node) -> bool:
+        return node.op_type in INTEGER_PRODUCTS
+
     def prefers_table(self, table: Table) -> bool:
         """If one op of a chain needs a table anyway, the others might as well join it."""
         return any(node.op_type not in _WITH_KERNELS for node in table.nodes)

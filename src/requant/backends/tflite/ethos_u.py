@@ -1,9 +1,10 @@
 """A TFLite file for Ethos-U NPUs. TFLite Micro checks its values, and Vela says what the NPU takes."""
 
+from dataclasses import replace
+
 from requant.backends.backend import Artifact
-from requant.backends.tflite.artifact import FlatArtifact
 from requant.backends.tflite.dialect import ETHOS_U
-from requant.backends.tflite.micro import runners
+from requant.backends.tflite.micro import MicroArtifact
 from requant.backends.tflite.runtimes import vela
 from requant.graph.interface import Interface
 from requant.passes.job import Job
@@ -14,10 +15,10 @@ from requant.verification.baseline import Baseline
 
 
 def emit(job: Job, interface: Interface) -> Artifact:
-    return _EthosArtifact(job, interface, ETHOS_U, runners)
+    return _EthosArtifact(job, interface, ETHOS_U)
 
 
-class _EthosArtifact(FlatArtifact):
+class _EthosArtifact(MicroArtifact):
     def verify(self, baseline: Baseline) -> Verification:
         record = super().verify(baseline)
         if not vela.is_installed():
@@ -33,6 +34,8 @@ class _EthosArtifact(FlatArtifact):
 
     def _report(self, record: Verification, placement: vela.Placement) -> None:
         record.npu = npu = placement.estimate
+        if (footprint := (report := self._job.editor.report).footprint) is not None:
+            report.footprint = replace(footprint, arena_bytes=placement.arena_bytes, operators=placement.operators)
         record.notes.append(
             f"{npu.compiler} puts {count(npu.npu_operators, 'operator')} on the {npu.accelerator} and "
             f"{npu.cpu_operators} on the CPU. It estimates {npu.cycles:,} cycles for the NPU's, with "

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from requant.frontend.dialects.cache_codes import CacheCodes
 from requant.frontend.dialects.fused import normalized
 from requant.frontend.dialects.operators import biased, dequantized
 from requant.frontend.dialects.reader import (
@@ -170,10 +171,11 @@ def _lengthened(at: Builder, bias: ir.Value, key: ir.Value, mask: ir.Value) -> i
 
 def _group_query(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     """Each sequence of the batch has its own length, and its new keys go right after its own past."""
-    require_defaults(node, sliding_window_cache=0, causal=1, k_quant_type="NONE", v_quant_type="NONE")
+    require_defaults(node, sliding_window_cache=0, causal=1)
     _, key, value, old_key, old_value, last, total, cos, sin, positions, extra, sink, _, _, *gains = inputs(node, 16)
     counts, query = [attribute(node, "num_heads"), *[attribute(node, "kv_num_heads")] * 2], operand(node)
     size = size_at(query, -1) // (sum(counts) if key is None else counts[0])
+    caches = [CacheCodes.of(at, node, side, size) for side in (0, 1)]
     flat = [query, key, value] if key and value else _pieces(at, query, [count * size for count in counts])
     heads = [split_heads(at, each, count, size) for each, count in zip(flat, counts, strict=True)]
     for index, gain in enumerate(gains):
@@ -193,7 +195,8 @@ def _group_query(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     if old_key is not None and old_value is not None:
         columns = at.Range(0, at.Max(slots, length(at, old_key, 2)), 1)
         heads[1:] = (
-            _written(at, old, each, starts, columns) for old, each in zip((old_key, old_value), heads[1:], strict=True)
+            _written(at, cache.real(old), cache.real(cache.stored(each)), starts, columns)
+            for cache, old, each in zip(caches, (old_key, old_value), heads[1:], strict=True)
         )
     rows, columns = at.Unsqueeze(at.Min(places, at.Sub(ends, 1)), [1, 3]), _columns(at, heads[1])
     hidden = at.Greater(columns, rows, dtype=_BOOL)
@@ -202,7 +205,7 @@ def _group_query(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     if sink is None and attribute(node, "smooth_softmax", 0) == 1:
         sink = at.edit.constant(np.zeros(1, known(query.dtype, "its types are unknown").numpy()), f"{node.name}_sink")
     result = _attend(at, node, heads, size, [extra, _penalty(at, at.Not(hidden), query)], sink)
-    return results(node, join_heads(at, result, counts[0] * size), *heads[1:])
+    return results(node, join_heads(at, result, counts[0] * size), *map(CacheCodes.stored, caches, heads[1:]))
 
 
 def _written(at: Builder, past: ir.Value, new: ir.Value, starts: ir.Value, columns: ir.Value) -> ir.Value:

@@ -10,12 +10,33 @@ from requant.graph.nodes import LIFTED, attribute, is_float, name_of, op_of, sta
 from requant.graph.opset import opset_of
 from requant.graph.shapes import shape_doubts
 from requant.ops import Trait, has_trait
+from requant.passes.decompose.branches import without_branches
+from requant.passes.decompose.constants import float_codes
 from requant.passes.decompose.einsum import einsum
-from requant.passes.decompose.expansion import Expansion, Recipe, Results, expand, infer_outputs, known_outputs
+from requant.passes.decompose.expansion import Recipe, expand, infer_outputs, known_outputs
 from requant.passes.decompose.formulas import FORMULAS
+from requant.passes.decompose.fourier import short_time_transform, transform
 from requant.passes.decompose.functions import function_body
+from requant.passes.decompose.integer_products import INTEGER_PRODUCTS, exact_product
+from requant.passes.decompose.layers import planar_conv, transposed_as_conv
 from requant.passes.decompose.recurrent import unrolled
+from requant.passes.decompose.sampling import deformable_conv, grid_sample
 from requant.passes.job import Job
+
+IN_FLOAT = ("DFT", "DeformConv", "GridSample", "STFT", *INTEGER_PRODUCTS)
+"""Their steps compute places, spectra or exact sums, which a measured scale would ruin."""
+_RECIPES: dict[str, Callable[[ir.Node], Recipe | None]] = {
+    **FORMULAS,
+    **dict.fromkeys(INTEGER_PRODUCTS, exact_product),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), float_codes),
+    "Conv": planar_conv,
+    "ConvTranspose": transposed_as_conv,
+    "DeformConv": deformable_conv,
+    "Einsum": einsum,
+    "GridSample": grid_sample,
+    "If": without_branches,
+    "STFT": short_time_transform,
+}
 
 
 def decompose(job: Job, lacks: Callable[[ir.Node], bool], *, forced: bool = False) -> None:
@@ -34,7 +55,8 @@ def decompose(job: Job, lacks: Callable[[ir.Node], bool], *, forced: bool = Fals
         recipe = folded or (recipe_for(node, opset) if node.domain != LIFTED and lacks(node) else None)
         if recipe is None:
             continue
-        exact = op_of(node) == "If" or (folded is not None and not any(map(is_float, node.outputs)))
+        decided = op_of(node) == "If" and array_of(node.inputs[0]) is not None
+        exact = decided or (folded is not None and not any(map(is_float, node.outputs)))
         if edit := job.editor.respell() if forced else job.editor.exact_if(exact, "replace-op", node, node.op_type):
             pending += reversed(expand(edit, node, recipe))
 
@@ -45,9 +67,9 @@ def recipe_for(node: ir.Node, opset: int) -> Recipe | None:
         return unrolled(node)
     if op == MEASURES:  # its rounding is dropped later, or made static
         return None
-    if op in ("Einsum", "If"):
-        return einsum(node) if op == "Einsum" else _taken_branch(node)
-    return FORMULAS[op](node) if op in FORMULAS else function_body(node, opset)
+    if op == "DFT":
+        return transform(node, opset)
+    return _RECIPES[op](node) if op in _RECIPES else function_body(node, opset)
 
 
 def _folded(node: ir.Node, opset: int) -> Recipe | None:
@@ -55,12 +77,3 @@ def _folded(node: ir.Node, opset: int) -> Recipe | None:
     is_final = op_of(node) in ("Constant", "Identity") and node.outputs[0].is_graph_output()
     arrays = None if is_final else known_outputs(node, opset)
     return None if arrays is None else lambda at: [at.edit.constant(array, name_of(node)) for array in arrays]
-
-
-def _taken_branch(node: ir.Node) -> Recipe | None:
-    def inline(at: Expansion) -> Results:
-        body: ir.Graph = attribute(node, "then_branch" if condition else "else_branch")
-        at.made.extend(body)
-        return at.edit.inline(node, body)
-
-    return None if (condition := array_of(node.inputs[0])) is None else inline

@@ -5,11 +5,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import Stored, values_of
-from requant.graph.nodes import attribute, name_of, producer_of, static_shape
+from requant.graph.constants import Stored, is_constant, values_of
+from requant.graph.nodes import attribute, dims, name_of, producer_of, static_shape
 from requant.kernels.layer import Layer
 from requant.ops.geometry import Window
 from requant.passes.decompose.expansion import Expansion, Recipe, Results
+from requant.passes.decompose.formulas import picked
 
 
 def transposed_as_conv(node: ir.Node) -> Recipe | None:
@@ -41,6 +42,35 @@ def transposed_as_conv(node: ir.Node) -> Recipe | None:
         return [y]
 
     return spell if window.explicit else None
+
+
+def planar_conv(node: ir.Node) -> Recipe | None:
+    """A Conv on three axes as one on two: each output plane is an image, with the planes it reads as channels."""
+    layer, before, after = Layer(node), dims(Layer(node).input) or [], dims(node.outputs[0]) or []
+    if len(before) != 5 or None in before[1:] + after[1:] or not after or not is_constant(layer.weight):
+        return None
+    (channels, depth, *plane), (outputs, count, *result) = ([int(n or 0) for n in each[1:]] for each in (before, after))
+    window, stored = Window.of(node), layer.stored
+    fronts, backs = zip(*(window.padding(axis, size) for axis, size in enumerate([depth, *plane])), strict=True)
+    planes = np.add.outer(np.arange(count) * window.strides[0], np.arange(window.kernel[0]) * window.dilations[0])
+
+    def spell(at: Expansion) -> Results:
+        x, shape, name = layer.input, (outputs, -1, *window.kernel[1:]), name_of(layer.weight)
+        x = at.Reshape(x, [-1, channels, depth, math.prod(plane)])
+        x = at.Pad(x, [0, 0, fronts[0], 0, 0, 0, backs[0], 0]) if fronts[0] or backs[0] else x
+        x = at.Reshape(picked(at, x, 2, planes.ravel()), [-1, channels, count, window.kernel[0] * math.prod(plane)])
+        x = at.Reshape(at.Transpose(x, perm=[0, 2, 1, 3]), [-1, channels * window.kernel[0], *plane])
+        if stored is not None and layer.weight_scales is not None:
+            weight = at.edit.stored(Stored(ir.Tensor(stored.codes().reshape(shape)), stored.grid), node, name)
+        else:
+            weight = at.edit.constant(np.reshape(np.asarray(values_of(layer.weight)), shape), name)
+        steps = {"strides": window.strides[1:], "dilations": window.dilations[1:], "pads": [*fronts[1:], *backs[1:]]}
+        y = at.Conv(x, weight, *node.inputs[2:], group=layer.groups, **steps)
+        producer_of(y).name = node.name
+        y = at.Transpose(at.Reshape(y, [-1, count, outputs, math.prod(result)]), perm=[0, 2, 1, 3])
+        return [at.Reshape(y, [-1, outputs, count, *result])]
+
+    return spell
 
 
 def plain_gemm(node: ir.Node) -> Recipe | None:

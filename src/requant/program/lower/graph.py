@@ -8,14 +8,14 @@ import onnx_ir as ir
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, grid_after, node_grid
-from requant.graph.nodes import is_read, name_of, needs, op_of
+from requant.graph.nodes import is_read, name_of, needs, op_of, rank
 from requant.grid import Grid
 from requant.kernels.epilogue import Epilogue
 from requant.kernels.match import match
 from requant.kernels.table import Table, Tables
 from requant.ops import Trait, has_trait
 from requant.ops.geometry import Window
-from requant.passes.decompose import decompose
+from requant.passes.decompose import IN_FLOAT, decompose
 from requant.passes.decompose.formulas import cropped_average
 from requant.passes.job import Job
 from requant.program.capabilities import Capabilities
@@ -50,6 +50,8 @@ class Lowered:
 
 def has_no_translation(node: ir.Node) -> bool:
     """Whether it must be written in simpler ONNX ops first."""
+    if op_of(node) in ("Conv", "ConvTranspose", "AveragePool", "MaxPool") and rank(node.inputs[0]) == 5:
+        return True
     if op_of(node) == "MaxPool":
         return not Window.of(node).dense
     if op_of(node) == "AveragePool":
@@ -59,7 +61,8 @@ def has_no_translation(node: ir.Node) -> bool:
 
 
 def decompose_untranslated(job: Job) -> None:
-    decompose(job, has_no_translation)
+    """The writer spells out the others, once no pass can give their steps a scale."""
+    decompose(job, lambda node: op_of(node) not in IN_FLOAT and has_no_translation(node))
 
 
 def lower(
@@ -134,6 +137,11 @@ def _translate_node(t: Translation, node: ir.Node, tables: Tables) -> None:
         TRANSLATORS[op](t, node)
     elif has_trait(node, Trait.RECURRENT):
         raise t.needs_sizes("it is unrolled, which takes a fixed number of steps")
+    elif op == "If":
+        remedy = "fix the setting that it tests with `--input-value NAME=VALUE`, or the sizes with `--input-shape`"
+        raise t.unsupported("its condition is not a constant, and its branches cannot both run", remedy)
+    elif op in IN_FLOAT:
+        raise t.needs_sizes("it needs fixed sizes, and constant weights or windows of up to 4,096 samples")
     elif not (has_trait(node, Trait.ELEMENTWISE) and look_up(t, node)):
         raise t.unsupported("the writer has no translation of this op")
 

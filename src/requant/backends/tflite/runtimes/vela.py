@@ -6,8 +6,11 @@ import importlib.util
 import re
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from requant.backends.tflite.dialect import TFLITE
 from requant.execution.scratch import scratch_folder, writing_scratch
 from requant.execution.watchdog import LOADING, patience, watching
 from requant.record import NpuEstimate
@@ -23,6 +26,9 @@ class Placement(NamedTuple):
     estimate: NpuEstimate
     reasons: dict[str, str]
     """By the name of an operator's output, why it stays on the CPU."""
+    operators: tuple[str, ...]
+    arena_bytes: int | None
+    """Both are those of the file that Vela writes."""
 
 
 def is_installed() -> bool:
@@ -44,6 +50,7 @@ def place(content: bytes, accelerator: str) -> Placement:
             complaint = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2][:400]
             raise RunError(f"Vela cannot compile the model: {complaint or f'it ended with status {done.returncode}'}")
         (row,) = csv.DictReader(tables[0].read_text().splitlines())
+        compiled = TFLITE.schema("ModelT").InitFromPackedBuf((folder / "model_vela.tflite").read_bytes())
     estimate = NpuEstimate(
         f"Vela {importlib.metadata.version('ethos-u-vela')}",
         row["accelerator_configuration"].lower().replace("_", "-"),
@@ -54,7 +61,27 @@ def place(content: bytes, accelerator: str) -> Placement:
         round(sum(float(row[f"{area}_memory_used"]) for area in _EXTERNAL) * _KIB),
     )
     found = re.findall(r"ofm: '(.*)'\nReason: ((?:.+\n)+)", done.stdout)
-    return Placement(estimate, {name: " ".join(reason.split()) for name, reason in found})
+    reasons = {name: " ".join(reason.split()) for name, reason in found}
+    return Placement(estimate, reasons, _operators(compiled), _planned_bytes(compiled))
+
+
+def _operators(model: Any) -> tuple[str, ...]:
+    """The NPU's is a custom operator, which TFLite Micro registers as ETHOSU."""
+    names = {code: name for name, code in vars(TFLITE.schema("BuiltinOperator")).items() if name.isupper()}
+    used = (names[max(each.builtinCode, each.deprecatedBuiltinCode)] for each in model.operatorCodes)
+    return tuple(sorted({"ETHOSU" if name == "CUSTOM" else name for name in used}))
+
+
+def _planned_bytes(model: Any) -> int | None:
+    """Its plan has three numbers, and then each tensor's offset in the arena, or -1."""
+    plans = [
+        model.buffers[each.buffer].data for each in model.metadata or () if each.name == b"OfflineMemoryAllocation"
+    ]
+    if not plans:
+        return None
+    types = {code: name.lower() for name, code in vars(TFLITE.schema("TensorType")).items() if name.isupper()}
+    placed = zip(np.frombuffer(plans[0], "<i4")[3:].tolist(), model.subgraphs[0].tensors, strict=False)
+    return max(at + int(np.prod(x.shape)) * np.dtype(types[x.type]).itemsize for at, x in placed if at >= 0)
 
 
 def _run(arguments: list[str], folder: Path, seconds: float) -> subprocess.CompletedProcess[str]:

@@ -11,6 +11,7 @@ from requant.ops.sampling import ROUNDINGS, resize_factors, sample_places
 from requant.program.interpret import nearest_picks
 from requant.program.ir import Size, Tensor
 from requant.program.layout import View, ordered
+from requant.program.lower.families.run_time_resize import resize_at_run_time
 from requant.program.lower.translation import Translation
 from requant.program.ops import Kind, Placing, Resize
 
@@ -23,13 +24,15 @@ def _resize(t: Translation, node: ir.Node) -> None:
     placing = attribute(node, "coordinate_transformation_mode", "half_pixel")
     if mode == "cubic" or attribute(node, "antialias") or placing == "tf_crop_and_resize":
         raise t.unsupported("kernels neither crop nor filter, and are nearest or linear")
-    t.literal(node, 2)
     sizes, factors = t.view(source).shape, resize_factors(node)
     if factors is None:
-        raise t.needs_sizes()
+        return resize_at_run_time(t, node)
     moved = [
         axis for axis, size in enumerate(sizes) if factors.get(axis, 1) != 1 or (not factors and size != shape[axis])
     ]
+    symbolic = [axis for axis in moved if isinstance(sizes[axis], str) or isinstance(shape[axis], str)]
+    if any(factors.get(axis, 0.5) % 1 for axis in symbolic):
+        return resize_at_run_time(t, node)
     spans = {axis: _span(t, sizes[axis], shape[axis], factors.get(axis)) for axis in moved}
     places = {axis: sample_places(placing, *span, factors.get(axis)) for axis, span in spans.items()}
     if not moved:

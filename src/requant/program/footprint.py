@@ -1,0 +1,29 @@
+"""What a program with fixed sizes needs of the firmware around it."""
+
+from collections.abc import Iterator
+
+from requant.program.ir import Program
+from requant.program.ops import Kind
+from requant.record import PortLayout
+
+
+def port_layouts(program: Program) -> Iterator[PortLayout]:
+    readers, producers = program.readers(), program.producers()
+    for x in (*program.inputs, *program.outputs):
+        rounded = [op.outputs[0] for op in readers[x] if op.kind == Kind.QUANTIZE and x in program.inputs]
+        rounded += [op.inputs[0] for op in [producers.get(x)] if op and op.kind == Kind.DEQUANTIZE]
+        grid = next((each.grid for each in (x, *rounded) if each.grid), None)
+        parameters = () if grid is None else (grid.step, int(grid.zero_point))
+        yield PortLayout(x.name, "input" if x in program.inputs else "output", x.dtype.name, x.sizes, *parameters)
+
+
+def peak_bytes(program: Program) -> int:
+    """The most that its tensors hold at one time. No plan of memory takes less, unless it lets operators work in
+    place."""
+    last = {x: operator for operator in program.operators for x in operator.inputs}
+    live, peak = set(program.inputs), 0
+    for operator in program.operators:
+        live.update(operator.outputs)
+        peak = max(peak, sum(x.size * x.dtype.itemsize for x in live))
+        live = {x for x in live if x in program.outputs or last.get(x, operator) is not operator}
+    return peak
