@@ -187,3 +187,45 @@ def test_a_function_that_saturates_on_a_tie_verifies(op):
     result, report = optimized(model, target="openvino")
     assert report.verification.passed and not [each for each in report.findings if each.code == "runtime-differs"]
     assert ops(result)[op] == 1
+
+
+@pytest.mark.parametrize("between", ["Identity(r)", "Relu(r)"])
+def test_a_conv_is_rounded_before_its_residual_add(between):
+    model = graph(
+        f"""(float[1,16,12,12] x) => (float[1,16,12,12] y) {{ w = Weight(c, plain)  first = Pair(x, u)
+            p = Conv(first, w)  a = Pair(p, u)  q = Conv(a, w)  b = Pair(q, u)
+            r = Conv(b, w)  f = {between}  branch = Pair(f, sums)  s = Add(a, branch)  y = Pair(s, u) }}""",
+        c=codes(16, 16, 1, 1),
+        u=grid(0.022),
+        **CONSTANTS,
+    )
+    result, report = optimized(model, target="openvino")
+    assert rewrites(report)["keep-rounding"] == 1 and all(layer.integer for layer in report.layers)
+    feed = {"x": floats(1, 16, 12, 12)}
+    (got,) = find_runtime("openvino").load(ir.from_proto(result), 1)(feed)
+    assert np.mean(np.abs(got - run(model, [feed])[0][0]) > 0.011) < 0.01
+
+
+def test_an_op_that_it_runs_is_not_called_unsupported():
+    model = graph("(uint8[2,8] x) => (int32[2,5] y) { y = MatMulInteger(x, matrix) }", **CONSTANTS)
+    result, report = optimized(model, target="openvino")
+    assert "MatMulInteger" in ops(result) and "unsupported-op" not in {each.code for each in report.findings}
+
+
+@pytest.mark.parametrize(("kind", "scale"), [("PER_TENSOR", [0.03]), ("PER_CHANNEL", np.linspace(0.01, 0.04, 32))])
+def test_attention_on_an_int8_cache_is_spelled_out(kind, scale):
+    model = graph(
+        f"""(float[1,2,64] q, float[1,2,32] k, float[1,2,32] v, int8[1,2,3,16] keys, int8[1,2,3,16] values)
+            => (float[1,2,64] y, int8[1,2,5,16] all_keys, int8[1,2,5,16] all_values) {{
+            y, all_keys, all_values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2,
+                kv_cache_bit_width=8, k_quant_type="{kind}", v_quant_type="{kind}">(
+                q, k, v, keys, values, last, total, "", "", "", "", "", s, s) }}""",
+        last=np.int32([4]),
+        total=np.int32(5),
+        s=np.float32(scale),
+    )
+    result, report = optimized(model, target="openvino")
+    assert "GroupQueryAttention" not in ops(result) and not [
+        x for x in report.findings if x.severity != "note" and x.code != "no-input-grid"
+    ]
+    assert largest_error(model, result) < 1e-5

@@ -12,7 +12,7 @@ PARAMETERS = {
     "optimize": (
         "model target format exact allow samples scales verify",
         "input_shapes calibration tune standard_ops integer_io channels_last_io float16_limit float16_headroom"
-        " strict preprocess metric labels keep_float outputs repair max_drop max_positions",
+        " strict preprocess metric labels keep_float outputs repair max_drop max_positions input_values",
     ),
     "inspect": ("model target samples", "input_shapes profile ranges preprocess"),
     "verify": ("original result samples runtime", "input_shapes preprocess"),

@@ -13,7 +13,7 @@ from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
 
 _NEW_MEANINGS = {"DFT": 20, "GroupNormalization": 21, "RoiAlign": 16}
 """The opsets that changed an op's result or a default, though its signature may still fit."""
-_NEW_CHOICES = {
+_NEW_CHOICES: dict[tuple[str, str, object], int] = {
     ("Pad", "mode", "wrap"): 19,
     ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
     **{(op, "reduction", how): 18 for op in ("ScatterElements", "ScatterND") for how in ("max", "min")},

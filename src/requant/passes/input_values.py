@@ -12,7 +12,7 @@ from requant.graph.edit import Edit
 from requant.graph.evaluate import Evaluator
 from requant.graph.interface import fed_inputs
 from requant.graph.lower import tidy
-from requant.graph.nodes import attribute, bodies, dims, fits, name_of, nodes_of, operand
+from requant.graph.nodes import attribute, bodies, dims, fits, name_of, nodes_of
 from requant.graph.opset import opset_of
 from requant.grid import Array
 from requant.ops import Trait, has_trait
@@ -41,7 +41,7 @@ def _fitted(value: ir.Value, given: ArrayLike) -> Array:
         raise InputError(f"the input `{value.name}` is no tensor of numbers", "`--input-value` fixes only those")
     dtype, shape = value.type.dtype.numpy(), dims(value)
     misfit = InputError(
-        f"the input `{value.name}` is {dtype}{value.shape or []}, and cannot be {given}",
+        f"the input `{value.name}` is {dtype}{value.shape or []}, and cannot be {given!r}",
         "give one number of its type, or one for each element",
     )
     try:
@@ -63,8 +63,9 @@ def _take_branches(model: ir.Model) -> None:
     NameFixPass()(model)  # sibling bodies may use the same names
     LiftSubgraphInitializersToMainGraphPass()(model)
     edit, known = Edit(model), dict[ir.Value, Array | None]()
-    for node in list(nodes_of(model, "If"))[::-1]:  # inner ones first
-        if node.graph is not None and (condition := _computed(operand(node), opset_of(model), known)) is not None:
+    for node in list(nodes_of(model, "If")):
+        tested = node.inputs[0]  # it has none inside a branch that was dropped
+        if tested is not None and (condition := _computed(tested, opset_of(model), known)) is not None:
             results = edit.inline(node, attribute(node, "then_branch" if condition.item() else "else_branch"))
             for old, new in zip(tuple(node.outputs), results, strict=True):
                 copy = edit.at(node).Identity(new, like=old)

@@ -18,7 +18,6 @@ from native_cases import block_model, call_c, compiled
 
 import requant
 from requant.backends.native.description import read_description
-from requant.backends.native.description import read_description
 from requant.backends.native.library import Library
 from requant.backends.native.platforms import Platform, host
 from requant.cli import main

@@ -22,6 +22,9 @@ CONSTANTS = {
     "bias": floats(4, spread=0.3),
     "biases": floats(6, spread=0.3),
     "table": floats(6, 4, spread=0.3),
+    "widths": np.int64([1, 2, 2, 0]),
+    "sides": np.int64([-1, 2]),
+    "across": np.int64(1),
     "gain": np.full((9, 8), 0.75),
 }
 POOL, MODE = "kernel_shape=[3,3], pads=[1,1,1,1]", "coordinate_transformation_mode"
@@ -50,6 +53,10 @@ CASES = {
     ),
     "scaled-gemm": ("6,8", "w = Weight<axis=1>(matrix, four) r = Gemm<alpha=-0.5, beta=2.0>(a, w, bias)", "Gemm"),
     "gemm-table": ("6,8", "w = Weight<axis=1>(matrix, four) r = Gemm<beta=2.0>(a, w, table)", "Add"),
+    "pad-axes": (IMAGE, 'r = Pad(a, widths, "", sides)', "Pad"),
+    "pad-wrap": (IMAGE, 'r = Pad<mode="wrap">(a, widths, "", sides)', "Gather"),
+    "reverse-sums": (IMAGE, "r = CumSum<reverse=1, exclusive=1>(a, across)", "MatMul"),
+    "volume-norm": ("1,4,3,4,5", "r = InstanceNormalization(a, bias, bias)", "Reshape"),
     "layer-norm": (IMAGE, "r = LayerNormalization<axis=2>(a, gain)", "Reshape"),
 }
 
@@ -118,3 +125,8 @@ def test_a_recurrent_layer_is_unrolled():
     model = graph(text, w=floats(1, 12, 8, spread=0.3), r=floats(1, 12, 4, spread=0.3))
     result, report = optimized(model, target="qnn")
     assert report.verification.runtime == "qnn" and "GRU" not in ops(result) and largest_error(model, result) < 0.02
+
+
+def test_a_node_with_six_axes_is_named():
+    _, report = optimized(model_of("1,2,2,2,2,2", "[wide] r = Sigmoid(a)"), target="qnn", verify=False)
+    assert [f.node for f in report.findings if f.code == "target-limit" and "6 axes" in f.notes[0]] == ["wide"]

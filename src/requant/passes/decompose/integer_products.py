@@ -43,7 +43,7 @@ def exact_product(node: ir.Node) -> Recipe | None:
         )
 
     def spell(at: Expansion) -> Results:
-        rest, digits = centered(at, 0, 1), []
+        rest, digits = centered(at, 0, 1), list[ir.Value]()
         factors = centered(at, 1, len(summed) * convolves) if weight is None else at.edit.constant(weight, at.hint)
         for _ in range(math.ceil(_BITS / bits) - 1):
             upper = at.Floor(at.Mul(rest, 2.0**-bits))

@@ -1,4 +1,4 @@
-"""An op with a rare option, as the same op without it and moves around that."""
+"""An op with a rare option, in ops that have none."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from requant.graph.constants import array_of
+from requant.graph.constants import Stored, array_of
 from requant.graph.nodes import attribute, operand, optional_operand, static_shape
+from requant.grid import INT8, Grid
 from requant.passes.decompose.expansion import Expansion, Recipe, Results
 from requant.passes.decompose.formulas import picked
+
+_LONGEST_SUM = 2048
 
 
 def _pad(node: ir.Node) -> Recipe | None:
@@ -34,18 +37,18 @@ def _pad(node: ir.Node) -> Recipe | None:
 
 
 def _cumulative_sum(node: ir.Node) -> Recipe | None:
-    """Forward, and with each element in its own sum."""
+    """A product with a triangle of ones."""
     x, shape, given = operand(node), static_shape(operand(node)), array_of(node.inputs[1])
-    if not shape or given is None:
+    if not shape or given is None or x.dtype != ir.DataType.FLOAT or shape[given.item()] > _LONGEST_SUM:
         return None
     axis = given.item() % len(shape)
 
     def spell(at: Expansion) -> Results:
-        order = np.arange(shape[axis])[:: -1 if attribute(node, "reverse") else 1]
-        y = picked(at, x, axis, order)
-        if attribute(node, "exclusive"):
-            y = at.cut(at.Pad(y, [int(each == axis) for each in range(2 * len(shape))]), axis, 0, shape[axis])
-        return [picked(at, at.CumSum(y, operand(node, 1)), axis, order)]
+        ones = np.triu(np.full((shape[axis],) * 2, 64, np.int8), attribute(node, "exclusive", 0))
+        ones = np.ascontiguousarray(ones.T if attribute(node, "reverse") else ones)
+        weight = at.edit.stored(Stored(ir.Tensor(ones), Grid.of(INT8, np.float32(1 / 64))), node, f"{at.hint}_ones")
+        order = [*(each for each in range(len(shape)) if each != axis), axis]
+        return [at.transposed(at.MatMul(at.transposed(x, order), weight), np.argsort(order).tolist())]
 
     return spell
 

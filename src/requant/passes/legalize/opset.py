@@ -43,4 +43,4 @@ def report_new_opset(job: Job) -> None:
         message = f"the result does not suit {job.target.name}: it needs opset {own}, and the newest there is {cap}"
         notes = tuple(f"at `{name}`: opset {cap} has no such {op}" for op, name in places.items())
         remedy = "leave out `--exact`" if job.editor.options.exact else f"export the model at opset {cap}"
-        job.editor.find(Finding("target-limit", "error", message, next(iter(places.values()), None), notes, remedy))
+        job.editor.find(Finding("target-limit", "error", message, next(iter(places.values()), ""), notes, remedy))

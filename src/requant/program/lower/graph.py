@@ -8,7 +8,7 @@ import onnx_ir as ir
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, grid_after, node_grid
-from requant.graph.nodes import is_read, name_of, needs, op_of, rank
+from requant.graph.nodes import is_read, name_of, needs, op_of, operand, rank
 from requant.grid import Grid
 from requant.kernels.epilogue import Epilogue
 from requant.kernels.match import match
@@ -50,7 +50,7 @@ class Lowered:
 
 def has_no_translation(node: ir.Node) -> bool:
     """Whether it must be written in simpler ONNX ops first."""
-    if op_of(node) in ("Conv", "ConvTranspose", "AveragePool", "MaxPool") and rank(node.inputs[0]) == 5:
+    if op_of(node) in ("Conv", "ConvTranspose", "AveragePool", "MaxPool") and rank(operand(node)) == 5:
         return True
     if op_of(node) == "MaxPool":
         return not Window.of(node).dense

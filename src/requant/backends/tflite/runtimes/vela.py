@@ -81,7 +81,7 @@ def _planned_bytes(model: Any) -> int | None:
         return None
     types = {code: name.lower() for name, code in vars(TFLITE.schema("TensorType")).items() if name.isupper()}
     placed = zip(np.frombuffer(plans[0], "<i4")[3:].tolist(), model.subgraphs[0].tensors, strict=False)
-    return max(at + int(np.prod(x.shape)) * np.dtype(types[x.type]).itemsize for at, x in placed if at >= 0)
+    return int(max(at + np.prod(x.shape) * np.dtype(types[x.type]).itemsize for at, x in placed if at >= 0))
 
 
 def _run(arguments: list[str], folder: Path, seconds: float) -> subprocess.CompletedProcess[str]:
