@@ -49,8 +49,8 @@ def test_the_result_is_int8_at_an_old_opset_with_no_two_pairs_in_a_row():
     assert largest_error(model, result) == 0
 
 
-def check(model, samples, folder, floor, **options):
-    result, _ = optimized(model, target="rknn", samples=samples, **options)
+def check(model, samples, folder, floor):
+    result, _ = optimized(model, target="rknn", samples=samples)
     gots, layers = simulated(result, samples.values(), folder)
     assert set(layers) == {("INT8", "NPU")}
     feeds = [dict(zip(samples, row, strict=True)) for row in zip(*samples.values(), strict=True)]
@@ -73,5 +73,9 @@ def test_a_detector_builds_with_its_layers_in_int8(tmp_path):
 def test_a_real_network_builds_with_its_layers_in_int8(tmp_path):
     model = onnx.load(SHARED / "models" / "tf2onnx_mlperf_resnet8_qdq.onnx")
     name, photos = model.graph.input[0].name, np.load(SHARED / "models" / "photos.npz")["photos"]
-    samples = {name: (photos[:, None, ::8, ::8].astype(np.int16) - 128).astype(np.int8)}
-    check(model, samples, tmp_path, 20, input_shapes={name: (1, 32, 32, 3)})
+    pixels = photos[:, None, ::8, ::8].astype(np.float32)
+    result, _ = optimized(model, target="rknn", samples={name: pixels}, input_shapes={name: (1, 32, 32, 3)})
+    (scores,), layers = simulated(result, [pixels], tmp_path)
+    assert set(layers) == {("INT8", "NPU")}
+    wants = run(model, [{name: image} for image in pixels])
+    assert [row.argmax() for row in scores] == [want.argmax() for (want,) in wants]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from requant.execution.child import call
 from requant.execution.session import require
 from requant.grid import Array
-from requant.support.errors import as_run_error
+from requant.support.errors import RunError, as_run_error
 
 _STEP = 256
 _SMALLEST_TRIED = 2048
-"""In less, the allocator may have no room for itself, and then crashes."""
+"""In less, the allocator may have no room for itself."""
 
 
 def is_installed() -> bool:
@@ -37,17 +37,12 @@ def _run(content: bytes, feeds: Sequence[Sequence[Array]], outputs: int, arena_b
 
 def least_arena(content: bytes, too_few: int, enough: int) -> int:
     """The bytes with which the file just loads, found by bisection."""
-    return call("TFLite Micro", _least_arena, content, too_few, enough)
-
-
-def _least_arena(content: bytes, too_few: int, enough: int) -> int:
-    module = require("tflite_micro", "tflite-micro").runtime
     low, high = max(too_few, _SMALLEST_TRIED) // _STEP, -(-enough // _STEP)
     while high - low > 1:
         middle = min((low + high) // 2, 2 * low)
         try:
-            module.Interpreter.from_bytes(content, arena_size=middle * _STEP)
+            run(content, [], 0, middle * _STEP)
             high = middle
-        except RuntimeError:
+        except RunError:  # some kernels crash when they get no memory
             low = middle
     return high * _STEP
