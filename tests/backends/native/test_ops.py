@@ -215,3 +215,28 @@ def test_symbolic_sizes_ask_for_a_shape():
     with pytest.raises(requant.InputError, match="--input-shape x=N,4"):
         compiled(model)
     assert verified(model, input_shapes={"x": (3, 4)}).report.footprint.ports[1].shape == (3, 4)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "v = Reshape(a, volume)  w = Weight(c, gw)  r = Conv<pads=[1,0,0,1,0,0]>(v, w)",
+        "at = Reshape(a, points)  r = GridSample(a, at)",
+        "s = Reshape(a, signal)  r = STFT(s, step, window)",
+    ],
+    ids=["volume", "grid-sample", "stft"],
+)
+def test_ops_that_are_spelled_in_others(nodes):
+    model = graph(
+        f"(float[1,4,6,6] x) => (y) {{ a = Pair(x, g)  {nodes}  y = Pair(r, h) }}",
+        g=grid(0.01, 128),
+        h=grid(0.05, 128),
+        c=codes(3, 2, 2, 3, 3),
+        gw=grid(0.005, 0, np.int8),
+        volume=[1, 2, 2, 6, 6],
+        points=[1, 9, 8, 2],
+        signal=[1, 144, 1],
+        step=np.int64(8),
+        window=np.hanning(16),
+    )
+    assert verified(onnx.shape_inference.infer_shapes(model)).report.verification.outputs_db["y"] > 40
