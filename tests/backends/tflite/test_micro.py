@@ -20,7 +20,7 @@ REFUSED = {"where", "top-k", "bottom-k"}
 CHANGED_AT_16_BITS = """average-pool-edges conv cube deconv depth-to-space gather gemm global-max hard-swish hardsigmoid
     linear matmul pad-reflect softmax space-to-depth"""
 SPELLED_FOR_THE_NPU = """average-pool-edges batch-norm concat-many conv-far conv-grouped deconv-far deconv-extended
-    deconv-1d expand gather global-average hardsigmoid linear linear-uneven mean nearest-threefold pad-edge
+    deconv deconv-1d expand gather global-average hardsigmoid linear linear-uneven mean nearest-threefold pad-edge
     pixel-shuffle slice space-to-depth swish tile"""
 
 

@@ -169,3 +169,9 @@ def test_branches_of_two_shapes_need_the_value_of_their_setting():
     assert "--input-value" in raised.value.remedy
     _, flat = convert(model, input_values={"rate": 8000})
     assert [x.name for x in flat.inputs] == ["x"] and kinds(flat) == {"TRANSPOSE": 1}
+
+
+def test_a_transposed_conv_with_as_many_taps_as_its_stride_takes_output_padding():
+    nodes = "y = ConvTranspose<strides=[2,2], output_padding=[1,0]>(x, w, b)"
+    model = model_of(f"(float[1,3,6,5] x) => (y) {{ {nodes} }}", w=floats(3, 2, 2, 2), b=floats(2))
+    assert kinds(check(model, {"x": floats(1, 3, 6, 5)}, exact=True))["TRANSPOSE_CONV"] == 1

@@ -53,7 +53,8 @@ def _spelling(operator: Operator, dialect: Dialect) -> tuple[str, list[Tensor], 
             }
             return name, inputs, options | ({"depthMultiplier": multiplier} if kind == Kind.DEPTHWISE_CONV else {})
         case ops.TransposedConv(strides):
-            padding = _SAME if crops_to_same(op, inputs[1].shape) else _VALID
+            # Where taps and strides are equal, both crop nothing, but only VALID takes a longer output.
+            padding = _SAME if op.crops != _NO_PADS and crops_to_same(op, inputs[1].shape) else _VALID
             options = {"padding": padding, "strideH": strides[0], "strideW": strides[1]}
             return name, [inputs[3], inputs[1], x, inputs[2]], options
         case ops.Pool(_, window, size):
