@@ -13,6 +13,7 @@ from requant.cli.arguments import (
     check_report_path,
     data_files_at_risk,
     parse_shapes,
+    parse_values,
     present,
     settings_file,
 )
@@ -38,6 +39,7 @@ def optimize(
     preprocess: str | None = None,
     scales: Path | None = None,
     input_shape: Repeated = None,
+    input_value: Repeated = None,
     report: Path | None = None,
     rewrites: Flag = False,
     no_verify: Flag = False,
@@ -72,6 +74,7 @@ def optimize(
         preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
         scales: A table of tensor ranges that were measured elsewhere.
         input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
+        input_value: NAME=16000 makes an input a constant, so that an If on it folds. Can be repeated.
         report: Also write the report, to a .json or .html file.
         rewrites: Name each kind of rewrite that was made.
         no_verify: Do not run the result.
@@ -98,13 +101,14 @@ def optimize(
     from requant.commands.before_after import surveying
     from requant.samples.sources import open_optional, sample_files
 
-    chosen, shapes = choose_format(format, output), parse_shapes(input_shape)
+    chosen, shapes, values = choose_format(format, output), parse_shapes(input_shape), parse_values(input_value)
     options: dict[str, Any] = {
         "target": target,
         "exact": exact,
         "allow": allow or (),
         "scales": scales,
         "verify": not no_verify,
+        "input_values": values,
         "calibration": calibration,
         "metric": metric,
         "max_drop": max_drop,
@@ -136,7 +140,7 @@ def optimize(
         check_report_path(report, model, others=[output, *read])
         result = requant.optimize(model, format=chosen.name, samples=source, input_shapes=shapes, **options)
         result.report.result, page = output.name, report is not None and is_html(report)
-        with surveying(result, model, output, source, shapes, target=target, run=not no_verify, page=page):
+        with surveying(result, model, output, source, shapes, values, target=target, run=not no_verify, page=page):
             result.save(output)
         return result.report
 

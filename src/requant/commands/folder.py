@@ -22,6 +22,7 @@ from requant.support import progress
 from requant.support.errors import InputError, VerificationError, unknown_name
 
 _NOT_PUBLISHED = (".git", ".cache")
+_FOR_ONE_MODEL = {"outputs": "--outputs", "scales": "--scales", "input_values": "--input-value"}
 _NEED_SAMPLES = {"metric": None, "max_drop": None, "labels": None, "repair": False}
 
 
@@ -66,8 +67,10 @@ def optimize_folder(
 def _check(source: Path, output: Path, format: Format, options: Mapping[str, Any]) -> None:
     if ".onnx" not in format.suffixes:
         raise InputError(f"a folder keeps the names of its files, so it cannot become {format.name}", "give one model")
-    for name in filter(options.get, ("outputs", "scales")):
-        raise InputError(f"`--{name}` names the tensors of one model", "give that model in place of the folder")
+    for name in filter(options.get, _FOR_ONE_MODEL):
+        raise InputError(
+            f"`{_FOR_ONE_MODEL[name]}` names the tensors of one model", "give that model in place of the folder"
+        )
     inner, outer = output.resolve(), source.resolve()
     if inner.is_relative_to(outer) or outer.is_relative_to(inner):
         raise InputError(f"{output} and {source} overlap", "write the result to a folder beside the input")

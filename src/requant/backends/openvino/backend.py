@@ -10,6 +10,7 @@ from requant.backends.openvino.faults import (
     keep_extremes_unfused,
     keep_factors_unfused,
     keep_products_apart,
+    keep_rounding_before_sums,
     keep_unproved_products_in_float,
     keep_weights_right,
 )
@@ -39,7 +40,7 @@ def _avoid_ceil_mode(job: Job) -> None:
 
 
 class OpenVino(Backend):
-    folds_constants = True
+    folds_constants = runs_what_it_loads = True
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (state_transposed_padding, trim_overhanging_windows, _avoid_ceil_mode, gather_nearest_samples),
         Hook.ENCODED: (
@@ -50,4 +51,5 @@ class OpenVino(Backend):
             keep_products_apart,
             keep_unproved_products_in_float,
         ),
+        Hook.DECIDED: keep_rounding_before_sums,
     }

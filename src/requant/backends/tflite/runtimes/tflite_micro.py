@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from requant.execution.child import call
 from requant.execution.session import require
 from requant.grid import Array
-from requant.support.errors import as_run_error
+from requant.support.errors import RunError, as_run_error
+
+_STEP = 256
+_SMALLEST_TRIED = 2048
+"""In less, the allocator may have no room for itself."""
 
 
 def is_installed() -> bool:
@@ -29,3 +33,16 @@ def _run(content: bytes, feeds: Sequence[Sequence[Array]], outputs: int, arena_b
             interpreter.invoke()
             results.append([interpreter.get_output(position).copy() for position in range(outputs)])
     return results
+
+
+def least_arena(content: bytes, too_few: int, enough: int) -> int:
+    """The bytes with which the file just loads, found by bisection."""
+    low, high = max(too_few, _SMALLEST_TRIED) // _STEP, -(-enough // _STEP)
+    while high - low > 1:
+        middle = min((low + high) // 2, 2 * low)
+        try:
+            run(content, [], 0, middle * _STEP)
+            high = middle
+        except RunError:  # some kernels crash when they get no memory
+            low = middle
+    return high * _STEP
