@@ -234,14 +234,13 @@ def test_an_index_out_of_range_is_an_error():
 
 def test_all_that_cannot_be_written_is_one_error():
     model = graph(
-        """(float[1,2,4,4,4] x) => (float[1,2,4,4,4] y, int64[5,?] z, float[1,2,4,4,4] u) {
-            y = Conv(x, w)   z = NonZero(x)   u = RandomNormalLike(x)
-        }""",
-        w=floats(2, 2, 1, 1, 1),
+        """(float[1,2,4,4,4] x) => (float[1,2,4] y, int64[5,?] z, float[1,2,4,4,4] u) {
+            y = Det(x)   z = NonZero(x)   u = RandomNormalLike(x)
+        }"""
     )
     with pytest.raises(requant.InputError) as caught:
         compiled(model)
-    assert [cause.split()[0] for cause in caught.value.causes] == ["Conv", "NonZero", "RandomNormalLike"]
+    assert [cause.split()[0] for cause in caught.value.causes] == ["Det", "NonZero", "RandomNormalLike"]
 
 
 def test_symbolic_sizes_ask_for_a_shape():
