@@ -1,8 +1,10 @@
 """A file of texts as samples: each line goes through the model's tokenizer."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -21,6 +23,7 @@ from requant.support.errors import InputError
 _USUAL_LENGTH, _LONGEST = 128, 512
 _MOST_STEPS = 32
 """A step's sample holds a whole cache, so only the first texts get one."""
+_CUT_AT_THE_END = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
 _REMEDY = "give its samples as an .npz"
 
 
@@ -61,18 +64,20 @@ class TextFile:
 
     def _tokenized(self, length: int | None) -> tuple[list[list[int]], int]:
         """The ids of each text, and the one that pads."""
-        library = require("tokenizers", "text")
+        library, settings = require("tokenizers", "text"), read_settings(self.tokenizer, dict[str, Any])
         try:
-            tokenizer = library.Tokenizer.from_file(str(self.tokenizer))
-        except Exception as error:  # it raises the base class
+            longest = length or (settings.get("truncation") or {}).get("max_length") or self._longest()
+            pad = int((settings.get("padding") or {}).get("pad_id", 0))
+            # Releases of the library set these in different ways, but all read them from the file.
+            settings |= {"padding": None, "truncation": {"max_length": longest, **_CUT_AT_THE_END}}
+            tokenizer = library.Tokenizer.from_str(json.dumps(settings))
+            encode = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode
+        except Exception as error:  # the library raises the base class
             remedy = "copy it from the model's repository again"
             raise InputError(f"cannot read the tokenizer {self.tokenizer}: {error}", remedy) from error
-        own = tokenizer.truncation.max_length if tokenizer.truncation else None
-        cut, compiled = library.Truncation(length or own or self._longest()), tokenizer.compile()
-        texts = [ids for line in self._lines() if (ids := compiled.encode(line, padding=None, truncation=cut).ids)]
-        if not texts:
+        if not (texts := [ids for line in self._lines() if (ids := encode(line).ids)]):
             raise InputError(f"{self.path} holds no text", "write one text on each line")
-        return texts, tokenizer.padding.pad_id if tokenizer.padding else 0
+        return texts, pad
 
     def _longest(self) -> int:
         path = self.tokenizer.with_name("tokenizer_config.json")
