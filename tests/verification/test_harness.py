@@ -125,10 +125,8 @@ def test_an_op_with_no_kernel_for_its_type_runs_in_a_wider_one(dtype, op):
 
 
 def test_a_standard_op_that_the_runtime_loads_in_no_type_is_refused():
-    small = np.ones((8, 8), ml_dtypes.float4_e2m1fn)
-    model = with_vendor(
-        "(float[2,8] x) => (float[2,8] y) { w = DequantizeLinear(f, s)  y = MatMul(x, w) }", 23, f=small, s=0.5
-    )
+    text = "(float[2,8] x, float s) => (float[2,8] y) { w = DequantizeLinear(f, s)  y = MatMul(x, w) }"
+    model = with_vendor(text, 23, f=np.ones((8, 8), ml_dtypes.float4_e2m1fn))
     with pytest.raises(requant.VerificationError, match="runs neither the input model nor the result"):
         requant.optimize(model)
     assert requant.optimize(model, target="generic").report.verification.passed

@@ -220,7 +220,7 @@ def test_the_commands_take_a_library(tmp_path, capsys):
         return capsys.readouterr().out
 
     summary = command("optimize", model, "-o", library, "--report", report, "--integer-io", "--outputs", "y")
-    assert "native for native" in summary and "of workspace" in summary and "times as fast" in summary
+    assert "m.so: native" in summary and "of workspace" in summary and "times as fast" in summary
     assert ["conv_u8", "look_up"] in [step["kernels"] for step in json.loads(report.read_text())["steps"]]
     assert "M_X_ZERO_POINT (120)" in library.with_suffix(".h").read_text()
     command("optimize", model, "-o", library, "--report", page := tmp_path / "report.html")

@@ -151,8 +151,11 @@ def test_exact_keeps_the_operators_and_a_target_that_lacks_them_says_so():
 
 def test_sums_that_stay_integers_are_an_error_where_no_kernel_makes_them():
     model = graph("(uint8[2,6] x) => (int32[2,3] y) { y = MatMulInteger(x, m) }", m=codes(6, 3))
-    _, report = optimized(model, target="tensorrt", verify=False)
-    (finding,) = (each for each in report.findings if each.severity == "error")
+    spelled, _ = optimized(model, target="tensorrt")
+    feed = {"x": codes(2, 6, low=0, high=255, dtype=np.uint8)}
+    assert "MatMulInteger" not in ops(spelled) and largest_error(model, spelled, [feed]) == 0
+    _, report = optimized(model, target="rknn", verify=False)
+    (finding,) = (each for each in report.findings if each.code == "unsupported-op")
     assert "MatMulInteger" in finding.message and finding.notes == ("its sums stay integers",)
 
 
