@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from requant.graph.constants import declared_constant
 from requant.graph.nodes import bodies, nodes_of, optional_operand
-from requant.graph.opset import NEWEST_KNOWN_OPSET, opset_of, upgrade
+from requant.graph.opset import NEWEST_KNOWN_OPSET, opset_of, takes_type, upgrade
 from requant.ops import rule_of
 from requant.record import Finding
 
@@ -77,9 +77,9 @@ def _written_type(node: ir.Node, given: tuple[ir.DataType | None, ...]) -> ir.Da
 def _opset_of_types(op: str, given: tuple[ir.DataType | None, ...], stamped: int) -> int:
     """The first from `stamped` on in which the op takes these inputs, or 0."""
     for version in range(stamped, NEWEST_KNOWN_OPSET + 1):
-        if onnx.defs.has(op, version) and (formal := onnx.defs.get_schema(op, version).inputs):
-            allowed = (formal[min(at, len(formal) - 1)].types for at in range(len(given)))
-            if all(not t or f"tensor({t.name.lower()})" in names for t, names in zip(given, allowed, strict=True)):
+        if onnx.defs.has(op, version) and (formals := (schema := onnx.defs.get_schema(op, version)).inputs):
+            typed = ((formals[min(at, len(formals) - 1)], dtype) for at, dtype in enumerate(given) if dtype)
+            if all(takes_type(schema, formal, dtype) for formal, dtype in typed):
                 return version
     return 0
 

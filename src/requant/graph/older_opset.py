@@ -9,7 +9,7 @@ import onnx_ir as ir
 from requant.graph.constants import array_of
 from requant.graph.edit import Edit
 from requant.graph.nodes import attribute, dims, nodes_of, operand, optional_operand, rank
-from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of
+from requant.graph.opset import DIVIDES_AS_SCALE_FROM, opset_of, takes_type
 
 _NEW_MEANINGS = {"DFT": 20, "GroupNormalization": 21, "RoiAlign": 16}
 """The opsets that changed an op's result or a default, though its signature may still fit."""
@@ -100,7 +100,6 @@ def _respelled(node: ir.Node, version: int) -> tuple[int, dict[str, Any]]:
 
 
 def _takes(schema: onnx.defs.OpSchema, formals: Any, values: Any) -> bool:
-    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     options = onnx.defs.OpSchema.FormalParameterOption
     if any(formal.option == options.Single for formal in formals[len(values) :]):
         return False
@@ -112,7 +111,7 @@ def _takes(schema: onnx.defs.OpSchema, formals: Any, values: Any) -> bool:
         elif (
             (index >= len(formals) and formal.option != options.Variadic)
             or not isinstance(value.type, ir.TensorType)
-            or f"tensor({value.type.dtype.name.lower()})" not in allowed.get(formal.type_str, [formal.type_str])
+            or not takes_type(schema, formal, value.type.dtype)
         ):
             return False
     return True

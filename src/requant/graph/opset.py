@@ -25,6 +25,12 @@ def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", 0)
 
 
+def takes_type(schema: onnx.defs.OpSchema, formal: Any, dtype: ir.DataType) -> bool:
+    """For one of the schema's inputs or outputs. Its own `types` cannot be read in onnx 1.20."""
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    return f"tensor({dtype.name.lower()})" in allowed.get(formal.type_str, [formal.type_str])
+
+
 def strip_weights(model: ir.Model) -> dict[str, ir.TensorProtocol]:
     """Turn large initializers into inputs: onnx's own tools copy every weight, and fail beyond 2 GB."""
     weights = {}
