@@ -54,6 +54,13 @@ def test_sizes_are_multiples_of_an_odd_stride():
     assert len(shapes) == 2 and all(h % 7 == 0 and w % 5 == 0 for _, _, h, w in shapes)
 
 
+@pytest.mark.parametrize("pool", ["AveragePool", "MaxPool"])
+def test_a_pool_with_ceil_mode_may_overhang_its_input(pool):
+    nodes = f"b = {pool}<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(a)"
+    feeds = verified_feeds(model_of("float[1,2,1,w] x", nodes))
+    assert feeds[0]["x"].shape[2] == 1
+
+
 @pytest.mark.parametrize("shape", ["[n,c,h,w]", "[?,?,?,?]", "[any,any,any,any]", "[]"])
 def test_weights_fix_the_channels_and_the_area(shape):
     nodes = "c = Conv<strides=[2,2]>(a, k)  f = Flatten(c)  b = MatMul(f, m)"

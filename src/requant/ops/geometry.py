@@ -74,6 +74,11 @@ class Window:
             return self.pads[axis], self.pads[axis + len(self.kernel)]
         return self.split(same_padding(size, self.reaches[axis], self.strides[axis]))
 
+    def fits(self, axis: int, size: int) -> bool:
+        """Whether there is an output. With `ceil_mode`, a window may overhang by less than a stride."""
+        overhang = self.reaches[axis] - size - sum(self.padding(axis, size))
+        return size > 0 and overhang < (self.strides[axis] if self.ceil_mode else 1)
+
     def skipped(self, axis: int, size: int) -> int:
         """Where the windows of an average need less than the whole input, SAME padding is negative, and drops this
         many elements in front."""

@@ -52,10 +52,7 @@ class Watcher:
         shapes = dict(zip(self._watched, arrays, strict=False))
         for node in () if given else self._pools:
             window, sizes = Window.of(node), shapes.get(operand(node), np.zeros(0))[2:]
-            if any(
-                size + sum(window.padding(axis, size)) < window.reaches[axis] or not size
-                for axis, size in enumerate(sizes)
-            ):
+            if not all(window.fits(axis, size) for axis, size in enumerate(sizes)):
                 raise RunError(f"The window of {node.op_type} `{node.name}` is larger than its input.")
         for node in () if given else self._joins:
             # ONNX Runtime does not check an empty operand, and leaves its place in the result unwritten.
