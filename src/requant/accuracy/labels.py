@@ -25,7 +25,7 @@ _HEADINGS = "label labels labelid classid classindex class target category y".sp
 _SPLIT = re.compile(
     r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|calib(ration)?|fold|split|images)[\W_]?(set)?\d*", re.I
 )
-"""Such a folder holds classes, and is none."""
+"""The name of a dataset's split, such as `train`. It is no class: the classes are the folders inside it."""
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 

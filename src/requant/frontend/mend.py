@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
+from requant.frontend.lift import RAW_OPS
 from requant.graph.constants import declared_constant
 from requant.graph.nodes import bodies, nodes_of, optional_operand
 from requant.graph.opset import NEWEST_KNOWN_OPSET, opset_of, takes_type, upgrade
 from requant.ops import rule_of
 from requant.record import Finding
 
-_PAIR_OPS = ("QuantizeLinear", "DequantizeLinear")
 _PER_AXIS_FROM = 13
 
 
@@ -49,13 +49,13 @@ def mend(model: ir.Model, misfits: dict[tuple[str, ...], int]) -> Iterator[str]:
             types[node.outputs[0]] = written
     if needs:
         newest = max(needs, key=needs.__getitem__)
-        upgrade(model, needs[newest], as_they_are=[n for n in needs if n in forms or n.op_type in _PAIR_OPS])
+        upgrade(model, needs[newest], as_they_are=[n for n in needs if n in forms or n.op_type in RAW_OPS])
         yield f"it is stamped opset {stamped}, and {newest.op_type} `{newest.name}` needs {needs[newest]}"
 
 
 def _opset_of_form(node: ir.Node, misfits: dict[tuple[str, ...], int]) -> int:
     version = misfits.get(tuple(value.name or "" for value in node.outputs), 0) if misfits else 0
-    scale = optional_operand(node, 1) if node.op_type in _PAIR_OPS else None
+    scale = optional_operand(node, 1) if node.op_type in RAW_OPS else None
     per_axis = scale is not None and (tensor := declared_constant(scale)) is not None and tensor.size > 1
     return max(version, _PER_AXIS_FROM * per_axis)
 

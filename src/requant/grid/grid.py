@@ -170,6 +170,10 @@ class Grid:
     def holds(self, values: ArrayLike) -> bool:
         return bool(np.array_equal(self.round(values), np.asarray(values).astype(self.scale.dtype)))
 
+    def of_channels(self, channels: Array | slice) -> Grid:
+        """The grid of these channels, in this order. One scale for the whole tensor serves any."""
+        return self if self.per_tensor else self.but(scale=self.scale[channels], zero_point=self.zero_point[channels])
+
     def shifted(self, storage: Storage, shift: int) -> Grid:
         """The same real values, with `shift` added to every code."""
         codes = (self.qmin + shift, self.qmax + shift)

@@ -52,7 +52,7 @@ def check(command, result, feed, path=-1):
     """Run the harness, and give the number of the path that it took."""
     plan, wanted = (
         result.artifact.plan,
-        Library(result.artifact._build_here(result.artifact.plan), 1, "plain").run(None, feed),
+        Library(result.artifact._twin, 1, "plain").run(None, feed),
     )
     sizes = [path, plan.workspace_bytes, plan.scratch_bytes, len(feed), *(x.nbytes for x in (*feed.values(), *wanted))]
     given = b"".join(array.tobytes() for array in feed.values())

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -51,11 +51,19 @@ class GeneratedCode(abc.ABC):
         )
 
     @abc.abstractmethod
-    def _build_here(self, plan: Plan) -> bytes:
+    def _compile_here(self, plan: Plan) -> bytes:
         """A library for this machine."""
 
+    @cached_property
+    def _twin(self) -> bytes:
+        """The whole model as a library for this machine. Verification and timing run it several times."""
+        return self._compile_here(self.plan)
+
+    def _table_of(self, plan: Plan) -> Table:
+        return self._table if plan is self.plan else Table(plan, embedded=self.tuned)
+
     def _run_plan(self, plan: Plan, feeds: Rows) -> list[list[Array]]:
-        return runtime.run(self._build_here(plan), feeds)
+        return runtime.run(self._twin if plan is self.plan else self._compile_here(plan), feeds)
 
     @abc.abstractmethod
     def _check_more(self, record: Verification, feeds: Rows, rows: Rows) -> None:

@@ -11,7 +11,7 @@ from requant.backends.native.plan import Plan
 from requant.backends.native.platforms import host
 from requant.backends.native.saving import save_with_companions
 from requant.backends.native.sources import described, plain_kernels, render
-from requant.backends.native.table import Table, define_array
+from requant.backends.native.table import define_array
 from requant.backends.native.toolchain import has_host_compiler, link_portable
 from requant.execution.executable import Executable
 from requant.grid import Array
@@ -43,23 +43,16 @@ class Firmware(GeneratedCode):
         save_with_companions(path, self._source(self.plan, path.stem), companions)
 
     def _source(self, plan: Plan, stem: str) -> bytes:
-        table = self._table if plan is self.plan else Table(plan, embedded=False)
+        table = self._table_of(plan)
         names = {each.kernel for step in plan.steps for each in (step, *step.stages) if each.kernel}  # type: ignore[attr-defined]
         return render(
             "firmware.c", self._describe(plan, host()), stem, plan=plan, table=table, kernels=plain_kernels(names)
         )
 
-    @cached_property
-    def _twin(self) -> bytes:
-        return self._compile(self.plan)
-
-    def _compile(self, plan: Plan) -> bytes:
+    def _compile_here(self, plan: Plan) -> bytes:
         description = self._describe(plan, host())
         twin = render("twin.c", description, _STEM, described=described(description))
         return link_portable({"model.c": self._source(plan, _STEM), "twin.c": twin})
-
-    def _build_here(self, plan: Plan) -> bytes:
-        return self._twin if plan is self.plan else self._compile(plan)
 
     def _run_plan(self, plan: Plan, feeds: Rows) -> list[list[Array]]:
         return (

@@ -9,7 +9,6 @@ from requant.backends.native.plan import Plan
 from requant.backends.native.platforms import PATHS, Platform, host, system_of
 from requant.backends.native.saving import save_with_companions
 from requant.backends.native.sources import described, render
-from requant.backends.native.table import Table
 from requant.backends.native.toolchain import link_library, zig_command
 from requant.execution.executable import Executable
 from requant.execution.session import Feed
@@ -42,7 +41,7 @@ class SharedLibrary(GeneratedCode):
         return self._platform == host()
 
     def load(self, runtime: Runtime) -> Executable:
-        return native_runtime.load(self._build_here(self.plan), threads=1)
+        return native_runtime.load(self._twin, threads=1)
 
     def save(self, path: Path) -> None:
         if (system := system_of(path.suffix)) not in (None, self._platform.system):
@@ -56,9 +55,7 @@ class SharedLibrary(GeneratedCode):
 
     def time_steps(self, feed: Feed, seconds: float) -> list[StepTime]:
         found = []
-        for step, time in zip(
-            self.plan.steps, native_runtime.time_steps(self._build_here(self.plan), feed, seconds), strict=True
-        ):
+        for step, time in zip(self.plan.steps, native_runtime.time_steps(self._twin, feed, seconds), strict=True):
             kernels = tuple(filter(None, [step.kernel, *(stage.kernel for stage in step.stages)]))
             first = step.operands[0]
             arithmetic: Arithmetic = "float" if first.dtype.kind == "f" else "integer"
@@ -68,23 +65,20 @@ class SharedLibrary(GeneratedCode):
         return found
 
     def _link(self, plan: Plan, platform: Platform, name: str) -> tuple[bytes, bytes | None]:
-        table, description = (
-            self._table if plan is self.plan else Table(plan, embedded=True),
-            self._describe(plan, platform),
-        )
+        table, description = self._table_of(plan), self._describe(plan, platform)
         files = {"description.bin": described(description), "constants.bin": table.constants}
         files["model.c"] = render("library.c", description, Path(name).stem, plan=plan, table=table)
         return link_library(platform, files, name)
 
-    def _build_here(self, plan: Plan) -> bytes:
+    def _compile_here(self, plan: Plan) -> bytes:
         if plan is self.plan and self.runs_here:
             return self.model
         return self._link(plan, host(), _STEM + host().suffix)[0]
 
     def _check_more(self, record: Verification, feeds: Rows, rows: Rows) -> None:
-        library, ran = self._build_here(self.plan), []
+        ran = []
         for path in PATHS[host().cpu]:
-            if others := native_runtime.run(library, feeds[:1], path):
+            if others := native_runtime.run(self._twin, feeds[:1], path):
                 self._require_same_bits(record, rows, others, f"its {path} path")
                 ran.append(path)
         record.notes.append(f"these paths ran, and gave the same bits: {', '.join(ran)}")

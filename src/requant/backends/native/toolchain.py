@@ -122,9 +122,8 @@ def link_library(platform: Platform, files: Mapping[str, bytes], name: str) -> t
         write_files(folder, {**headers, **objects, **files, f"out/{name}": b""})
         arguments = [*FLAGS, *LIBRARY_FLAGS, "model.c", *objects, *_link_flags(platform, name), "-o", f"out/{name}"]
         run_compiler([*zig_command(platform), *arguments], folder)
-        return (folder / "out" / name).read_bytes(), (
-            folder / "import.lib"
-        ).read_bytes() if platform.system == "windows" else None
+        imports = (folder / "import.lib").read_bytes() if platform.system == "windows" else None
+        return (folder / "out" / name).read_bytes(), imports
 
 
 def has_host_compiler() -> bool:

@@ -85,6 +85,6 @@ def _phase_weight(layer: Layer, stored: Stored, strides: list[int], taps: np.nda
     wide = np.flip(split, tuple(tap_axes)).transpose(*phase_axes, 1, 0, *tap_axes).reshape(-1, inputs, *taps)
     if not grid.per_tensor and slots is not None:
         slots = np.tile(slots, math.prod(strides))
-        grid = grid.but(scale=grid.scale[slots], zero_point=grid.zero_point[slots], axis=0)
+        grid = grid.of_channels(slots).but(axis=0)
     codes = wide + grid.spread(grid.zero_point, wide.shape)
     return Stored(ir.Tensor(np.ascontiguousarray(codes).astype(grid.storage.dtype)), grid)

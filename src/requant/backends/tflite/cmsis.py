@@ -74,9 +74,7 @@ def _by_group(t: Builder, operator: Operator) -> Tensor:
 
 
 def _channels(t: Builder, constant: Tensor, cut: slice) -> Tensor:
-    grid = constant.grid
-    if grid is not None and not grid.per_tensor:
-        grid = grid.but(scale=grid.scale[cut], zero_point=grid.zero_point[cut])
+    grid = constant.grid and constant.grid.of_channels(cut)
     return t.constant(constant.data[cut], grid, "weight" if constant.shape[1:] else "bias")
 
 

@@ -7,14 +7,13 @@ import onnx_ir as ir
 
 from requant.frontend.dialects.fused import gelu
 from requant.frontend.dialects.operators import biased
-from requant.frontend.dialects.packed import in_blocks, unpacked
+from requant.frontend.dialects.packed import VARYING_WEIGHTS, in_blocks, unpacked
 from requant.frontend.dialects.reader import Reader, Unreadable, inputs, known, require_defaults, results
 from requant.graph.builder import Builder
 from requant.graph.constants import array_of, computed, read, shape_of, tensor_of
 from requant.graph.nodes import CONTRIB, attribute, name_of, operand
 from requant.grid import STORAGES, Array, Grid
 
-_VARIES = "its weights are computed at run time"
 _Layer = tuple[ir.Value | None, ir.Value | None, ir.Value | None, ir.Value | None]
 """The weights, scales, biases and zero points of one layer in all experts."""
 
@@ -30,7 +29,7 @@ def _mixture(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
         layers = [(given[2 + 2 * n], None, given[3 + 2 * n], None) for n in range(3)]
     if layers[2][0] is not None:
         raise Unreadable("its gate has weights of its own")
-    experts, width, _ = shape_of(known(tensor_of(layers[1][0]), _VARIES))
+    experts, width, _ = shape_of(known(tensor_of(layers[1][0]), VARYING_WEIGHTS))
     tokens, shares = at.Reshape(operand(node), [-1, width]), _shares(at, node, experts)
     parts = []
     for expert in range(experts):
@@ -55,7 +54,7 @@ def _shares(at: Builder, node: ir.Node, experts: int) -> ir.Value:
 
 def _dense(at: Builder, node: ir.Node, x: ir.Value, layer: _Layer, number: int, expert: int) -> ir.Value:
     weights, scales, biases, zero_points = layer
-    tensor, hint = known(tensor_of(weights), _VARIES), f"{name_of(node)}_fc{number}_{expert}"
+    tensor, hint = known(tensor_of(weights), VARYING_WEIGHTS), f"{name_of(node)}_fc{number}_{expert}"
     _, columns, depth = shape_of(tensor)
     if node.op_type == "MoE":
         weight = at.edit.constant(
@@ -64,11 +63,13 @@ def _dense(at: Builder, node: ir.Node, x: ir.Value, layer: _Layer, number: int, 
     else:
         bits = attribute(node, f"fc{number}_expert_weight_bits") or attribute(node, "expert_weight_bits", 4)
         depth *= 8 // bits
-        grid = _grid(known(array_of(scales), _VARIES)[expert], zero_points, expert, bits, depth)
+        grid = _grid(known(array_of(scales), VARYING_WEIGHTS)[expert], zero_points, expert, bits, depth)
         weight = in_blocks(
             at, node, lambda: unpacked(read(tensor)[expert], bits, depth).T, (depth, columns), grid, bits
         )
-    bias = None if biases is None else at.edit.constant(known(array_of(biases), _VARIES)[expert], f"{hint}_bias")
+    bias = (
+        None if biases is None else at.edit.constant(known(array_of(biases), VARYING_WEIGHTS)[expert], f"{hint}_bias")
+    )
     return biased(at, at.MatMul(x, weight), bias)
 
 
@@ -76,7 +77,7 @@ def _grid(scale: Array, zero_points: ir.Value | None, expert: int, bits: int, de
     """For weights with a column for each output. The scales have a row for each, with one entry or many blocks."""
     zero = np.full(scale.shape, 2 ** (bits - 1))
     if zero_points is not None:
-        zero = unpacked(known(array_of(zero_points), _VARIES)[expert], bits, scale.shape[-1])
+        zero = unpacked(known(array_of(zero_points), VARYING_WEIGHTS)[expert], bits, scale.shape[-1])
     storage = STORAGES[f"uint{max(bits, 4)}"]
     if scale.ndim == 1:
         return Grid.of(storage, scale, zero, 1)

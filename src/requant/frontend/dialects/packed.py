@@ -12,7 +12,7 @@ from requant.graph.constants import Stored, array_of, computed, read, shape_of, 
 from requant.graph.nodes import CONTRIB, attribute, name_of, operand, produced_by, static_shape
 from requant.grid import STORAGES, Array, Grid, storage_of
 
-_VARIES = "its weights are computed at run time"
+VARYING_WEIGHTS = "its weights are computed at run time"
 _FP4 = np.array([0, 1, 128, 192, 64, 96, 32, 48]) / 192
 _NF4 = [
     *(-1.0, -0.6961928010, -0.5250730515, -0.3949174881, -0.2844413817, -0.1847734302, -0.0910500363, 0.0),
@@ -48,17 +48,17 @@ def _matmul(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     require_defaults(node, weight_prepacked=0)
     x, (_, weights, scales, zero_points, groups, bias) = operand(node), inputs(node, 6)
     depth, columns, size = (attribute(node, name) for name in ("K", "N", "block_size"))
-    packed, blocks, bits = known(tensor_of(weights), _VARIES), -(-depth // size), _bits(node)
+    packed, blocks, bits = known(tensor_of(weights), VARYING_WEIGHTS), -(-depth // size), _bits(node)
     if not packed.size:
         raise Unreadable("it has no weights")
-    scale = known(array_of(scales), _VARIES).reshape(columns, blocks).T
+    scale = known(array_of(scales), VARYING_WEIGHTS).reshape(columns, blocks).T
     zero = np.full(scale.shape, 2 ** (bits - 1))
     if zero_points is not None:
-        zero = known(array_of(zero_points), _VARIES).reshape(columns, -1)
+        zero = known(array_of(zero_points), VARYING_WEIGHTS).reshape(columns, -1)
         zero = (unpacked(zero, bits, blocks) if zero.dtype == np.uint8 else zero).T
     block, order = np.arange(depth) // size, np.arange(depth)
     if groups is not None:  # rows of one block may lie anywhere, so the input is put in their order
-        given = known(array_of(groups), _VARIES)[:depth]
+        given = known(array_of(groups), VARYING_WEIGHTS)[:depth]
         if (given[order := np.argsort(given, kind="stable")] != block).any():
             raise Unreadable("its groups differ in size")
         x = x if (given == block).all() else at.Gather(x, order, axis=-1)
@@ -80,7 +80,7 @@ def _matmul(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
 def _bnb4(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
     """Its levels are not evenly spaced, so the weights become floats. Blocks run on across rows."""
     depth, columns, size = (attribute(node, name) for name in ("K", "N", "block_size"))
-    packed, peaks = known(tensor_of(node.inputs[1]), _VARIES), known(array_of(node.inputs[2]), _VARIES)
+    packed, peaks = known(tensor_of(node.inputs[1]), VARYING_WEIGHTS), known(array_of(node.inputs[2]), VARYING_WEIGHTS)
     levels, transposed = _BNB4_LEVELS[attribute(node, "quant_type")], attribute(node, "transB", 1)
     if packed.size != -(-depth * columns // 2) or peaks.size != -(-depth * columns // size):
         raise Unreadable("its weights do not fit its sizes")
@@ -97,8 +97,11 @@ def _bnb4(at: Builder, node: ir.Node) -> dict[ir.Value, ir.Value]:
 def _viewed(value: ir.Value | None) -> ir.TensorProtocol:
     """A constant, which may be a Reshape of the weights that it is tied to."""
     if (node := produced_by(value, "Reshape")) is None:
-        return known(tensor_of(value), _VARIES)
-    tensor, shape = known(tensor_of(node.inputs[0]), _VARIES), known(static_shape(node.outputs[0]), _VARIES)
+        return known(tensor_of(value), VARYING_WEIGHTS)
+    tensor, shape = (
+        known(tensor_of(node.inputs[0]), VARYING_WEIGHTS),
+        known(static_shape(node.outputs[0]), VARYING_WEIGHTS),
+    )
     return computed(lambda: read(tensor), tensor.dtype.numpy(), shape)
 
 

@@ -14,12 +14,7 @@ from requant.frontend.vendors.arithmetic import (
     signs_of,
 )
 from requant.graph.builder import Builder, Input
-from requant.graph.nodes import (
-    attribute,
-    operand,
-    rank,
-    sizes_of,
-)
+from requant.graph.nodes import attribute, operand, rank, sizes_of
 from requant.graph.shapes import infer_shapes
 
 

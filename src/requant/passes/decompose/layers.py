@@ -35,7 +35,7 @@ def transposed_as_conv(node: ir.Node) -> Recipe | None:
             fronts, backs = [*fronts, max(front, 0)], [*backs, max(back, 0)]
         blocks = stored.codes().reshape(layer.groups, -1, *stored.shape[1:]).swapaxes(1, 2)
         codes = np.flip(blocks.reshape(-1, *blocks.shape[2:]), tuple(range(2, len(shape))))
-        own = grid if grid.per_tensor else grid.but(scale=grid.scale[slots], zero_point=grid.zero_point[slots], axis=0)
+        own = grid if grid.per_tensor else grid.of_channels(slots).but(axis=0)
         weight = at.edit.stored(Stored(ir.Tensor(np.ascontiguousarray(codes)), own), node, name_of(layer.weight))
         y = at.Conv(x, weight, *node.inputs[2:], group=layer.groups, pads=fronts + backs, dilations=window.dilations)
         producer_of(y).name = node.name
@@ -46,7 +46,8 @@ def transposed_as_conv(node: ir.Node) -> Recipe | None:
 
 def planar_conv(node: ir.Node) -> Recipe | None:
     """A Conv on three axes as one on two: each output plane is an image, with the planes it reads as channels."""
-    layer, before, after = Layer(node), dims(Layer(node).input) or [], dims(node.outputs[0]) or []
+    layer = Layer(node)
+    before, after = dims(layer.input) or [], dims(node.outputs[0]) or []
     if len(before) != 5 or None in before[1:] + after[1:] or not after or not is_constant(layer.weight):
         return None
     (channels, depth, *plane), (outputs, count, *result) = ([int(n or 0) for n in each[1:]] for each in (before, after))

@@ -6,7 +6,7 @@ import numpy as np
 
 from requant.backends.native.legalize.elementwise import broadcast
 from requant.backends.native.legalize.moves import SHUFFLES
-from requant.grid import INT8, INT32, UINT16, Array, Grid
+from requant.grid import INT8, INT32, UINT16, Array
 from requant.program.builder import Builder
 from requant.program.ir import FLOAT, Operator, Program, Tensor
 from requant.program.ops import LAYERS, Conv, Kind, MatMul, Pad, TransposedConv, Window
@@ -91,12 +91,12 @@ def _transposed(t: Builder, operator: Operator) -> Tensor:
     phases = phases.transpose((0, 2, 4, 1, 3, 5) if depthwise else (2, 4, 0, 1, 3, 5))
     channels = np.arange(outputs).repeat(strides.prod()) if depthwise else np.tile(np.arange(outputs), strides.prod())
     weights = phases.reshape(len(channels), *taps, -1)
-    if (grid := _of_channels(weight.grid, channels)) is not None:
+    if (grid := weight.grid and weight.grid.of_channels(channels)) is not None:
         weights = (weights + grid.spread(grid.zero_point, weights.shape)).astype(weight.dtype)
     operands = [
         x,
         t.constant(weights, grid, "weight"),
-        t.constant(bias.data[channels], _of_channels(bias.grid, channels)),
+        t.constant(bias.data[channels], bias.grid and bias.grid.of_channels(channels)),
     ]
     image = (x.shape[0], *counts.tolist())
     y = t.add(Conv(Kind.CONV, Window(pads=(rows, columns))), operands, (*image, len(channels)), result.grid or FLOAT)
@@ -105,14 +105,6 @@ def _transposed(t: Builder, operator: Operator) -> Tensor:
     y = t.reshape(y, (x.shape[0], *(counts * strides).tolist(), outputs))
     starts = (fronts - skipped * strides).tolist()
     return t.slice(y, [slice(None), *(slice(at, at + n) for at, n in zip(starts, result.sizes[1:3], strict=True))])
-
-
-def _of_channels(grid: Grid | None, channels: Array) -> Grid | None:
-    return (
-        grid
-        if grid is None or grid.per_tensor
-        else grid.but(scale=grid.scale[channels], zero_point=grid.zero_point[channels])
-    )
 
 
 def _matmul(t: Builder, operator: Operator) -> Tensor | None:

@@ -19,11 +19,7 @@ SHUFFLES = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE)
 def _split(t: Builder, operator: Operator) -> list[Tensor]:
     x, axis = operator.inputs[0], op_as(operator, OnAxis).axis
     ends = itertools.accumulate((part.sizes[axis] for part in operator.outputs), initial=0)
-    cuts = [
-        tuple(slice(*bounds) if at == axis else slice(None) for at in range(len(x.shape)))
-        for bounds in itertools.pairwise(ends)
-    ]
-    return [t.add(Slice(cut), [x], part.shape) for cut, part in zip(cuts, operator.outputs, strict=True)]
+    return [_sliced(t, x, axis, slice(*bounds)) for bounds in itertools.pairwise(ends)]
 
 
 def _pad(t: Builder, operator: Operator) -> Tensor:

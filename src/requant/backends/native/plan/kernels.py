@@ -22,7 +22,7 @@ from requant.program.ops import SEGMENTS, CumSum, Kind, OnAxis, Pool, Reduce, Re
 _BLOCK_VALUES, _FIRMWARE_BLOCK_VALUES = 2048, 128
 _PART_VALUES = 1 << 14
 _WORTH_THREADS = 40_000
-"""In values written, where a product counts for a fortieth: a few microseconds."""
+"""The least work that a step shares among threads, a few microseconds. A value counts for 1, a product for 1/40."""
 _ALONG_AXIS = {
     Kind.SUM: "sum",
     Kind.REDUCE_PROD: "product",

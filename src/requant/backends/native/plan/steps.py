@@ -73,6 +73,7 @@ class Step:
     band: int = 1
     share: int = 1
     scratch: int = 0
+    """Where the kernel's scratch memory starts, after the blocks."""
     scratch_bytes: int = 0
     threaded: bool = False
     stages: list[Stage] = field(default_factory=list)
