@@ -4,7 +4,7 @@ EXTRAS ?=
 # Samsung's Circle verifier and reference runtime, for tests/samsung.py. Without --no-deps it brings PyTorch.
 TICO = tico==0.3.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/.installed
 	.venv/bin/requant demo
@@ -18,6 +18,11 @@ lint: .venv/.installed-dev$(EXTRAS)
 	git ls-files '*.c' '*.h' | xargs .venv/bin/clang-format --dry-run --Werror
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: .venv/.installed
+	.venv/bin/python -m requant.report.generate
+	.venv/bin/python scripts/ops_page.py
+	.venv/bin/python scripts/reference_pages.py
 
 bench: | .venv/bin/python
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[benchmarks]"

@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md. The first run downloads about 260 MB of public weights."""
+"""Print the tables of docs/measurements.md. The first run downloads about 260 MB of public weights."""
 
 import argparse
 import os

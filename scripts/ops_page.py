@@ -13,8 +13,7 @@ _INTRODUCTION = """\
 
 What requant knows of each op. `python scripts/ops_page.py` writes this page from the table in `src/requant/ops`.
 An op that is not listed is left as it is, and no scale crosses it.
-[Quantization parameters](quantization-parameters.md) explains propagation, and how
-scales cross If, Loop and Scan.
+[Missing scales](scales.md#propagation) explains how scales cross ops.
 
 | Column | Meaning |
 |---|---|

@@ -176,7 +176,7 @@ class PortLayout:
     shape: tuple[int, ...]
     scale: float | None = None
     zero_point: int | None = None
-    """Those of its codes, or of the codes that a float port is rounded to or comes from."""
+    """For a float input or output, the scale and zero point are those that the model rounds it to."""
 
     @property
     def nbytes(self) -> int:
@@ -191,6 +191,7 @@ class Footprint:
     constant_bytes: int
     """Weights, scales and tables. The kernels' own code comes on top."""
     workspace_bytes: int
+    """The most that the tensors hold at one time."""
     ports: list[PortLayout]
     arena_bytes: int | None = None
     """For TFLite Micro, the smallest arena in which it loaded the file. For an Ethos-U, Vela's plan of the tensors."""
@@ -478,26 +479,32 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     layers: list[LayerStatus] = field(default_factory=list)
     holes: list[UnquantizedTensor] = field(default_factory=list)
+    """The tensors that are left without a scale."""
     verification: Verification = field(default_factory=lambda: Verification("skipped"))
     command: str = "optimize"
     """Which of optimize, inspect, verify, bench, race and eval made the record."""
     result: str = ""
     """The name of the model that was written, that was compared with `model`, or that won a race."""
     before: Survey | None = None
-    """The model that was given."""
+    """The original. `optimize` fills in its kernels and nodes only for an HTML page."""
     after: Survey | None = None
     """The result."""
     attainable_layers: int | None = None
     """From `inspect`: how many layers `optimize` would put on integers, with no lossy rewrite."""
     ranges: list[TensorRange] = field(default_factory=list)
+    """Measured only for an HTML page."""
     timings: list[Timing] = field(default_factory=list)
+    """From `bench`."""
     notes: list[str] = field(default_factory=list)
+    """What could not be measured, and why."""
     scores: list[Score] = field(default_factory=list)
+    """From `eval`, and from `optimize` with samples."""
     repairs: list[Repair] = field(default_factory=list)
     """The most harmful first."""
     budget: Budget | None = None
     race: Race | None = None
     footprint: Footprint | None = None
+    """For `native`, `c`, `tflite-micro` and `ethos-u`."""
     steps: list[StepTime] = field(default_factory=list)
     """For a native library, in running order."""
     parts: list["Report"] = field(default_factory=list)

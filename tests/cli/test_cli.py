@@ -338,7 +338,7 @@ def test_version(run):
 
 @pytest.mark.parametrize("command", ["optimize", "inspect", "verify", "bench", "explain", "show"])
 def test_the_manual_has_every_flag(run, command):
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/flags.md").read_text()
     flags = re.findall(r"^\W+(--[a-z0-9-]+)", run(f"{command} --help")[1], re.MULTILINE)
     assert flags and [flag for flag in flags if f"`{flag}" not in manual] == []
 

@@ -50,7 +50,7 @@ def completion(shell: Literal["bash", "zsh", "fish", "powershell"], /) -> None:
     say_exactly(app.generate_completion(shell=shell))
 
 
-_COMMANDS: list[Callable[..., int | None]] = [
+COMMANDS: list[Callable[..., int | None]] = [
     inspect,
     optimize,
     verify,
@@ -62,7 +62,7 @@ _COMMANDS: list[Callable[..., int | None]] = [
     demo,
     completion,
 ]
-for position, command in enumerate(_COMMANDS):
+for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position)
 
 

@@ -20,17 +20,17 @@ def bench(
     json: Flag = False,
     report: Path | None = None,
 ) -> None:
-    """Time models against each other.
+    """Time models against each other, on each shape of the samples.
 
     Args:
         models: ONNX models, TFLite models or native libraries. Ratios are to the first.
-        samples: An .npz, a folder of them or of images, or a .txt. Each shape is timed.
-        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
+        samples: Real inputs: an .npz or .npy file, a folder of .npz files or images, or a .txt file.
+        preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
         threads: How many threads each model may use.
         seconds: How long to keep timing, for all shapes together. Each model runs at least five times.
-        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
-        json: Print the record as JSON.
+        input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        json: Print the report as JSON.
         report: Also write the report, to a .json or .html file.
     """
     if not models:

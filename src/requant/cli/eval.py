@@ -23,13 +23,13 @@ def eval(
 
     Args:
         models: ONNX models, TFLite models or native libraries. Differences are to the first.
-        samples: An .npz with one array per input, a folder of them, or a folder of images.
-        labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
+        samples: Real inputs: an .npz or .npy file, a folder of .npz files or images, or a .txt file.
+        labels: A CSV of file,label, or an .npy in the order of the samples. By default, subfolders are the classes.
         metric: top1, top5, perplexity, agreement, cosine, kl, detections, sqnr or module:function. Can be repeated.
-        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
+        preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
-        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
-        json: Print the record as JSON.
+        input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        json: Print the report as JSON.
         report: Also write the report, to a .json or .html file.
     """
     child.start()

@@ -25,10 +25,10 @@ def inspect(
     Args:
         model: An ONNX model. It is not changed.
         target: Where the model will run: ort-cpu, openvino, qnn, tensorrt, generic, or a .toml file.
-        samples: An .npz, a folder of them or of images, or a .txt. Without it, inputs are generated.
-        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
-        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
-        json: Print the record as JSON, with every node by name.
+        samples: Real inputs: an .npz or .npy file, a folder of .npz files or images, or a .txt file.
+        preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
+        input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        json: Print the report as JSON, with every node by name.
         report: Also write the report, to a .json or .html file.
         no_profile: Do not run the model.
     """

@@ -64,35 +64,36 @@ def optimize(
     Args:
         model: A quantized ONNX model, or a folder of them such as a Hugging Face repository.
         output: Where to write the result. For a folder, another folder.
-        target: Where the result will run. A name or a .toml file; by default ort-cpu, or the format's own target.
-        format: qdq, native, c, integer, primitives, float16, relax, tflite or circle. By default, the output's suffix
-            chooses.
+        target: Where the result will run: a name such as openvino, qnn or ethos-u, or a .toml file. By default
+            ort-cpu, or the format's own target.
+        format: qdq, native, c, integer, primitives, float16, relax, tflite or circle. By default, it follows from the
+            output's suffix.
         exact: Make only rewrites that keep every bit.
         allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` accepts a loss of accuracy
-            that would fail the command, and is no part of `all`. Can be repeated.
-        samples: An .npz with one array per input, a folder of them or of images, or a .txt with a text on each line.
-        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
+            that would fail the command; `all` does not include it. Can be repeated.
+        samples: Real inputs: an .npz or .npy file, a folder of .npz files or images, or a .txt file.
+        preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         scales: A table of tensor ranges that were measured elsewhere.
-        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
-        input_value: NAME=16000 makes an input a constant, so that an If on it folds. Can be repeated.
+        input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        input_value: Replace an input with a constant, as NAME=16000, NAME=true or NAME=1,2. Can be repeated.
         report: Also write the report, to a .json or .html file.
-        rewrites: Name each kind of rewrite that was made.
-        no_verify: Do not run the result.
-        calibration: minmax, percentile or mse.
+        rewrites: List the rewrites that were made.
+        no_verify: Write the result without checking it, even if it has errors.
+        calibration: How ranges are measured: minmax, percentile or mse.
         metric: Score the result: top1, top5, perplexity, agreement, cosine, kl, detections, sqnr or module:function.
         max_drop: Give the fastest result whose metric is worse by at most this. 0.01 is one point of top1.
-        labels: A CSV of file,label, or an .npy in the order of the samples. Subfolders of images are classes too.
+        labels: A CSV of file,label, or an .npy in the order of the samples. By default, subfolders are the classes.
         keep_float: Leave nodes in float, by name, glob or op type. Can be repeated.
         outputs: Cut the model at this tensor or node, which becomes an output. Can be repeated.
-        max_positions: Read rotary angles from tables of this many positions, instead of computing them in float.
-        repair: Replace or remove the Q/DQ pairs that ruin the model. It needs samples.
-        tune: Time the legal alternatives on this machine, and keep the fastest.
-        strict: Also fail if a fall-back was needed.
-        standard_ops: For integer, write only ops of the standard domain.
-        integer_io: For integer, tflite, circle, native and c, take and give integers in place of floats.
-        channels_last_io: For tflite, circle, native and c, take and give images with channels last.
-        float16_limit: For float16, the magnitude that no tensor may pass.
-        float16_headroom: For float16, how many times under the limit a rescaled tensor stays.
+        max_positions: For a language model, use tables of this many rotary positions in place of float arithmetic.
+        repair: Replace or remove the activation scales that ruin the model's accuracy. Needs samples.
+        tune: Time other ways to write each layer on this machine, and keep the fastest.
+        strict: Also fail if a region had to fall back to its original form.
+        standard_ops: With `--format integer`, write only standard ONNX ops.
+        integer_io: Make inputs and outputs quantized values. For the formats integer, tflite, circle, native and c.
+        channels_last_io: Put the channels of inputs and outputs last. For the formats tflite, circle, native and c.
+        float16_limit: With `--format float16`, the largest magnitude that a tensor may have.
+        float16_headroom: With `--format float16`, the factor by which rescaled or measured tensors stay under that.
     """
     if not no_verify:
         child.start()  # it imports its runtime while this process imports the compiler

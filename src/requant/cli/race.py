@@ -31,17 +31,17 @@ def race(
 
     Args:
         model: A quantized ONNX model.
-        libraries: Native libraries that were compiled from it before, as further contenders.
-        samples: An .npz with one array per input, a folder of them or of images, or a .txt with a text on each line.
-        allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` lets a contender with a
-            loss of accuracy win, and is no part of `all`. Can be repeated.
+        libraries: Native libraries that were compiled from it before, to race as well.
+        samples: Real inputs: an .npz or .npy file, a folder of .npz files or images, or a .txt file.
+        allow: Permit a lossy rewrite: calibrate, weights, merge-grids, regrid or all. `loss` lets a file that has lost
+            accuracy win; `all` does not include it. Can be repeated.
         threads: How many threads each contender may use.
         output: A folder for the verified results.
         runtime: Race only native, onnxruntime, openvino, litert, onert or tvm. Can be repeated.
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
-        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
-        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
-        json: Print the record as JSON.
+        preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
+        input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        json: Print the report as JSON.
         report: Also write the report, to a .json or .html file.
     """
     child.start()

@@ -12,7 +12,7 @@ def show(record: Path, /, *, report: Path | None = None, rewrites: Flag = False)
     Args:
         record: What `--report FILE.json` or `--json` wrote, in this or any earlier release.
         report: Also write the report, to a .json or .html file.
-        rewrites: Name each kind of rewrite that was made.
+        rewrites: List the rewrites that were made.
     """
     check_report_path(report, others=[record])
     present(load_report(record), report, rewrites=rewrites)

@@ -26,11 +26,11 @@ def verify(
     Args:
         original: The model to trust. It runs as the reference: ONNX Runtime with graph optimization off.
         result: The model to check: ONNX, TFLite or a native library. With `--runtime`, the default is the original.
-        samples: An .npz, a folder of them or of images, or a .txt. Without it, inputs are generated.
-        preprocess: For images: imagenet, unit, raw, a .toml or a .json file. For any files: module:function.
-        runtime: Run the result in onnxruntime, openvino, qnn or tvm, and not as the reference.
-        input_shape: NAME=1,3,224,224 fixes symbolic dimensions. Can be repeated.
-        json: Print the record as JSON, with every region.
+        samples: Real inputs: an .npz or .npy file, a folder of .npz files or images, or a .txt file.
+        preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
+        runtime: Run the result in onnxruntime, openvino, qnn or tvm, with that runtime's optimizer on.
+        input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        json: Print the report as JSON, with every region.
         report: Also write the report, to a .json or .html file.
     """
     if result is None and runtime is None:
