@@ -103,7 +103,7 @@ def test_an_ffi_package_that_would_crash_is_refused(monkeypatch):
 def test_a_missing_back_end_gives_the_install_command(monkeypatch):
     for name in ("tvm", "tvm.relax.frontend.onnx"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(requant.InputError, match=r'pip install "\.\[relax\]"'):
+    with pytest.raises(requant.InputError, match=r"install .*apache-tvm"):
         requant.optimize(graph(PAIR, g=grid(1)), format="relax")
 
 

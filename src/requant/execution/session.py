@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -11,6 +12,7 @@ import onnx_ir as ir
 
 from requant.execution.child import Remote, call
 from requant.execution.scratch import NoScratchSpace, scratch_folder, writing_scratch
+from requant.execution.stopwatch import seconds_of
 from requant.graph.save import INLINE_LIMIT, serialize, weight_bytes, write_scratch
 from requant.grid import Array
 from requant.support.errors import InputError
@@ -65,14 +67,14 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"this needs the `{extra}` extra, and `{module}` cannot be imported ({error})",
-            f'run `pip install ".[{extra}]"` in a clone of requant',
-        ) from error
+        from requant.support.installing import how_to_add_extra
+
+        message = f"this needs the `{extra}` extra, and `{module}` cannot be imported ({error})"
+        raise InputError(message, how_to_add_extra(extra)) from error
 
 
 def time_interleaved(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: float) -> list[list[float]]:
-    """Each session's run times on its feed. They take turns, so that a busy moment slows all of them alike."""
+    """Each session's run times on its feed. They take turns, so that a change in the machine's speed meets all."""
     return call("the runtime", time_in_turns, list(sessions), feeds, seconds, lasting=seconds)
 
 
@@ -96,7 +98,5 @@ def time_in_turns(sessions: Sequence[Session], feeds: Sequence[Feed], seconds: f
     deadline = time.perf_counter() + seconds
     while len(times[0]) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         for session, feed, record in zip(sessions, feeds, times, strict=True):
-            start = time.perf_counter()
-            session(feed)
-            record.append(time.perf_counter() - start)
+            record.append(seconds_of(partial(session, feed)))
     return times

@@ -1,4 +1,4 @@
-"""The ONNX Runtime that is installed. It may be any flavour, and older than the newest that requant knows."""
+"""The ONNX Runtime that is installed. It may be any variant, and older than the newest that requant knows."""
 
 import importlib
 from typing import Any
@@ -9,13 +9,11 @@ from requant.support.errors import InputError
 def import_onnxruntime() -> Any:
     try:
         module = importlib.import_module("onnxruntime")
-        module.InferenceSession  # noqa: B018, as removing one of two flavours leaves an empty folder
+        module.InferenceSession  # noqa: B018, as removing one of two variants leaves an empty folder
     except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"ONNX Runtime is missing or damaged ({error})",
-            "run `pip install --force-reinstall --no-deps onnxruntime`, or the same with your flavour's name, "
-            "such as `onnxruntime-gpu`",
-        ) from error
+        from requant.support.installing import how_to_restore_runtime
+
+        raise InputError(f"ONNX Runtime is missing or damaged ({error})", how_to_restore_runtime()) from error
     return module
 
 

@@ -140,7 +140,7 @@ def test_without_onert_the_interpreter_runs_the_file(monkeypatch):
 )
 def test_a_missing_extra_gives_the_install_command(monkeypatch, format, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(requant.InputError, match=rf"pip install .*\[{format}\]"):
+    with pytest.raises(requant.InputError, match=r"install .*flatbuffers"):
         requant.optimize(network(), format=format)
 
 

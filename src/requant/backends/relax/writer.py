@@ -19,6 +19,7 @@ from requant.passes.job import Job
 from requant.qdq_ops.signature import Call
 from requant.record import Verification
 from requant.support.errors import InputError, RunError
+from requant.support.installing import how_to_install
 from requant.verification.baseline import Baseline, add_regions
 from requant.verification.reference import Cases
 from requant.verification.runtime import Runtime
@@ -88,7 +89,7 @@ def _require_working_serializer() -> None:
     tvm, ffi = (require(module, "relax").__version__ for module in ("tvm", "tvm_ffi"))
     if tvm.startswith("0.27.") and not ffi.startswith("0.1.14"):
         message = f"TVM {tvm} crashes when it saves a module with apache-tvm-ffi {ffi}"
-        raise InputError(message, 'run `pip install "apache-tvm-ffi<0.1.15"`')
+        raise InputError(message, how_to_install(["apache-tvm-ffi<0.1.15"]))
 
 
 def _relax_has(call: Call) -> bool:
