@@ -1,6 +1,5 @@
 """A small network, quantized as GPU toolchains do it, and what requant makes of it."""
 
-import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +25,8 @@ class Measurement:
     integer_layers: int
     layers: int
     decibels: float
-    seconds: float
+    times: list[float]
+    """Of runs that took turns with the others'."""
 
 
 def run_demo() -> tuple[Report, dict[str, Measurement]]:
@@ -46,9 +46,7 @@ def run_demo() -> tuple[Report, dict[str, Measurement]]:
         time_interleaved(list(sessions.values()), [feed] * len(sessions), 1),
     )
     return result.report, {
-        label: Measurement(
-            sum(layers[label]), len(layers[label]), sqnr_db(want, session(feed)), statistics.median(runs)
-        )
+        label: Measurement(sum(layers[label]), len(layers[label]), sqnr_db(want, session(feed)), runs)
         for (label, session), runs in zip(sessions.items(), times, strict=True)
     }
 

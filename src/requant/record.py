@@ -333,6 +333,20 @@ class Survey:
 
 
 @dataclass(frozen=True)
+class Speedup:
+    """The original's time over the result's, from runs that took turns on one thread."""
+
+    ratio: float
+    low: float
+    high: float
+    """The noise of the timing leaves the true ratio between `low` and `high`."""
+
+    @property
+    def within_noise(self) -> bool:
+        return self.low <= 1 <= self.high
+
+
+@dataclass(frozen=True)
 class TensorRange:
     """The values that a tensor took in the reference, and those that its grid can hold."""
 
@@ -509,3 +523,6 @@ class Report:
     """For a native library, in running order."""
     parts: list["Report"] = field(default_factory=list)
     """For a folder, the report of each model."""
+    speedup: Speedup | None = None
+    exact: bool = False
+    """Whether `--exact` was given."""

@@ -76,8 +76,8 @@ def test_what_cannot_be_scored_is_named(options, cause):
 
 def test_optimize_scores_its_result(folder, capsys):
     line = "optimize coarse.onnx -o out.onnx --samples photos --preprocess unit".split()
-    assert main(line) == 0 and "agreement against the input: 100.0%, on 21 samples" in capsys.readouterr().out
-    assert main([*line, "--metric", "top1"]) == 0 and "where the input has" in capsys.readouterr().out
+    assert main(line) == 0 and "agreement against the original: 100.0%, on 21 samples" in capsys.readouterr().out
+    assert main([*line, "--metric", "top1"]) == 0 and "where the original has" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("ports", [{}, {"integer_io": True, "channels_last_io": True}])

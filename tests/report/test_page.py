@@ -130,3 +130,11 @@ def test_the_graph_says_which_model_it_shows(tmp_path):
     report.after = replace(report.before, name="out.onnx")
     dom = render(to_html(report), tmp_path)
     assert "<h2>Graph of the result, out.onnx</h2>" in dom and '<p class="caption"></p>' in dom
+
+
+def test_the_accuracy_tile_goes_from_the_original_to_the_result():
+    values = {"unrounded model": 0.81, "input": 0.02, "result": 0.79}
+    page = to_html(Report(scores=[Score(name, "", "top1", "share", value, 100) for name, value in values.items()]))
+    tile, table = (re.search(f'id="{name}".*?</section>', page, re.DOTALL)[0] for name in ("glance", "scores"))
+    rows = dict(re.findall(r'class="name">(.*?)</td><td></td><td>(.*?)<', table))
+    assert re.findall(r"[\d.]+%", tile) == [rows["original"], rows["result"]] == ["2.0%", "79.0%"]

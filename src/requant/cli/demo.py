@@ -1,7 +1,10 @@
 """requant demo"""
 
+import statistics
+
 from requant.cli.terminal import say, working
 from requant.report.layout import table
+from requant.report.speed import in_words
 from requant.report.text import summary
 from requant.report.units import decibels, duration
 
@@ -9,11 +12,13 @@ from requant.report.units import decibels, duration
 def demo() -> None:
     """Optimize a small built-in network, and show it before and after."""
     with working():
+        from requant.commands.speedup import speedup_of
         from requant.demo import run_demo
 
         report, measurements = run_demo()
-    rows, (before, *_, after) = [["", "integer kernels", "fidelity", "latency"]], measurements.values()
+    rows, (before, *_, after) = [["", "integer layers", "SQNR", "latency"]], measurements.values()
     for label, side in measurements.items():
-        rows.append([label, f"{side.integer_layers} of {side.layers}", decibels(side.decibels), duration(side.seconds)])
-    say(["A residual network in GPU-style QDQ: symmetric int8, pairs on inputs only.", "", *summary(report), ""])
-    say([*table(rows, indent=""), "", f"{before.seconds / after.seconds:.1f} times as fast, on one thread."])
+        latency = duration(statistics.median(side.times))
+        rows.append([label, f"{side.integer_layers} of {side.layers}", decibels(side.decibels), latency])
+    say(["A small residual network, quantized to int8 as it would be for a GPU.", "", *summary(report), ""])
+    say([*table(rows, indent=""), "", f"On one thread: {in_words(speedup_of(before.times, after.times))}."])

@@ -141,7 +141,18 @@ def optimize(
         check_report_path(report, model, others=[output, *read])
         result = requant.optimize(model, format=chosen.name, samples=source, input_shapes=shapes, **options)
         result.report.result, page = output.name, report is not None and is_html(report)
-        with surveying(result, model, output, source, shapes, values, target=target, run=not no_verify, page=page):
+        with surveying(
+            result,
+            model,
+            output,
+            source,
+            shapes,
+            values,
+            target=target,
+            run=not no_verify,
+            page=page,
+            outputs=outputs or (),
+        ):
             result.save(output)
         return result.report
 

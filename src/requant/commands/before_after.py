@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from requant.backends.backend import Profiled
 from requant.backends.registry import find_format, find_runtime, load_backend
+from requant.commands.speedup import speedup_of
 from requant.execution.session import time_interleaved
 from requant.frontend.load import load
 from requant.frontend.opening import Shapes, file_bytes, open_model
@@ -19,6 +20,7 @@ from requant.frontend.parse import may_have_external_data
 from requant.graph.data_files import usual_names
 from requant.graph.nodes import nodes_of
 from requant.ops.qoperators import is_layer
+from requant.passes.cut import cut
 from requant.passes.input_values import fix_input_values
 from requant.record import KernelTime, Report, Survey
 from requant.result import Result
@@ -43,6 +45,7 @@ def surveying(
     target: str | None,
     run: bool,
     page: bool,
+    outputs: Sequence[str] = (),
 ) -> Iterator[None]:
     """Wraps the saving of the result, which may replace the source. Only a `page` needs nodes, kernels and ranges."""
     report, chosen = result.report, load_backend(target or result.report.target)
@@ -52,11 +55,14 @@ def surveying(
     try:
         if values:  # both models then take the same inputs
             fix_input_values(original := load(source), values)
+        if outputs:  # and compute the same outputs
+            cut(original := load(original), outputs)
         if page:
             from requant.inspection.examine import examine
 
             before = examine(original, chosen, samples, shapes, profile=run, ranges=run)
-            report.before, report.ranges = before.before, before.ranges
+            report.before = before.before and replace(before.before, name=source.name, file_bytes=size or None)
+            report.ranges = before.ranges
             if is_onnx:
                 report.after = examine(result.model, chosen, samples, None, profile=run, ranges=False).before
         quick = report.verification.passed and find_format(report.format).timed and 0 < size < _LARGEST_TIMED
@@ -118,11 +124,7 @@ def _race(
     progress.step("timing")
     sessions = [runtime.load(model, threads=1) for model in models]
     feed = usual_feed(sessions[0], models[0], None if samples is None else Samples(samples, models[0], lazy=True))
-    for survey, times in zip(
-        (report.before, report.after), time_interleaved(sessions, [feed, feed], seconds), strict=True
-    ):
-        assert survey is not None
-        _set_total(survey, statistics.median(times))
+    _set_speed(report, *time_interleaved(sessions, [feed, feed], seconds))
 
 
 def _profile(report: Report, model: ir.Model, artifact: Profiled, samples: SampleSource | None, seconds: float) -> None:
@@ -142,9 +144,15 @@ def _profile(report: Report, model: ir.Model, artifact: Profiled, samples: Sampl
     kernels = (KernelTime(*key, len(times), sum(times)) for key, times in by_kernel.items())
     after.kernels = sorted(kernels, key=lambda kernel: -(kernel.seconds or 0))
     after.seconds = sum(step.seconds for step in report.steps)
-    times = time_interleaved([session, library.session], [feed, stored], seconds)
-    for survey, runs in zip((before, after), times, strict=True):
-        _set_total(survey, statistics.median(runs))
+    _set_speed(report, *time_interleaved([session, library.session], [feed, stored], seconds))
+
+
+def _set_speed(report: Report, before: list[float], after: list[float]) -> None:
+    """The result's time follows from the ratio, so that the three figures agree."""
+    assert report.before is not None and report.after is not None
+    report.speedup, seconds = speedup_of(before, after), statistics.median(before)
+    _set_total(report.before, seconds)
+    _set_total(report.after, seconds / report.speedup.ratio)
 
 
 def _set_total(survey: Survey, seconds: float) -> None:

@@ -1,20 +1,20 @@
 """The table of a folder's models, for the terminal and for the page."""
 
 from requant.record import Report
+from requant.report.speed import in_short, speedup
 from requant.report.units import decibels, figure, size
 
 PART_COLUMNS = ("model", "verdict", "SQNR", "integer layers", "speed", "size")
 
 
 def part_cells(part: Report) -> list[str]:
-    before, after, record = part.before, part.after, part.verification
-    speed = before.seconds / after.seconds if before and after and before.seconds and after.seconds else None
+    after, record, change = part.after, part.verification, speedup(part)
     return [
         part.model,
         record.status,
         decibels(min(record.outputs_db.values())) if record.outputs_db else "-",
         f"{sum(layer.integer for layer in part.layers)} of {len(part.layers)}",
-        "-" if speed is None else f"{speed:.2f}x",
+        in_short(change) if change else "-",
         size(after.file_bytes) if after and after.file_bytes else "-",
     ]
 

@@ -7,7 +7,7 @@ from importlib import resources
 from markupsafe import Markup
 
 from requant.record import Report
-from requant.report import folder, race, units
+from requant.report import folder, race, speed, units
 from requant.report.groups import grouped
 from requant.report.json import release, to_json
 from requant.report.layout import printable
@@ -47,6 +47,7 @@ def to_html(report: Report) -> str:
         headline=headline,
         units=units,
         race=race,
+        speed=speed,
         folder=folder,
         version=release(),
         style=Markup(_asset("page.css")),

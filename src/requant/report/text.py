@@ -22,7 +22,20 @@ from requant.report.folder import PART_COLUMNS, part_cells, part_remarks
 from requant.report.groups import Group, grouped
 from requant.report.layout import shorten, table, wrap
 from requant.report.race import CONTENDER_COLUMNS, advice, contender_cells
-from requant.report.units import count, decibels, difference, drop, duration, figure, percent, shapes, size, tally
+from requant.report.speed import in_words, speedup
+from requant.report.units import (
+    count,
+    decibels,
+    difference,
+    drop,
+    duration,
+    figure,
+    percent,
+    scored_model,
+    shapes,
+    size,
+    tally,
+)
 
 _MOST_ROWS = 8
 _BAR = 20
@@ -81,7 +94,7 @@ def _gains(report: Report, *, listed: bool) -> Iterator[str]:
         "accuracy": _accuracy(report),
         "budget": _budget(report),
         "layers": f"{integer} of {len(report.layers)} run on integers" if report.layers else "",
-        "speed": _speed(report.before, report.after),
+        "speed": _speed(report),
         "size": "" if report.format == "c" else _size(report.before, report.after),
         **_footprint(report),
         "rewrites": counts + ("" if listed else "; `--rewrites` names them") if counts else "nothing to rewrite",
@@ -96,9 +109,10 @@ def _accuracy(report: Report) -> str:
     if math.isnan((last := report.scores[-1]).value):
         return f"the samples give `{last.metric}` nothing to count"
     *others, now = (figure(score.value, score.unit) for score in report.scores)
-    beside = [f"the {score.model} has {was}" for score, was in zip(report.scores, others, strict=False)]
+    names = [scored_model(report, score) for score in report.scores]
+    beside = [f"the {name} has {was}" for name, was in zip(names, others, strict=False)]
     if last.metric in _RELATIVE:
-        text = ", where ".join([f"{last.metric} against the {report.scores[0].model}: {now}", *beside[1:]])
+        text = ", where ".join([f"{last.metric} against the {names[0]}: {now}", *beside[1:]])
     else:
         text = f"{last.metric}: {now} ({difference(last)}), where {' and '.join(beside)}"
     return f"{text}, on {count(last.count, 'sample')}"
@@ -113,11 +127,12 @@ def _budget(report: Report) -> str:
     return f"{text}; stepped back to: {tally(budget.ways)}" if budget.ways else text
 
 
-def _speed(before: Survey | None, after: Survey | None) -> str:
-    if not (before and after and before.seconds and after.seconds):
+def _speed(report: Report) -> str:
+    before, after, change = report.before, report.after, speedup(report)
+    if not (change and before and after and before.seconds and after.seconds):
         return ""
-    times = f"{duration(before.seconds)} to {duration(after.seconds)}"
-    return f"{before.seconds / after.seconds:.2f} times as fast: {times}, on one thread here"
+    where = " in ONNX Runtime" * (report.format == "native")
+    return f"{in_words(change)}: {duration(before.seconds)}{where} to {duration(after.seconds)}, on one thread here"
 
 
 def _size(before: Survey | None, after: Survey | None) -> str:
@@ -154,7 +169,7 @@ def _ports(report: Report) -> Iterator[str]:
             + (["-", "-"] if port.scale is None else [f"{port.scale:.7g}", str(port.zero_point)])
             for port in report.footprint.ports
         ]
-        yield from table([["port", "name", "type", "scale", "zero point"], *rows], left=3)
+        yield from table([["role", "name", "type", "scale", "zero point"], *rows], left=3)
 
 
 def _rewrites(report: Report) -> Iterator[str]:
@@ -172,7 +187,7 @@ def _repairs(repairs: list[Repair]) -> Iterator[str]:
         [each.tensor, each.now.split(",")[0].replace(" with", ","), decibels(each.alone_db)]
         for each in repairs[:_MOST_ROWS]
     ]
-    yield from table([["repaired tensor", "now", "alone it left"], *rows], left=2)
+    yield from table([["repaired tensor", "now", "SQNR alone"], *rows], left=2)
     if len(repairs) > _MOST_ROWS:
         yield f"  and {len(repairs) - _MOST_ROWS} more, none of them worse; `--report FILE` lists them"
 
@@ -181,13 +196,14 @@ def _next_steps(report: Report) -> Iterator[str]:
     steps = []
     for allow, number in Counter(rewrite.allow for rewrite in report.withheld).items():
         flags = "--samples FILE --allow calibrate" if allow == "calibrate" else f"--allow {allow}"
+        flags = f"`{flags}`{' in place of `--exact`' * report.exact}"
         purpose = f", to {ALLOWANCES[allow]}" if allow in ALLOWANCES else ""
         refused = f"`--exact` refused {count(number, 'rewrite')}"
-        steps.append(f"`{flags}` would add {count(number, 'lossy rewrite')}{purpose}" if allow else refused)
+        steps.append(f"{flags} would add {count(number, 'lossy rewrite')}{purpose}" if allow else refused)
     if report.verification.passed and report.verification.inputs == "generated":
         steps.append("`--samples FILE` verifies on real inputs, and measures the accuracy")
     elif report.verification.passed and report.scores and report.scores[-1].metric in _RELATIVE and not steps:
-        steps.append("`requant eval` scores both models in your own metric, on more samples")
+        steps.append("`--metric NAME` scores the result in your own metric, on all the samples")
     for position, step in enumerate(steps):
         yield from wrap(step, f"{'' if position else 'next':10}")
 
@@ -213,7 +229,7 @@ def diagnostic(finding: Finding) -> Iterator[str]:
     for note in finding.notes:
         yield from wrap(note, "  note: ")
     if finding.help:
-        yield from wrap(finding.help, "  help: ")
+        yield from wrap(finding.help, "  help: ", whole=True)
 
 
 def _model(report: Report) -> Iterator[str]:

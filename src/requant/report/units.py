@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from requant.record import Score, Unit
+from requant.record import Report, Score, Unit
 
 
 def count(number: int, noun: str) -> str:
@@ -44,6 +44,11 @@ def difference(score: Score) -> str:
     known = score.difference is not None and math.isfinite(score.difference)
     parts = [f"{factor * (score.difference or 0):+{form}}"] * known
     return " ".join(parts + ([] if score.error is None else [f"+/- {factor * score.error:{form}}"]))
+
+
+def scored_model(report: Report, score: Score) -> str:
+    """Reports of `optimize` store the original under the name `input`."""
+    return "original" if (report.command, score.model) == ("optimize", "input") else score.model
 
 
 def drop(value: float, unit: Unit) -> str:
