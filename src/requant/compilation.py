@@ -256,7 +256,7 @@ class _Untouched(OnnxArtifact):
             run_whole(Verification("passed"), reference, baseline.fit(written), baseline.runtime, reference.cases)
             return compare(reference, twin, baseline.runtime)
         except RunError as error:
-            (record := Verification("passed")).fail_to_run("the input model does not run there either", error.message)
+            (record := Verification("passed")).fail_to_run("the original does not run there either", error.message)
             return record
 
 

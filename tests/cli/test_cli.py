@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from graphs import codes, graph, grid
 from networks import network, renamed, scaled
@@ -15,6 +16,7 @@ from rich.cells import cell_len
 
 import requant
 from requant.cli import main
+from requant.demo import demo_network
 from requant.record import RegionCheck, Verification
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\n\r\x9b\u202e[bold]"
@@ -352,3 +354,17 @@ def test_the_summary_leads_with_the_verdict_and_names_rewrites_on_request(run):
     assert "activation-type" not in plain
     assert "activation-type" in run("optimize model.onnx -o out.onnx --rewrites")[1]
     assert "activation-type" in run("show out.json --rewrites")[1]
+
+
+def test_the_advice_of_inspect_is_a_whole_command_for_its_target(run):
+    ir.save(demo_network(np.ones((1, 3, 64, 64), np.float32)), "gpu.onnx")
+    advice = re.search("`requant (optimize [^`]*)` puts it", words(run("inspect gpu.onnx --target rknn")[1]))[1]
+    status, text, _ = run(advice.replace("MODEL", "gpu.onnx"))
+    assert status == 0 and "for rknn" in text and "8 of 8 run on integers" in text
+
+
+def test_advice_under_exact_says_to_leave_it_out(run):
+    ir.save(demo_network(np.ones((1, 3, 64, 64), np.float32)), "gpu.onnx")
+    text = words(run("optimize gpu.onnx -o out.onnx --exact --no-verify")[1])
+    assert "help: without `--exact`, `--samples FILE --allow calibrate`" in text
+    assert "`--samples FILE --allow calibrate` in place of `--exact` would add" in text

@@ -67,7 +67,7 @@ def test_nothing_is_written_if_one_model_fails(capsys):
     [
         ("in -o in", "overlap"),
         ("in -o in/out", "overlap"),
-        ("in -o texts.txt", "is none"),
+        ("in -o texts.txt", "is not"),
         ("in -o out --format c", "cannot become c"),
         ("in/.git -o out", "holds no .onnx file"),
         ("in -o out --outputs y", "one model"),

@@ -122,7 +122,7 @@ def test_the_output_may_be_the_input_whose_weights_stay(tmp_path, location):
 def test_the_input_is_not_replaced_under_another_name(tmp_path, link):
     onnx.save(model(), real := tmp_path / "real.onnx")
     link(real, tmp_path / "link.onnx")
-    with pytest.raises(requant.InputError, match="is the input model"):
+    with pytest.raises(requant.InputError, match="is the original"):
         requant.optimize(tmp_path / "link.onnx", verify=False).save(real)
     assert onnx.load(real) == model()
 
@@ -131,7 +131,7 @@ def test_another_format_never_replaces_the_input(tmp_path):
     pytest.importorskip("ai_edge_litert")
     onnx.save(model(), path := tmp_path / "model.bin")
     result = requant.optimize(path, format="tflite", verify=False)
-    with pytest.raises(requant.InputError, match="is the input model"):
+    with pytest.raises(requant.InputError, match="is the original"):
         result.save(path)
     with pytest.raises(requant.InputError, match=r"named as a \.onnx file"):
         result.save(tmp_path / "out.onnx")

@@ -164,7 +164,7 @@ def test_saturation_depends_on_the_target():
 def test_the_remedy_is_what_optimize_would_do():
     fixable, stuck = (inspected(CASES[name][0]) for name in ("int8-activations", "no-output-grid"))
     assert (fixable.attainable_layers, stuck.attainable_layers) == (1, 0)
-    assert fixable.findings[0].help == "`requant optimize` puts it on integers"
+    assert fixable.findings[0].help == "`requant optimize MODEL -o OUT --target ort-x86` puts it on integers"
     assert "--allow calibrate" in stuck.findings[0].help
 
 

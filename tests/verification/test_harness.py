@@ -127,7 +127,7 @@ def test_an_op_with_no_kernel_for_its_type_runs_in_a_wider_one(dtype, op):
 def test_a_standard_op_that_the_runtime_loads_in_no_type_is_refused():
     text = "(float[2,8] x, float s) => (float[2,8] y) { w = DequantizeLinear(f, s)  y = MatMul(x, w) }"
     model = with_vendor(text, 23, f=np.ones((8, 8), ml_dtypes.float4_e2m1fn))
-    with pytest.raises(requant.VerificationError, match="runs neither the input model nor the result"):
+    with pytest.raises(requant.VerificationError, match="runs neither the original nor the result"):
         requant.optimize(model)
     assert requant.optimize(model, target="generic").report.verification.passed
 
@@ -150,7 +150,7 @@ def test_a_loop_that_never_ends_is_bounded_only_for_the_check(count, options):
         y = Loop({count}, go, p) <body = step (int64 i, bool on, float[1,8] s) => (bool again, float[1,8] t) {{
             t = Neg(s)  top = ReduceMax<keepdims=0>(t)  again = Less(top, far) }}> }}"""
     result = assert_checked(with_vendor(text, go=True, huge=2**63 - 1, far=1000.0), **options)
-    assert any("trip of Loop" in each for each in result.report.verification.unexercised)
+    assert any("iteration of Loop" in each for each in result.report.verification.unexercised)
     loop = next(node for node in result.model.graph.node if node.op_type == "Loop")
     assert loop.input[0] == count.strip('"')
 

@@ -131,7 +131,7 @@ def _cosine(run: Run) -> Array:
 
 def _detections(run: Run) -> Array:
     if (layout := detections.layout_of(run.reference)) is None:
-        remedy = "docs/accuracy.md lists the forms that it reads; `module:function` names your own metric"
+        remedy = "give your own metric as `--metric module:function`; requant's docs/accuracy.md lists what is read"
         raise InputError("`detections` finds no boxes and scores in the outputs", remedy)
     images = zip(layout.candidates(run.reference), layout.candidates(run.outputs), strict=True)
     return np.array([detections.matches(want, got) for want, got in images], np.float64)
@@ -145,7 +145,7 @@ def _powers(run: Run) -> Array:
             got, signal = run.outputs[name], np.square(want[np.isfinite(want)], dtype=np.float64).sum()
             sums += [signal, np.square(differences(want, got)).sum() if want.shape == got.shape else signal]
     if not sums:
-        raise InputError("`sqnr` needs numbers, and no output holds any", "give `module:function`")
+        raise InputError("`sqnr` needs numbers, and no output holds any", "give `--metric module:function`")
     return np.array([sums])
 
 

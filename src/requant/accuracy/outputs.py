@@ -30,7 +30,7 @@ class Run:
         name = main_name(self.reference)
         want, got = self.reference[name], self.outputs[name]
         if want.dtype.kind not in "fiub" or not want.size:
-            raise InputError(f"`{metric}` needs numbers, and `{name}` holds none", "give `module:function`")
+            raise InputError(f"`{metric}` needs numbers, and `{name}` holds none", "give `--metric module:function`")
         if want.shape != got.shape:
             message = f"`{name}` is {list(got.shape)}, and {list(want.shape)} in the first model"
             raise InputError(message, f"`{metric}` compares outputs of one shape")

@@ -23,7 +23,7 @@ def check_output(output: Path, format: Format, source: Path | None, read: Iterab
     input, and only under the input's own name: behind a link, the user may not know that it is the input."""
     in_place = source is not None and _ONNX in format.suffixes and entry_of(source) == entry_of(output)
     if source is not None and not in_place and same_file(source, output):
-        raise InputError(f"this would overwrite {output}, which is the input model", "give it another name")
+        raise InputError(f"this would overwrite {output}, which is the original", "give it another name")
     check_destination(output, read)
     rename = f"end the name in {format.suffixes[0]}"
     if (owners := _owners(output)) and format not in owners:

@@ -16,6 +16,7 @@ from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.pipeline import optimize
 from requant.record import Report, Verification
+from requant.report.units import count
 from requant.samples.samples import Samples
 from requant.samples.sources import Source, open_optional, sample_files
 from requant.support import progress
@@ -60,7 +61,7 @@ def optimize_folder(
         others = [file for file in files if file not in replaced and not (draft / file.relative_to(source)).exists()]
         progress.step("copying the other files")
         _install(source, others, draft, output)
-    report.notes.append(f"the other files were copied: {len(others)}")
+    report.notes.append(f"{count(len(others), 'other file')} copied")
     return report
 
 
@@ -75,7 +76,7 @@ def _check(source: Path, output: Path, format: Format, options: Mapping[str, Any
     if inner.is_relative_to(outer) or outer.is_relative_to(inner):
         raise InputError(f"{output} and {source} overlap", "write the result to a folder beside the input")
     if output.suffix.lower() == ".onnx" or (output.exists() and not output.is_dir()):
-        raise InputError(f"{source} is a folder, and {output} is none", "give a folder as `-o`")
+        raise InputError(f"{source} is a folder, and {output} is not", "give a folder as `-o`")
     if not output.absolute().parent.is_dir():
         raise InputError(f"cannot write {output}: there is no folder {output.parent}", "make the folder first")
 

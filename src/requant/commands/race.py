@@ -117,7 +117,7 @@ def _reference(model: ModelSource, given: Source | None, shapes: Shapes) -> tupl
         reference = Reference.of(opened, samples, untouched)
         if (error := reference.error) is not None:
             remedy = error.remedy or "`race` needs a model that ONNX Runtime runs; `requant inspect` does not"
-            raise RunError(f"nothing can be verified, as the input does not run. {error.message}", remedy)
+            raise RunError(f"nothing can be verified, as the original does not run. {error.message}", remedy)
     return reference, Report(display_name(model), command="race", findings=list(samples.findings() if samples else ()))
 
 

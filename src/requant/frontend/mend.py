@@ -86,4 +86,6 @@ def _opset_of_types(op: str, given: tuple[ir.DataType | None, ...], stamped: int
 
 def mending_notes(model: ir.Model) -> list[Finding]:
     faults = model.meta.get("mended", ())
-    return [Finding("mended-file", "note", "the file is not quite valid, and was mended", notes=faults)] * bool(faults)
+    return [Finding("mended-file", "note", "the file is not quite valid, and was corrected", notes=faults)] * bool(
+        faults
+    )

@@ -1,6 +1,7 @@
 """The steps of `inspect`."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from requant.analysis.ruin import evident_ruin
 from requant.analysis.unquantized import describe_unquantized, unquantized_tensors
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
-from requant.backends.registry import load_backend, overflow_findings
+from requant.backends.registry import find_format, load_backend, overflow_findings
 from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, refuse_invalid
 from requant.frontend.mend import mending_notes
@@ -61,7 +62,18 @@ def inspect(
     """
     backend, samples = load_backend(target), open_optional(samples, preprocess, model)
     with blaming_invalid(model):
-        return examine(model, backend, samples, input_shapes, profile=profile, ranges=ranges, forecast=True)
+        report = examine(model, backend, samples, input_shapes, profile=profile, ranges=ranges, forecast=True)
+    report.findings = [_with_whole_command(finding, str(target), backend.format) for finding in report.findings]
+    return report
+
+
+def _with_whole_command(finding: Finding, target: str, format: str) -> Finding:
+    """Advice to run `requant optimize` holds only for the target that was inspected."""
+    words = ["`requant optimize MODEL -o OUT"]
+    if "--target" not in finding.help and "--format" not in finding.help:
+        words += [f"--format {format}"] * (format != "qdq")
+        words += [f"--target {shlex.quote(target)}"] * (target != find_format(format).default_target)
+    return replace(finding, help=finding.help.replace("`requant optimize", " ".join(words)))
 
 
 def examine(

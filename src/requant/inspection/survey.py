@@ -41,7 +41,7 @@ def _dialect(model: ir.Model, ops: Counter[str], lifting: Editor, unrounded: boo
     operators, vendors = any(map(multiplies_codes, ops)), vendors_of(model)
     spelled = any(rewrite.name == RewriteName.READ_ROUNDING for rewrite in lifting.report.rewrites)
     packed = any(op in ops for op in ("MatMulNBits", "GatherBlockQuantized", "MatMulBnb4", "QMoE"))
-    parts = [f"{vendor} quantizers" for vendor in vendors] or ["rounding spelled out in arithmetic"] * spelled
+    parts = [f"{vendor} quantizers" for vendor in vendors] or ["rounding written as arithmetic"] * spelled
     if not vendors and ("QuantizeLinear" in ops or "DequantizeLinear" in ops):
         written = {node.name for node in nodes_of(model, *LAYER_OPS)}
         layers = [layer for layer in layers_of(lifting.model) if layer.name in written]

@@ -17,7 +17,7 @@ from requant.passes.job import Job
 from requant.record import RewriteName
 from requant.support.errors import InputError
 
-_CAUSE = Cause("fell-back", "its region did not verify, and is written as the input has it")
+_CAUSE = Cause("fell-back", "its region did not verify, and keeps its original form")
 _ASKED = Cause("kept-float", "`--keep-float` asks for that")
 
 
@@ -58,7 +58,7 @@ def matching_nodes(editor: Editor) -> set[str]:
 def unmatched(flag: str, name: str, what: str, known: Iterable[str]) -> InputError:
     """A model has too many names to list."""
     nearest = difflib.get_close_matches(name, set(known), n=1)
-    remedy = f"did you mean `{nearest[0]}`?" if nearest else "`requant inspect --json` lists the nodes"
+    remedy = f"did you mean `{nearest[0]}`?" if nearest else "`requant inspect MODEL --json` lists the nodes"
     return InputError(f"{flag} names `{name}`, and the model has no such {what}", remedy)
 
 

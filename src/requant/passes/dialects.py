@@ -73,7 +73,9 @@ def report_leftovers(job: Job) -> None:
     for node in nodes_of(job.model):
         op = op_of(node)
         if is_foreign(node) and not (job.support.takes_run_time_scales if op == MEASURES else job.support.runs(node)):
-            cause = why_unread(job.model, node) or ("it fell back" if op in READERS else "it has no standard spelling")
+            cause = why_unread(job.model, node) or (
+                "it fell back" if op in READERS else "it has no equivalent in standard ops"
+            )
             found[node.op_type, "its scale is found at run time" if op == MEASURES else cause].append(name_of(node))
     for (op, cause), (first, *others) in found.items():
         message = f"{job.target.name} cannot take {op} `{first}`" + (f" and {len(others)} more" if others else "")

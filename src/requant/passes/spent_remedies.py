@@ -1,4 +1,4 @@
-"""Advice to give a flag is useless if the flag was given. Say instead why the flag did not help."""
+"""Advice to give a flag is useless if the flag was given, or if `--exact` refuses it. Say so instead."""
 
 from dataclasses import replace
 
@@ -17,12 +17,14 @@ _ALLOWANCES = {
 
 
 def explain_spent_remedies(job: Job) -> None:
-    findings = job.editor.report.findings
+    findings, job.editor.report.exact = job.editor.report.findings, job.editor.options.exact
     for position, finding in enumerate(findings):
         flags = finding.remedy.flags if finding.remedy else ()
         if flags and all(_was_given(job, flag) for flag in flags):
             note = f"`{flags[-1]}` did not change this: {_reason(job, finding, flags[-1])}"
             findings[position] = replace(finding, notes=(*finding.notes, note), help="", remedy=None)
+        elif job.editor.options.exact and finding.remedy and not _ALLOWANCES.keys().isdisjoint(flags):
+            findings[position] = replace(finding, help=f"without `--exact`, {finding.remedy.text()}")
 
 
 def _was_given(job: Job, flag: Flag) -> bool:

@@ -66,7 +66,7 @@ class Capabilities:
     kind_names: Mapping[Kind, str] = field(default_factory=dict)
     """Its own names for kinds, for messages."""
     unsupported_help: str = "cut before this node with `--outputs`, or replace it"
-    no_kernel_help: str = "cut the model before that node or replace it"
+    no_kernel_help: str = "cut before this node with `--outputs`, or replace it"
 
     def has_kernel(self, kind: Kind, storage: Storage) -> bool:
         listed = storage.name in self.kernels.get(kind, ())

@@ -127,11 +127,11 @@ def _excused(attempt: Attempt, severity: Severity) -> Attempt:
     record, runtime = attempt.record, attempt.record.runtime
     for position, check in enumerate(record.regions):
         if not check.passed:
-            message = f"{runtime} departs from the reference at {check.op} `{check.node}`, in the input model too"
+            message = f"{runtime} departs from the reference at {check.op} `{check.node}`, in the original too"
             attempt.report.findings.append(
                 Finding("runtime-differs", severity, message, check.node, (describe(check),))
             )
-            record.regions[position] = replace(check, passed=True, detail=f"{runtime} differs so on the input too")
+            record.regions[position] = replace(check, passed=True, detail=f"{runtime} differs as much on the original")
     record.status, record.failure, record.cause = "passed", "", None
     if severity == "error":
         record.status, record.notes = "skipped", [_only_in_reference(runtime)]
@@ -145,7 +145,7 @@ def _only_in_reference(runtime: str) -> str:
 def _unverified(attempt: Attempt) -> Attempt:
     runtime, cause = attempt.record.runtime, attempt.record.cause
     complaint = cause.complaint if cause and cause.complaint else attempt.record.failure
-    message = f"{runtime} runs neither the input model nor the result"
+    message = f"{runtime} runs neither the original nor the result"
     attempt.report.findings.append(Finding("runtime-differs", "error", message, notes=(complaint,)))
     attempt.report.verification = Verification("skipped", notes=[_only_in_reference(runtime)])
     return attempt

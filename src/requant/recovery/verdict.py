@@ -25,9 +25,9 @@ def give_verdict(
     if report.verification.has_loss and not (budgeted or options.accepts_loss):
         report.findings = [replace(x, severity="error") if x.code == "output-loss" else x for x in report.findings]
         cause = next(each.message for each in report.findings if each.code == "output-loss")
-        raise VerificationError(f"the result loses accuracy, and nothing mends that: {cause}", _ACCEPT, report)
+        raise VerificationError(f"the result loses accuracy, and requant cannot prevent that: {cause}", _ACCEPT, report)
     if strict and (fallen := next((each for each in report.findings if each.code == "fell-back"), None)):
-        remedy = "without it, the result is written"
+        remedy = "leave out `--strict` to write the result"
         raise VerificationError(f"`--strict` refuses the result: {fallen.message}", remedy, report)
 
 

@@ -125,7 +125,8 @@ def _open_path(path: Path, preprocess: PreprocessSource | None, model: object) -
     images, strays = list_images(path)
     if not images:
         raise InputError(
-            f"{path} holds no images", "for other files than JPEG, PNG and the like, give `module:function`"
+            f"{path} holds no images",
+            "for other files than JPEG, PNG and the like, give `--preprocess module:function`",
         )
     return ImageFolder(path, images, strays, how)
 

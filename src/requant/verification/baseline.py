@@ -74,14 +74,14 @@ class Baseline:
     def verify(self, check: Callable[[Verification, Cases], object], runtime: str = "") -> Verification:
         """Let `check` fill in the record, if the original runs."""
         if (cause := self.reference.error) is not None:
-            notes = [f"not verified, as the input does not run. {cause.message}", *filter(None, [cause.remedy])]
+            notes = [f"not verified, as the original does not run. {cause.message}", *filter(None, [cause.remedy])]
             return Verification("skipped", notes=notes)
         record = new_record(self.reference, runtime or self.runtime.name)
         try:
             self._check_stages(record)
             check(record, self.reference.cases)
         except RunError as error:
-            record.fail_to_run("the result does not run, though the input does", error.message)
+            record.fail_to_run("the result does not run, though the original does", error.message)
         return record
 
     def add_outputs(self, record: Verification, cases: Cases, gots: list[Column]) -> None:
@@ -92,7 +92,7 @@ class Baseline:
             add_checks(record, [check for check in self.reading.checks or () if not check.passed])
             if self.reading.checks is None:
                 record.notes.append(
-                    "ONNX Runtime cannot run the input, so its spelling in standard ops is the reference"
+                    "ONNX Runtime cannot run the original, so its equivalent in standard ops is the reference"
                 )
         starts, ends = self.checkpoints[::2], self.checkpoints[1::2]
         for end, start, next_end in zip([None, *ends], starts, ends, strict=False):

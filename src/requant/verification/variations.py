@@ -311,7 +311,7 @@ def usual_feed(session: Session, model: ir.Model, samples: Samples | None) -> Fe
         try:
             feed = Variations(reference_session(limited), model).usual().feed
         except RunError as error:
-            cause = f"No generated input runs and ends its Loops within {_MOST_TIMED_TRIPS} trips."
+            cause = f"No generated input runs and ends its Loops within {_MOST_TIMED_TRIPS} iterations."
             raise RunError(cause, error.remedy) from error
         session(feed)
         return feed

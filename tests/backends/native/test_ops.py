@@ -245,7 +245,7 @@ def test_all_that_cannot_be_written_is_one_error():
 
 def test_symbolic_sizes_ask_for_a_shape():
     model = graph("(float[N,4] x) => (float[N,4] y) { y = Relu(x) }")
-    with pytest.raises(requant.InputError, match="--input-shape x=N,4"):
+    with pytest.raises(requant.InputError, match="--input-shape x=1,4"):
         compiled(model)
     assert verified(model, input_shapes={"x": (3, 4)}).report.footprint.ports[1].shape == (3, 4)
 

@@ -207,7 +207,7 @@ def test_a_missing_op_with_no_other_spelling_is_reported(target):
 
 def test_symbolic_shapes_point_to_the_flag_that_fixes_them(target):
     model = graph("(float[N,3] x) => (float[N,3] y) { y = Pair(x, g) }", g=grid(0.02, 128))
-    with pytest.raises(requant.RequantError, match="--input-shape x=N,3"):
+    with pytest.raises(requant.RequantError, match="--input-shape x=1,3"):
         requant.optimize(model, target=target("static_shapes = true"))
     result, _ = optimized(model, target=target("static_shapes = true"), input_shapes={"x": (2, 3)})
     assert [dim.dim_value for dim in result.graph.output[0].type.tensor_type.shape.dim] == [2, 3]

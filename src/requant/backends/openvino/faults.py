@@ -74,7 +74,7 @@ def keep_dequantization_in_place(job: Job) -> None:
 
 def _pool(node: ir.Node, grid: Grid | None) -> str:
     if counts_padding(node) and _is_shifted(grid):
-        return "its padding would be the code 0"
+        return "its padding would be the integer 0"
     if None in (dims(operand(node)) or [None] * 3)[2:]:
         return "its integer kernel is wrong at some sizes"
     scaled = any(affine_of(reader) is not None for reader in readers(node.outputs[0]))
@@ -89,7 +89,7 @@ def _mean(node: ir.Node, grid: Grid | None) -> str:
 def _pad(node: ir.Node, grid: Grid | None) -> str:
     fills = attribute(node, "mode", "constant") == "constant"
     wrong = fills and (_is_shifted(grid) or rule_of(node).literal_values(node) not in ([], [0]))
-    return "its fill would be the code 0" if wrong else ""
+    return "its fill would be the integer 0" if wrong else ""
 
 
 def _clamp(node: ir.Node, grid: Grid | None) -> str:

@@ -25,7 +25,10 @@ _MOST_RANKED = 3840
 _PLAIN_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "DOUBLE", "INT32", "INT64", "BOOL")
 _BREACHES = {
     "op": ("an op that its parser refuses", "replace the op in the model, or give TensorRT a plugin for it"),
-    "type": ("a type where its parser takes none", "give the model float, int8 or uint8 ports, and compute in float"),
+    "type": (
+        "a type where its parser takes none",
+        "export the model with float, int8 or uint8 inputs and outputs",
+    ),
     "blocks": ("blocks that it cannot take", "quantize only weights in blocks, as a matrix of symmetric int4"),
 }
 

@@ -70,8 +70,8 @@ TFLITE = Dialect(
     leaky_softmax=True,
     missing_casts=frozenset({("int8", "int16"), ("uint8", "int16"), ("int16", "uint8")}),
     kind_names=NAMES,
-    unsupported_help="docs/tflite.md lists the supported ops; cut before this node with `--outputs`, or replace it",
-    no_kernel_help="cut the model before that node or replace it; `--target tflite` has more operators, and floats",
+    unsupported_help="cut before this node with `--outputs`, or replace it with an op of requant's docs/tflite.md",
+    no_kernel_help="cut before this node with `--outputs`, replace it, or use `--target tflite`, which has more ops",
 )
 _CODES = ("int8", "int16")
 _MICRO_OPERATORS = {

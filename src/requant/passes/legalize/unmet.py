@@ -100,6 +100,8 @@ def require_static_shapes(job: Job) -> None:
         names = ", ".join(f"`{name}`" for name in loose)
         flags = " ".join(f"--input-shape {name}={_template(shape)}" for name, shape in loose.items())
         message = f"the target `{job.target.name}` needs static shapes, and the shape of {names} is not fixed"
+        if all(shape and all(n is not None and n >= 0 for n in shape[1:]) for shape in loose.values()):
+            raise InputError(message, f"give `{flags.replace('=N', '=1')}`, or another size in place of the first 1")
         raise InputError(message, f"give `{flags}`, with a size for each N")
 
 

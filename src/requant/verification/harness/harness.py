@@ -107,7 +107,7 @@ class Harness:
             yield f"ONNX Runtime is too old for the model's IR version, so it ran as version {self.ir_version}"
 
     def unexercised(self) -> Iterator[str]:
-        return (f"any trip of Loop `{name}` after the first {self.trips}" for name in self.loops)
+        return (f"any iteration of Loop `{name}` after the first {self.trips}" for name in self.loops)
 
     def _cut_out(self, edit: Edit) -> None:
         """Nodes pair up by name. Another tool's result may have other names, and then they pair up in order."""

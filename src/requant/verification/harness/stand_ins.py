@@ -34,7 +34,7 @@ class StandIn:
     def replace(self, edit: Edit, node: ir.Node) -> None:
         """`node` is the same node in the model that is edited."""
         if not self._matches(node):
-            raise RunError(f"{self.node.op_type} `{self.node.name}` cannot be run, and is not as the input has it.")
+            raise RunError(f"{self.node.op_type} `{self.node.name}` cannot be run, and differs from the original's.")
         for theirs, ours in zip(self.node.inputs, node.inputs, strict=False):
             if theirs is not None and ours is not None and is_tensor(theirs) and declared_constant(theirs) is None:
                 ours.type = ours.type or theirs.type

@@ -22,7 +22,7 @@ CAPABILITIES = Capabilities(
     table_bits=8,
     fixed_sizes=True,
     wide_indices=True,
-    unsupported_help="docs/native.md lists what it takes; cut before this node with `--outputs`, or replace it",
+    unsupported_help="cut before this node with `--outputs`, or replace it with an op of requant's docs/native.md",
 )
 
 
