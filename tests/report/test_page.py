@@ -12,6 +12,7 @@ import pytest
 
 from requant.record import (
     Budget,
+    DecoderCheck,
     Finding,
     KernelTime,
     NodeStatus,
@@ -126,7 +127,7 @@ def test_the_graph_says_which_model_it_shows(tmp_path):
     report.command, report.format, report.before.name = "optimize", "tflite", "in.onnx"
     report.after = Survey("out.tflite")
     dom = render(to_html(report), tmp_path)
-    assert "<h2>Graph of the input, in.onnx</h2>" in dom and ">The tflite result is not drawn." in dom
+    assert "<h2>Graph of the original, in.onnx</h2>" in dom and ">The tflite result is not drawn." in dom
     report.after = replace(report.before, name="out.onnx")
     dom = render(to_html(report), tmp_path)
     assert "<h2>Graph of the result, out.onnx</h2>" in dom and '<p class="caption"></p>' in dom
@@ -138,3 +139,16 @@ def test_the_accuracy_tile_goes_from_the_original_to_the_result():
     tile, table = (re.search(f'id="{name}".*?</section>', page, re.DOTALL)[0] for name in ("glance", "scores"))
     rows = dict(re.findall(r'class="name">(.*?)</td><td></td><td>(.*?)<', table))
     assert re.findall(r"[\d.]+%", tile) == [rows["original"], rows["result"]] == ["2.0%", "79.0%"]
+
+
+def test_the_page_shows_each_use_and_what_was_never_exercised():
+    check = Verification("passed", decoding=[DecoderCheck("padding", "logits", 31.0)], unexercised=["any size but 3"])
+    shown = to_html(Report(verification=check)).partition("<script")[0]
+    assert re.search("padding.*logits.*31.0 dB.*no loss", shown) and "Never exercised: any size but 3" in shown
+
+
+def test_the_page_of_a_folder_gives_each_models_advice():
+    part = Report("a.onnx", findings=[Finding("no-input-grid", "warning", "it stays in float", help="give samples")])
+    assert re.search(
+        "<h3>a.onnx.*it stays in float.*give samples", to_html(Report(parts=[part])).partition("<script")[0], re.DOTALL
+    )

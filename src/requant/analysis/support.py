@@ -23,7 +23,7 @@ from requant.remedy import Flag, Remedy, calibration
 from requant.targets import Target
 
 AT_RUN_TIME = Remedy("lets it round its input at run time", (Flag.CALIBRATE,))
-_CALIBRATE = calibration("measures one")
+_CALIBRATE = calibration("measures the missing scale")
 _REGRID = Remedy("replaces its quantization parameters with some that the target takes", (Flag.REGRID,))
 _REQUANTIZE = Remedy("quantize the weights symmetrically, with one scale per output channel")
 _ROUND_WEIGHTS = Remedy("rounds them", (Flag.WEIGHTS,))

@@ -20,5 +20,12 @@ def demo() -> None:
     for label, side in measurements.items():
         latency = duration(statistics.median(side.times))
         rows.append([label, f"{side.integer_layers} of {side.layers}", decibels(side.decibels), latency])
-    say(["A small residual network, quantized to int8 as it would be for a GPU.", "", *summary(report), ""])
+    say(
+        [
+            "A small residual network, quantized to int8 as it would be for a GPU.",
+            "",
+            *summary(report, next_steps=False),
+            "",
+        ]
+    )
     say([*table(rows, indent=""), "", f"On one thread: {in_words(speedup_of(before.times, after.times))}."])

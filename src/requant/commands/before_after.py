@@ -60,7 +60,9 @@ def surveying(
         if page:
             from requant.inspection.examine import examine
 
-            before = examine(original, chosen, samples, shapes, profile=run, ranges=run)
+            # A library is compared with the original in ONNX Runtime.
+            rival = load_backend("ort-cpu") if isinstance(result.artifact, Profiled) else chosen
+            before = examine(original, rival, samples, shapes, profile=run, ranges=run)
             report.before = before.before and replace(before.before, name=source.name, file_bytes=size or None)
             report.ranges = before.ranges
             if is_onnx:
@@ -145,6 +147,8 @@ def _profile(report: Report, model: ir.Model, artifact: Profiled, samples: Sampl
     after.kernels = sorted(kernels, key=lambda kernel: -(kernel.seconds or 0))
     after.seconds = sum(step.seconds for step in report.steps)
     _set_speed(report, *time_interleaved([session, library.session], [feed, stored], seconds))
+    factor = after.seconds / (sum(step.seconds for step in report.steps) or 1)
+    report.steps = [replace(step, seconds=step.seconds * factor) for step in report.steps]
 
 
 def _set_speed(report: Report, before: list[float], after: list[float]) -> None:

@@ -44,6 +44,7 @@ def to_html(report: Report) -> str:
         report=report,
         sides=[(label, side) for label, side in (("before", report.before), ("after", report.after)) if side],
         groups=grouped(report.findings),
+        grouped=grouped,
         headline=headline,
         units=units,
         race=race,

@@ -43,7 +43,7 @@ _RELATIVE = ("agreement", "cosine", "kl", "detections", "sqnr")
 """In these the input model scores full marks."""
 
 
-def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
+def summary(report: Report, *, rewrites: bool = False, next_steps: bool = True) -> Iterator[str]:
     """Sections, with a blank line between those that have something to say."""
     sections = {
         "inspect": [_model(report), _kernels(report.before), _findings(report), _prospect(report)],
@@ -59,7 +59,7 @@ def summary(report: Report, *, rewrites: bool = False) -> Iterator[str]:
         _rewrites(report) if rewrites else iter(()),
         _repairs(report.repairs),
         _findings(report),
-        _next_steps(report),
+        _next_steps(report) if next_steps else iter(()),
     ]
     notes = (line for note in report.notes for line in wrap(note, "note: "))
     for position, lines in enumerate(filter(None, map(list, [*sections, notes]))):
@@ -132,7 +132,7 @@ def _speed(report: Report) -> str:
     if not (change and before and after and before.seconds and after.seconds):
         return ""
     where = " in ONNX Runtime" * (report.format == "native")
-    return f"{in_words(change)}: {duration(before.seconds)}{where} to {duration(after.seconds)}, on one thread here"
+    return f"{in_words(change)}: {duration(before.seconds)}{where} to {duration(after.seconds)}, on one thread"
 
 
 def _size(before: Survey | None, after: Survey | None) -> str:

@@ -220,11 +220,14 @@ def test_the_commands_take_a_library(tmp_path, capsys):
         return capsys.readouterr().out
 
     summary = command("optimize", model, "-o", library, "--report", report, "--integer-io", "--outputs", "y")
-    assert "m.so: native" in summary and "of workspace" in summary and "times as fast" in summary
+    assert "m.so: native" in summary and "of workspace" in summary and "\nspeed " in summary
     assert ["conv_u8", "look_up"] in [step["kernels"] for step in json.loads(report.read_text())["steps"]]
     assert "M_X_ZERO_POINT (120)" in library.with_suffix(".h").read_text()
     command("optimize", model, "-o", library, "--report", page := tmp_path / "report.html")
     assert "Time by layer" in page.read_text()
+    record = json.loads(re.search('id="record">(.*?)</script>', page.read_text())[1])
+    assert record["before"]["evidence"] == "runtime"  # its layers are counted where it is timed
+    assert sum(step["seconds"] for step in record["steps"]) == pytest.approx(record["after"]["seconds"])
     assert "verification passed" in command("verify", model, library)
     assert "native" in command("bench", model, library, "--seconds", 0)
     assert "native" in command("eval", model, library, "--samples", samples)

@@ -90,9 +90,9 @@ function drawGraph(changes = {}) {
   section.querySelector(".scroller").replaceChildren(svg);
   section.querySelector(".details").textContent = "";
   const [side, { name }] = graphs[view.side], other = record.command === "optimize" && side === "Before" && graphs.length === 1;
-  const role = record.command !== "optimize" ? "" : side === "Before" ? "the input, " : "the result, ";
+  const role = record.command !== "optimize" ? "" : side === "Before" ? "the original, " : "the result, ";
   section.querySelector("h2").textContent = printable(`Graph of ${role}${name}`);
-  section.querySelector(".caption").textContent = other ? `The ${record.format} result is not drawn. The colours are those of the input, before any rewrite.` : "";
+  section.querySelector(".caption").textContent = other ? `The ${record.format} result is not drawn. The colours are those of the original, before any rewrite.` : "";
   const switches = graphs.map(([label], side) => button(label, () => drawGraph({ side }), { "aria-pressed": side === view.side }));
   const labeller = button("Labels", () => drawGraph({ labels: !labels }), { "aria-pressed": labels });
   const legend = make("span", { class: "legend" }, ...["integer", "float"].flatMap((kind) => [make("i", { class: kind }), kind]));
