@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by
+from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by, static_shape
 from requant.record import Finding
 from requant.remedy import calibration
 
@@ -16,6 +16,18 @@ def unrounded(value: ir.Value) -> ir.Value | None:
     node = produced_by(value, "DequantizeLinear")
     quantize = None if node is None else produced_by(operand(node), MEASURES)
     return operand(quantize) if node and quantize and tuple(node.inputs) == tuple(quantize.outputs) else None
+
+
+def has_run_time_scale(value: ir.Value) -> bool:
+    """Whether it is made of uint8 codes, and of one scale and zero point that the graph computes."""
+    node = produced_by(value, "DequantizeLinear")
+    if (
+        node is None
+        or len(node.inputs) != 3
+        or (operand(node).dtype, value.dtype) != (ir.DataType.UINT8, ir.DataType.FLOAT)
+    ):
+        return False
+    return all(each is not None and static_shape(each) in ((), (1,)) for each in node.inputs[1:])
 
 
 def is_dynamic(node: ir.Node) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from requant.analysis.accumulator import accumulator_load
-from requant.analysis.dynamic import MEASURES
+from requant.analysis.dynamic import MEASURES, has_run_time_scale
 from requant.costs import WITH_DOT_PRODUCTS, WITHOUT_DOT_PRODUCTS, CpuCosts
 from requant.graph.constants import is_constant
 from requant.graph.lifted import PAIR, grid_of
@@ -76,6 +76,10 @@ class KernelSupport:
     def takes_run_time_scales(self) -> bool:
         return replace(self.target, complete="all").unlimited
 
+    def takes_measured_input(self, layer: Layer) -> bool:
+        """Whether its own kernel runs this layer on an input that is rounded on its own range."""
+        return False
+
     def keeps(self, node: ir.Node, options: Options, calibrates: bool) -> bool:
         """Whether a fused, packed or integer op is best left as it is, and not spelled in standard ops."""
         return self.takes_any_grid and op_of(node) in ("Attention", "RotaryEmbedding")
@@ -117,6 +121,8 @@ class KernelSupport:
         unfit = weight_grid is not None and layer.stored is not None and not takes_weight(layer, self.target)
         if unfit and grid is None and weight_grid and (cause := self._weight_cause(layer, weight_grid)):
             return cause  # a grid for its input would not help
+        if weight_grid is not None and has_run_time_scale(layer.input) and self.takes_measured_input(layer):
+            return self._weight_cause(layer, weight_grid)
         if grid is None or weight_grid is None:
             value = layer.input if grid is None else layer.weight
             source = value.producer()

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from requant.analysis.dynamic import unrounded
 from requant.analysis.integer_paths import on_integer_paths
 from requant.analysis.support import KernelSupport, takes_weight
 from requant.graph.constants import is_constant
@@ -136,6 +137,8 @@ def _passed_on(node: ir.Node | None) -> list[ir.Value]:
 
 
 def _can_be_integer(layer: Layer, target: Target) -> bool:
+    if unrounded(layer.input) is not None:  # what is still rounded at run time is meant to be
+        return False
     grid = grid_of(layer.input) or grid_of(before_moves(layer.input, (Kind.MOVE,)))
     return layer.stored is not None and takes_weight(layer, target) and (grid is None or target.takes_activation(grid))
 

@@ -13,6 +13,7 @@ from requant.frontend.lift import RAW_OPS
 from requant.frontend.vendors import VENDORS
 from requant.graph.editor import Editor
 from requant.graph.nodes import CONTRIB, name_of, nodes_of, op_of, operand
+from requant.kernels.layer import Layer
 from requant.options import Options
 from requant.passes.job import Job
 from requant.record import Finding, Report, RewriteName
@@ -33,10 +34,20 @@ def drop_dynamic_rounding(job: Job) -> None:
         return
     allow = "calibrate" if job.support.takes_run_time_scales else ""
     for node in nodes_of(job.model, "DequantizeLinear"):
+        if _stays_dynamic(job, node.outputs[0]):
+            continue
         if (source := unrounded(node.outputs[0])) and (
             edit := job.editor.lossy(RewriteName.DROP_DYNAMIC, node, allow=allow)
         ):
             edit.replace(node.outputs[0], source)
+
+
+def _stays_dynamic(job: Job, value: ir.Value) -> bool:
+    """A matrix product that measures its input is as fast as a static one, and more precise. A Conv is not."""
+    kinds = ("Gemm", "MatMul", *["Conv"] * (not job.calibrates))
+    return all(
+        op_of(node) in kinds and at == 0 and job.support.takes_measured_input(Layer(node)) for node, at in value.uses()
+    )
 
 
 def spell_out_measuring(editor: Editor) -> None:

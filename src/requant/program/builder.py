@@ -1,5 +1,6 @@
 """Append operators to a program. Operators on constants are done at once, and none is made twice for one tensor."""
 
+import functools
 import hashlib
 import itertools
 import math
@@ -12,13 +13,28 @@ from numpy.typing import ArrayLike
 
 from requant.grid import Array, Grid
 from requant.program.capabilities import LARGEST_GAIN, Capabilities
-from requant.program.ir import FLOAT, INDEX, Operator, Program, Shape, Size, Tensor
+from requant.program.ir import FLOAT, INDEX, Operator, Program, Tensor
 from requant.program.layout import View, ordered
-from requant.program.ops import CLAMPS, COMPARISONS, LAYERS, Kind, OnAxis, Op, Pad, Reduce, Slice, Transpose, kind_of
+from requant.program.ops import (
+    CLAMPS,
+    COMPARISONS,
+    LAYERS,
+    Kind,
+    OnAxis,
+    Op,
+    Pad,
+    Reduce,
+    Sizes,
+    Slice,
+    Transpose,
+    kind_of,
+)
+from requant.program.sizes import Formula, Shape, Size, broadcast_size, is_fixed, may_repeat, product
 from requant.support.errors import InputError
 
 MOST_AXES = 6
 """LiteRT's kernels abort the process beyond this."""
+FIX_SIZES = "fix the sizes with `--input-shape NAME=1,3,224,224`"
 _VAST = 1e5
 _LAZY_FROM = 1 << 20
 _UNBOUNDED = (Kind.EXP, Kind.LOG, Kind.POW, Kind.RSQRT, Kind.REDUCE_PROD)
@@ -29,7 +45,7 @@ _FOLDED: dict[Kind, np.ufunc] = {Kind.ADD: np.add, Kind.MUL: np.multiply, Kind.F
 class Refusal(InputError):
     """One node cannot be lowered."""
 
-    reason = ""
+    reason = node = ""
 
 
 class Builder:
@@ -47,16 +63,30 @@ class Builder:
     def unsupported(self, reason: str, remedy: str = "") -> Refusal:
         message = f"{self.node_type} `{self.node}` cannot be written as {self.capabilities.name}: {reason}"
         refusal = Refusal(message, remedy or self.capabilities.unsupported_help)
-        refusal.reason = reason
+        refusal.reason, refusal.node = reason, self.node
         return refusal
 
     def needs_sizes(self, reason: str = "it needs sizes that are symbolic") -> Refusal:
-        return self.unsupported(reason, "fix the sizes with `--input-shape NAME=1,3,224,224`")
+        return self.unsupported(reason, FIX_SIZES)
 
     def fixed(self, sizes: Sequence[Size]) -> list[int]:
-        if any(isinstance(size, str) for size in sizes):
+        if not is_fixed(sizes):
             raise self.needs_sizes()
         return [int(size) for size in sizes]
+
+    def require(self, size: Size) -> None:
+        """Make it a condition of each run that this is not negative."""
+        if isinstance(size, Formula):
+            self.program.conditions.append(size)
+        elif size < 0:
+            raise self.unsupported("the sizes of its operands do not fit each other")
+
+    def require_equal(self, a: Size, b: Size) -> None:
+        self.require(a - b)
+        self.require(b - a)
+
+    def require_broadcast(self, size: Size, full: Size) -> None:
+        self.require_equal((size - 1) * (size - full), 0)
 
     def add(
         self, op: Op, inputs: Sequence[Tensor], shape: Sequence[Size], holds: Grid | np.dtype[Any] | None = None
@@ -122,7 +152,20 @@ class Builder:
         if kind in _FOLDED and all(side.is_constant and side.dtype == INDEX for side in pair):
             return self.indices(_FOLDED[kind](*(side.data for side in pair)))
         holds = np.dtype(bool) if kind in COMPARISONS else grid
-        return self.add(kind, pair, broadcast(*(side.shape for side in pair)), holds)
+        shape = broadcast(*(side.shape for side in pair))
+        return self.add(kind, [self.conformed(side, shape) for side in pair], shape, holds)
+
+    def conformed(self, x: Tensor, shape: Shape) -> Tensor:
+        """An operand whose every size is 1 or that of the shape, whatever its formulas come to at run time."""
+        full = shape[len(shape) - len(x.shape) :]
+        wanted = tuple(1 if size == 1 else other for size, other in zip(x.shape, full, strict=True))
+        if not self.capabilities.size_formulas or wanted == x.shape:
+            return x
+        pairs = list(zip(x.shape, wanted, strict=True))
+        repeats = any(may_repeat(*pair) for pair in pairs)
+        for pair in pairs:
+            self.require_broadcast(*pair) if repeats else self.require_equal(*pair)
+        return self.add(Kind.BROADCAST, [x, self.sizes(wanted, x)], wanted) if repeats else self.reshape(x, wanted)
 
     def reduce(self, kind: Kind, x: Tensor, axes: Sequence[int], grid: Grid | None = None, keep: bool = True) -> Tensor:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
@@ -134,17 +177,13 @@ class Builder:
         )
 
     def concat(self, parts: Sequence[Tensor], axis: int, shape: Sequence[Size] | None = None) -> Tensor:
-        """The result's `shape` is needed only where the axis is symbolic."""
         first = parts[0]
-        shape = shape or (
-            *first.shape[:axis],
-            sum(self.fixed([x.shape[axis] for x in parts])),
-            *first.shape[axis + 1 :],
-        )
+        shape = shape or (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
         return first if len(parts) == 1 else self.add(OnAxis(Kind.CONCAT, axis), parts, shape)
 
     def select(self, mask: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        return self.add(Kind.SELECT, [mask, x, y], broadcast(mask.shape, x.shape, y.shape), x.grid or x.dtype)
+        shape = broadcast(mask.shape, x.shape, y.shape)
+        return self.add(Kind.SELECT, [self.conformed(each, shape) for each in (mask, x, y)], shape, x.grid or x.dtype)
 
     def positions(self, x: Tensor, axis: int) -> Tensor:
         """0, 1, 2 and on, as many as lie along an axis."""
@@ -160,8 +199,10 @@ class Builder:
         cuts = [*slices, *[slice(None)] * (len(x.shape) - len(slices))]
         if shape is None:
             shape = [n if cut == slice(None) else len(range(int(n))[cut]) for n, cut in zip(x.shape, cuts, strict=True)]
-        if x.is_constant:
-            return self.constant(x.data[tuple(cuts)], x.grid)
+        if x.is_constant and is_fixed([*shape, *(cut.start or 0 for cut in cuts)]):
+            return self.constant(
+                x.data[tuple(cut if n else slice(0) for cut, n in zip(cuts, shape, strict=True))], x.grid
+            )
         if len(shape) >= MOST_AXES:
             raise self.unsupported(f"it slices {len(shape)} axes")
         return self.add(Slice(tuple(cuts)), [x], shape)
@@ -169,7 +210,7 @@ class Builder:
     def pad(self, x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Tensor:
         if not np.any(widths):
             return x
-        shape = [grown(size, sum(width)) for size, width in zip(x.shape, widths, strict=True)]
+        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
         value, zero = self.like([fill], x), self.like([0], x)
         inputs = [x] if np.array_equal(value.data, zero.data) else [x, value]
         return self.add(Pad(Kind.PAD, tuple(widths)), inputs, shape)
@@ -230,7 +271,9 @@ class Builder:
 
     def sizes(self, shape: Sequence[Size], source: Tensor, *, infer_one: bool = False) -> Tensor:
         """A shape as an operand. Symbols are read at run time, off `source` if it has them; one may be left as -1."""
-        symbols = [axis for axis, size in enumerate(shape) if isinstance(size, str)]
+        if self.capabilities.size_formulas:
+            return self.cast(self.size_vector(shape), INDEX)
+        symbols = [axis for axis, size in enumerate(shape) if isinstance(size, Formula)]
         known = {size: (x, axis) for x in (*self.program.inputs, source) for axis, size in enumerate(x.shape)}
         known = {size: self._first_with[size] for size in shape if size in self._first_with} | known
         if infer_one and symbols:
@@ -242,15 +285,23 @@ class Builder:
             raise self.needs_sizes()
         parts = []
         for size in shape:
-            x, axis = known[size] if isinstance(size, str) else (None, 0)
+            x, axis = known[size] if isinstance(size, Formula) else (None, 0)
             parts.append(self.indices([size]) if x is None else self.slice(self.shape(x), [slice(axis, axis + 1)]))
         return self.concat(parts, 0)
+
+    def size_vector(self, sizes: Sequence[Size]) -> Tensor:
+        """As int64, for a back end that computes formulas."""
+        if is_fixed(sizes):
+            return self.constant(np.array(sizes, np.int64))
+        return self.add(Sizes(tuple(sizes)), [self.indices(0)], [len(sizes)], np.dtype(np.int64))
 
     def stretched(self, x: Tensor, factors: Sequence[int], offsets: Sequence[int]) -> Tensor:
         """The shape of `x` times and plus numbers, computed at run time."""
         return self.binary(Kind.ADD, self.binary(Kind.MUL, self.shape(x), factors), offsets)
 
     def shape(self, x: Tensor) -> Tensor:
+        if self.capabilities.size_formulas:
+            return self.sizes(x.shape, x)
         return self._once(("shape", x), lambda: self.add(Kind.SHAPE, [x], [len(x.shape)], INDEX))
 
     def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
@@ -265,8 +316,8 @@ class Builder:
 
     def around(self, x: Tensor, axis: int, last: int | None = None) -> Tensor:
         """With three axes: all before this one, itself or all from it to `last`, and all after."""
-        sizes, end = self.fixed(x.shape), (axis if last is None else last) + 1
-        return self.reshape(x, [math.prod(part) for part in (sizes[:axis], sizes[axis:end], sizes[end:])])
+        shape = x.shape if self.capabilities.size_formulas else self.fixed(x.shape)
+        return self.reshape(x, around(shape, axis, axis if last is None else last))
 
     def copy(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         return self.add(Kind.RESHAPE, [x, self.sizes(shape, x, infer_one=True)], shape)
@@ -289,6 +340,10 @@ class Builder:
                 sizes, perm = _merged(view.runs, sequence)
                 x = self.transpose(self.reshape(x, sizes), perm)
         return self.reshape(x, ordered(view.shape, order) if shape is None else shape)
+
+    def shared_result(self, op: Op, x: Tensor, shape: Sequence[Size], dtype: np.dtype[Any]) -> Tensor:
+        """An operator that is made once for all who need it."""
+        return self._once((op, x), lambda: self.add(op, [x], shape, dtype))
 
     def forget(self) -> None:
         """Make no more use of the operators so far, as new ones will not come after them."""
@@ -319,16 +374,11 @@ def _merged(runs: Shape, sequence: list[int]) -> tuple[list[Size], list[int]]:
     return sizes, [stored.index(group) for group in groups]
 
 
+def around(shape: Sequence[Size], first: int, last: int) -> Shape:
+    """How many elements lie along the axes before `first`, along those from it to `last`, and along the rest."""
+    return product(shape[:first]), product(shape[first : last + 1]), product(shape[last + 1 :])
+
+
 def broadcast(*shapes: Shape) -> Shape:
-    """Where a symbol meets a fixed size above 1, it can only be that size or 1."""
     columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return tuple(max(sizes, key=lambda size: (size != 1, isinstance(size, int))) for sizes in columns)[::-1]
-
-
-def product(sizes: Sequence[Size]) -> Size:
-    symbols, count = sorted(n for n in sizes if isinstance(n, str)), math.prod(n for n in sizes if isinstance(n, int))
-    return "*".join([str(count)] * (count != 1) + symbols) if symbols else count
-
-
-def grown(size: Size, more: int) -> Size:
-    return size + more if isinstance(size, int) else f"{size}{more:+}" if more else size
+    return tuple(functools.reduce(broadcast_size, sizes) for sizes in columns)[::-1]

@@ -41,8 +41,10 @@ class Capabilities:
     """Of the widest codes that are worth a table."""
     weak_tables: Collection[str] = ()
     """The types of codes whose tables some consumer cannot run, so that a chain of ops does not become one."""
-    fixed_sizes: bool = False
-    """Whether every size must be known while compiling."""
+    size_formulas: bool = False
+    """Whether it computes all sizes before a run, from those of the inputs. None may then depend on the data."""
+    fused_kernels: bool = False
+    """Whether it has kernels for attention, float norms, dynamic quantization and 4-bit blocks."""
     wide_indices: bool = False
     """Whether arithmetic takes int64, so that an index beyond int32 stays out of range."""
     grouped_convs: bool = True

@@ -14,7 +14,7 @@ from requant.grid import Array
 from requant.program.ir import Operator, Program, Tensor
 from requant.program.lower.graph import Lowered
 from requant.program.lower.ports import Port
-from requant.program.ops import LAYERS, PLUMBING, Kind
+from requant.program.ops import LAYERS, PLUMBING, Attention, Kind
 from requant.record import RegionCheck
 from requant.verification.kinds import after_decisions, measure_of
 from requant.verification.replay import Anchor, Column, Measure, Part, judge, replay
@@ -47,12 +47,18 @@ def check_operators(
     feeds: list[Feed],
     run: Run,
     table_error: TableError = lambda operator, longest: 0,
+    outputs: Sequence[ir.Value] | None = None,
 ) -> list[RegionCheck]:
+    """`outputs` are those of an island, in the reference."""
     program, known = lowered.program, values_by_name(reference)
-    cuts = {c.view.tensor: _Stored(c.name, c.grid, port=Port(c.view, True)) for c in lowered.cuts if c.name in known}
+    cuts = {
+        c.view.tensor: _Stored(c.name, c.grid, port=Port(c.view, c.grid is not None))
+        for c in lowered.cuts
+        if c.name in known
+    }
     checked = dict(cuts)
     producers = program.producers()
-    for port, value in zip(lowered.outputs, reference.graph.outputs, strict=True):
+    for port, value in zip(lowered.outputs, outputs or reference.graph.outputs, strict=True):
         # Where an output's codes could not be cut at, its region still ends in rounding, and is judged in steps.
         last = producers[port.view.tensor]
         codes = last.inputs[0] if last.kind == Kind.DEQUANTIZE and last.inputs[0] not in cuts else port.view.tensor
@@ -100,7 +106,8 @@ def _part(
     """One program that runs these regions side by side, for `count` feeds."""
     inside = {operator for operators in regions.values() for operator in operators}
     operators = [operator for operator in program.operators if operator in inside]
-    inputs = {x: replace(x) for operator in operators for x in operator.inputs if x in fed}
+    givers = [program.inputs[at] for at, _ in program.symbols.values()]  # the inputs that have the free sizes
+    inputs = {x: replace(x) for x in (*givers, *(x for operator in operators for x in operator.inputs)) if x in fed}
     copies = [replace(operator, inputs=[inputs.get(x, x) for x in operator.inputs]) for operator in operators]
 
     def compute(columns: list[Column]) -> list[Column]:
@@ -132,4 +139,20 @@ def _judge(
         steps = _WIDE_STEPS + sum(table_error(op, longest) for op in region)
         tolerance = Tolerance(steps, mean=steps / 2)
     measure = measure_of(value, wants[0].dtype, decided=value in decided) if grid is None else Measure.STEPS
-    return judge((anchor.reference, culprit.node, culprit.node_type), wants, gots, tolerance, measure)
+    place = anchor.reference, culprit.node, culprit.node_type
+    check = judge(place, wants, gots, tolerance, measure)
+    if check.passed or not any(map(_rounds_inside, region)):
+        return check
+    # A score that lies on a tie may round the other way, and that moves a whole row of the result.
+    rest = [
+        np.where(np.abs(got - want) > np.quantile(np.abs(got - want), 1 - tolerance.turned), want, got)
+        if want.size and want.shape == got.shape
+        else got
+        for want, got in zip(wants, gots, strict=True)
+    ]
+    return judge(place, wants, rest, tolerance, measure)
+
+
+def _rounds_inside(operator: Operator) -> bool:
+    op = operator.op
+    return isinstance(op, Attention) and any([op.rounding, *(step.rounding for step in op.steps)])

@@ -1,9 +1,10 @@
-"""What a program with fixed sizes needs of the firmware around it."""
+"""What a program needs of the machine and the firmware around it."""
 
 from collections.abc import Iterator
 
-from requant.program.ir import Program
-from requant.program.ops import Kind
+from requant.program.ir import Operator, Program
+from requant.program.ops import LAYERS, Attention, Kind
+from requant.program.sizes import Size, product, typical
 from requant.record import PortLayout
 
 
@@ -14,7 +15,23 @@ def port_layouts(program: Program) -> Iterator[PortLayout]:
         rounded += [op.inputs[0] for op in [producers.get(x)] if op and op.kind == Kind.DEQUANTIZE]
         grid = next((each.grid for each in (x, *rounded) if each.grid), None)
         parameters = () if grid is None else (grid.step, int(grid.zero_point))
-        yield PortLayout(x.name, "input" if x in program.inputs else "output", x.dtype.name, x.sizes, *parameters)
+        yield PortLayout(
+            x.name,
+            "input" if x in program.inputs else "output",
+            x.dtype.name,
+            tuple(map(typical, x.shape)),
+            *parameters,
+        )
+
+
+def products_in(operator: Operator) -> Size:
+    """How many multiplications a layer or an attention makes."""
+    x, count = operator.inputs[0], operator.outputs[0].count
+    if isinstance(operator.op, Attention):
+        return (x.count + count) * operator.inputs[1].shape[operator.op.orders[1].index(2)]
+    if operator.kind in (Kind.MATMUL, Kind.BLOCK_PRODUCT):
+        return count * x.shape[-1]
+    return product(operator.outputs[0].shape[:-1]) * operator.inputs[1].count if operator.kind in LAYERS else 0
 
 
 def peak_bytes(program: Program) -> int:

@@ -10,10 +10,8 @@ import numpy as np
 
 from requant.grid import Array, Grid
 from requant.program.ops import Kind, Op, kind_of
+from requant.program.sizes import Formula, Shape, Size, product
 
-Size = int | str
-"""A dimension: fixed, or the name of a symbol."""
-Shape = tuple[Size, ...]
 FLOAT = np.dtype(np.float32)
 INDEX = np.dtype(np.int32)
 
@@ -40,6 +38,11 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.sizes)
+
+    @property
+    def count(self) -> Size:
+        """Of its elements, fixed or not."""
+        return product(self.shape)
 
     @property
     def is_constant(self) -> bool:
@@ -86,6 +89,18 @@ class Dataflow(Generic[S]):
     """In running order."""
     description: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
+    conditions: list[Formula] = field(default_factory=list)
+    """It runs only at sizes at which none of these is negative."""
+
+    @property
+    def symbols(self) -> dict[str, tuple[int, int]]:
+        """Each size that its inputs set, with the first input and axis that have it."""
+        places = ((size, (at, axis)) for at, x in enumerate(self.inputs) for axis, size in enumerate(x.shape))
+        found: dict[str, tuple[int, int]] = {}
+        for size, place in places:
+            if isinstance(size, Formula) and size.is_symbol:
+                found.setdefault(str(size), place)
+        return found
 
     def tensors(self) -> list[Tensor]:
         used = (tensor for operator in self.operators for tensor in (*operator.inputs, *operator.outputs))

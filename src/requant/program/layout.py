@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from requant.grid import Array
-from requant.program.ir import Shape, Size, Tensor
+from requant.program.ir import Tensor
+from requant.program.sizes import Formula, Shape, Size
 
 Order = tuple[int, ...]
 """The ONNX axes in the order that a tensor has them."""
@@ -97,7 +98,7 @@ class View:
                     break
                 groups[axis] = taken
         rest = [axis for axis in range(len(shape)) if axis not in groups]
-        if len(rest) == 1 and isinstance(shape[rest[0]], str):
+        if len(rest) == 1 and isinstance(shape[rest[0]], Formula):
             groups[rest[0]] = left
         elif rest or left:
             return None
@@ -108,7 +109,9 @@ class View:
     @property
     def can_arrange(self) -> bool:
         """Whether the size of each symbolic run can be read off the ONNX shape."""
-        return all(sum(isinstance(self.runs[run], str) for run in runs) <= 1 for runs in self.axes)
+        in_order = [[size for size in side if isinstance(size, Formula)] for side in (self.runs, self.tensor.shape)]
+        alone = all(sum(isinstance(self.runs[run], Formula) for run in runs) <= 1 for runs in self.axes)
+        return alone and in_order[0] == in_order[1]
 
     def arrange(self, array: Array) -> Array:
         """An ONNX array, laid out as the tensor is."""
@@ -117,7 +120,7 @@ class View:
             fixed = math.prod(size for size in ordered(self.runs, runs) if isinstance(size, int))
             sizes |= {run: size if isinstance(size := self.runs[run], int) else total // fixed for run in runs}
         in_memory = array.reshape(list(sizes.values())).transpose(np.argsort(list(sizes)))
-        symbols = iter(sizes[run] for run in sorted(sizes) if isinstance(self.runs[run], str))
+        symbols = iter(sizes[run] for run in sorted(sizes) if isinstance(self.runs[run], Formula))
         shape = [size if isinstance(size, int) else next(symbols) for size in self.tensor.shape]
         return np.array(in_memory, order="C").reshape(shape)
 
@@ -130,12 +133,17 @@ class _Piece:
 
 def _take(left: list[_Piece], size: Size, end: int) -> list[_Piece] | None:
     """Remove pieces that make up `size` from one end, splitting the last if need be. On failure, remove none."""
-    if isinstance(size, str):
+    if isinstance(size, Formula):
         return [left.pop(end)] if left and left[end].size == size else None
     pool, taken, rest = list(left), [], size
     while rest != 1:
         piece = pool.pop(end) if pool and rest else None
-        if piece is None or isinstance(piece.size, str) or not piece.size or (rest % piece.size and piece.size % rest):
+        if (
+            piece is None
+            or isinstance(piece.size, Formula)
+            or not piece.size
+            or (rest % piece.size and piece.size % rest)
+        ):
             return None
         if piece.size > rest:
             pool.insert(len(pool) if end else 0, _Piece((*piece.key, 0 if end else 1), piece.size // rest))

@@ -9,14 +9,21 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from requant.grid import Grid
+from requant.program.sizes import Shape
+
 
 class Kind(Enum):
     # Layers read an input, a weight and a bias. Weights are OHWI, 1HWO if depthwise, and OI if dense.
+    # CONV and DENSE may also read the result of a MEASURE, which is then their input's scale and zero point.
     CONV = auto()
     DEPTHWISE_CONV = auto()
     TRANSPOSED_CONV = auto()
     DENSE = auto()
     MATMUL = auto()
+    BLOCK_PRODUCT = auto()
+    """Of the result of ROUND_BLOCKS and 4-bit weights: their packed codes, their scales, and any zero points."""
+    ATTENTION = auto()
     AVERAGE_POOL = auto()
     MAX_POOL = auto()
 
@@ -79,6 +86,7 @@ class Kind(Enum):
     ARG_MIN = auto()
     TOP_K = auto()
     RMS_NORM = auto()
+    STANDARDIZE = auto()
     INSTANCE_NORM = auto()
     LOCAL_RESPONSE_NORM = auto()
 
@@ -103,7 +111,12 @@ class Kind(Enum):
     QUANTIZE = auto()
     DEQUANTIZE = auto()
     CAST = auto()
+    MEASURE = auto()
+    """The scale and the zero point of DynamicQuantizeLinear, as two floats."""
+    QUANTIZE_MEASURED = auto()
+    ROUND_BLOCKS = auto()
     SHAPE = auto()
+    SIZES = auto()
     FILL = auto()
     RANGE = auto()
     NON_ZERO = auto()
@@ -210,6 +223,61 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Standardize:
+    """A layer norm or an RMS norm of floats, without its gain."""
+
+    epsilon: float
+    centered: bool
+    kind = Kind.STANDARDIZE
+
+
+class ScoreStep(NamedTuple):
+    """A factor, a rounding, the Add of a mask, or `fill` wherever a mask of booleans differs from `kept`."""
+
+    factor: float = 1.0
+    rounding: Grid | None = None
+    mask: int | None = None
+    fill: float | None = None
+    kept: bool = True
+
+
+MOST_SCORE_STEPS, MOST_MASKS = 6, 2
+
+
+@dataclass(frozen=True)
+class Attention:
+    """It reads queries, keys, values and masks, whose axes are batch, heads, rows and features or keys. Several heads
+    of queries may share one of keys and values. Its result has its rows before its heads."""
+
+    orders: tuple[tuple[int, ...], ...]
+    """In which the first three have those axes."""
+    steps: tuple[ScoreStep, ...]
+    rounding: Grid | None
+    """Of the weights."""
+    zero_if_all_masked: bool
+    kind = Kind.ATTENTION
+
+
+BLOCK_END_BYTES = 8
+
+
+@dataclass(frozen=True)
+class RoundBlocks:
+    """Each block of a row becomes int8 codes on a scale of its own, then that scale, and then the sum of the codes."""
+
+    size: int
+    kind = Kind.ROUND_BLOCKS
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What formulas come to, as a vector. Its input is not read."""
+
+    values: Shape
+    kind = Kind.SIZES
+
+
+@dataclass(frozen=True)
 class LocalResponseNorm:
     radius: int
     bias: float
@@ -267,6 +335,10 @@ Op = (
     | OnAxis
     | CumSum
     | Norm
+    | Standardize
+    | Attention
+    | RoundBlocks
+    | Sizes
     | LocalResponseNorm
     | Transpose
     | Slice
@@ -278,6 +350,13 @@ Op = (
 
 def kind_of(op: Op) -> Kind:
     return op if isinstance(op, Kind) else op.kind
+
+
+def sizes_in(op: Op) -> Shape:
+    """Those among its attributes, which may be formulas."""
+    if isinstance(op, Slice):
+        return tuple(end for cut in op.cuts for end in (cut.start, cut.stop) if end is not None)
+    return op.values if isinstance(op, Sizes) else ()
 
 
 LAYERS = {Kind.CONV: 0, Kind.DEPTHWISE_CONV: 3, Kind.TRANSPOSED_CONV: 0, Kind.DENSE: 0}
@@ -297,7 +376,7 @@ ELEMENTWISE = frozenset(
         *(Kind.SELECT, Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST),
     }
 )
-PLUMBING = (Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SHAPE)
+PLUMBING = (Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SHAPE, Kind.SIZES)
 """The kinds that do no arithmetic of the model's own."""
 _MOVES = {
     Kind.RESHAPE: "Reshape",

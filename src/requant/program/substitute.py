@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from requant.program.builder import Builder
+from requant.program.builder import Builder, Refusal
 from requant.program.ir import Operator, Tensor
+from requant.program.lower.refusals import all_at_once
 from requant.program.ops import Kind
+from requant.program.sizes import NeedsFixedSize
 
 T = TypeVar("T")
 Substitute = Callable[[Builder, Operator], Tensor | list[Tensor] | None]
@@ -14,14 +16,19 @@ Substitute = Callable[[Builder, Operator], Tensor | list[Tensor] | None]
 
 def substitute_all(t: Builder, substitutes: Mapping[Kind, Substitute]) -> None:
     """The new operators are substituted in their turn."""
-    pending, kept = t.program.operators[::-1], []
+    pending, kept, errors = t.program.operators[::-1], [], []
     while pending:
-        operator = pending.pop()
-        others = substituted(t, operator, substitutes[operator.kind]) if operator.kind in substitutes else None
+        operator, others = pending.pop(), None
+        try:
+            others = substituted(t, operator, substitutes[operator.kind]) if operator.kind in substitutes else None
+        except (NeedsFixedSize, Refusal) as error:
+            errors.append((operator, error if isinstance(error, Refusal) else t.needs_sizes()))
         if others is None:
             kept.append(operator)
         else:
             pending += others[::-1]
+    if errors:
+        raise all_at_once(errors)
     t.program.operators = kept
     t.program.prune()
 

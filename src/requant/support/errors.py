@@ -32,16 +32,16 @@ class InputError(RequantError):
 class Unsupported(InputError):
     """A format cannot hold some nodes of the model, each for a cause of its own."""
 
-    def __init__(self, causes: Sequence[str], remedy: str) -> None:
+    def __init__(self, causes: Sequence[str], remedy: str, nodes: Sequence[str] = ()) -> None:
         super().__init__("\n".join(causes), remedy)
-        self._causes = tuple(causes)
+        self._causes, self.nodes = tuple(causes), tuple(nodes)
 
     @property
     def causes(self) -> Sequence[str]:
         return self._causes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._causes, self.remedy)
+        return type(self), (self._causes, self.remedy, self.nodes)
 
 
 class RunError(RequantError):

@@ -16,7 +16,7 @@ from requant.backends.native.plan.groups import PRODUCTS
 from requant.backends.native.plan.steps import Style
 from requant.backends.native.platforms import Platform
 from requant.backends.native.sources import render
-from requant.backends.native.table import Table
+from requant.backends.native.table import Constants, Table
 from requant.graph.interface import Interface
 from requant.graph.lower import lowered_copy
 from requant.grid import Array, Grid
@@ -26,6 +26,7 @@ from requant.program.footprint import port_layouts
 from requant.program.ir import Program, Tensor
 from requant.program.lower.ports import Port
 from requant.program.outputs import judge_outputs, stored_inputs
+from requant.program.sizes import typical
 from requant.record import Footprint, Verification
 from requant.verification.baseline import Baseline, add_checks, add_regions
 from requant.verification.reference import Cases
@@ -43,11 +44,11 @@ class GeneratedCode(abc.ABC):
         self._job, self._lowered = job, lower_for_kernels(job, interface.output_names)
         program = self._lowered.program
         self.plan = make_plan(program, Style(self.tuned))
-        self._table = Table(self.plan, embedded=self.tuned)
+        self._table = Table(self.plan, Constants(embedded=self.tuned))
         in_float = {op.node for op in program.operators if op.kind in PRODUCTS and op.inputs[0].grid is None}
         job.layers.revise(job.layers.decided.keys() - in_float, _NO_KERNEL)
         job.editor.report.footprint = Footprint(
-            self._table.constant_bytes, self.plan.workspace_bytes, list(port_layouts(self.plan.program))
+            self._table.constants.size, typical(self.plan.workspace_bytes), list(port_layouts(self.plan.program))
         )
 
     @abc.abstractmethod
@@ -60,7 +61,7 @@ class GeneratedCode(abc.ABC):
         return self._compile_here(self.plan)
 
     def _table_of(self, plan: Plan) -> Table:
-        return self._table if plan is self.plan else Table(plan, embedded=self.tuned)
+        return self._table if plan is self.plan else Table(plan, Constants(embedded=self.tuned))
 
     def _run_plan(self, plan: Plan, feeds: Rows) -> list[list[Array]]:
         return runtime.run(self._twin if plan is self.plan else self._compile_here(plan), feeds)
@@ -107,15 +108,20 @@ class GeneratedCode(abc.ABC):
             )
         else:
             inputs, outputs = (
-                [PortDescription(f"{is_input}{n}", is_input, x.dtype.name, list(x.sizes)) for n, x in enumerate(side)]
+                [PortDescription(f"{is_input}{n}", is_input, x.dtype.name, _shape(x)) for n, x in enumerate(side)]
                 for is_input, side in ((True, program.inputs), (False, program.outputs))
             )
-        sizes = plan.workspace_bytes, plan.scratch_bytes, len(plan.steps)
-        return Description(platform.name, inputs, outputs, *sizes, program.description, program.metadata)
+        sizes = typical(plan.workspace_bytes), typical(plan.scratch_bytes), len(plan.steps)
+        return Description(
+            platform.name, inputs, outputs, *sizes, program.description, program.metadata, list(program.symbols)
+        )
 
     def _header(self, description: Description, stem: str) -> bytes:
-        counts = [x.size for x in (*self.plan.program.inputs, *self.plan.program.outputs)]
-        return render("header.h", description, stem, counts=counts, is_library=self.tuned)
+        return render("header.h", description, stem, is_library=self.tuned)
+
+
+def _shape(x: Tensor) -> list[int | str]:
+    return [size if isinstance(size, int) else str(size) for size in x.shape]
 
 
 def _parameters(grid: Grid | None) -> tuple[float | None, int | None]:
@@ -125,5 +131,5 @@ def _parameters(grid: Grid | None) -> tuple[float | None, int | None]:
 def _described(port: Port, is_input: bool) -> PortDescription:
     x: Tensor = port.view.tensor
     return PortDescription(
-        x.name, is_input, x.dtype.name, list(x.sizes), *_parameters(x.grid if port.holds_codes else None)
+        x.name, is_input, x.dtype.name, _shape(x), *_parameters(x.grid if port.holds_codes else None)
     )

@@ -11,24 +11,32 @@ from requant.backends.native.ports import grid_bounded_outputs
 from requant.backends.record import deferred
 from requant.kernels.epilogue import Fusion
 from requant.kernels.layer import Layer
+from requant.options import Options
 from requant.passes.decompose.integer_products import INTEGER_PRODUCTS
 from requant.passes.legalize.moves import move_real_values
 from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
 
+multiplies_blocks = deferred("requant.program.lower.families.transformers:multiplies_blocks")
 _decompose = deferred("requant.program.lower.graph:decompose_untranslated")
 
 
-class _Kernels(KernelSupport):
+class NativeKernels(KernelSupport):
+    def keeps(self, node: ir.Node, options: Options, calibrates: bool) -> bool:
+        return multiplies_blocks(node)
+
     def runs(self, node: ir.Node) -> bool:
-        return node.op_type in INTEGER_PRODUCTS
+        return node.op_type in INTEGER_PRODUCTS or multiplies_blocks(node)
+
+    def takes_measured_input(self, layer: Layer) -> bool:
+        return layer.op != "ConvTranspose" and layer.weight_scales is not None
 
     def fusions(self, layer: Layer) -> Fusion:
         return Fusion.FLOAT_OUTPUT | Fusion.RESIDUAL | Fusion.CLAMP | Fusion.CURVE
 
 
 class Native(Backend):
-    kernel_support: ClassVar[type[KernelSupport]] = _Kernels
+    kernel_support: ClassVar[type[KernelSupport]] = NativeKernels
     format, reads_qdq = "native", False
     hooks: ClassVar[Mapping[Hook, Step]] = {
         Hook.START: (_decompose, move_real_values),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import mmap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ class PortDescription:
     name: str
     is_input: bool
     dtype_name: str
-    shape: list[int]
+    shape: list[int | str]
+    """A free size has a name, or for an output a formula."""
     scale: float | None = None
     zero_point: int | None = None
     """Set where the port holds codes in the place of the model's floats."""
@@ -30,6 +32,14 @@ class PortDescription:
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.dtype_name)
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(map(int, self.shape))
 
     @property
     def type(self) -> str:
@@ -46,6 +56,8 @@ class Description:
     step_count: int
     description: str
     custom_metadata_map: dict[str, str]
+    sizes: list[str] = field(default_factory=list)
+    """The names of the free sizes. If there are any, the counts of bytes above are those for typical ones."""
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -46,7 +46,13 @@ class Firmware(GeneratedCode):
         table = self._table_of(plan)
         names = {each.kernel for step in plan.steps for each in (step, *step.stages) if each.kernel}  # type: ignore[attr-defined]
         return render(
-            "firmware.c", self._describe(plan, host()), stem, plan=plan, table=table, kernels=plain_kernels(names)
+            "firmware.c",
+            self._describe(plan, host()),
+            stem,
+            plan=plan,
+            table=table,
+            constants=table.constants,
+            kernels=plain_kernels(names),
         )
 
     def _compile_here(self, plan: Plan) -> bytes:

@@ -3,6 +3,7 @@
 import _ctypes
 import contextlib
 import ctypes
+import itertools
 import mmap
 import os
 import shutil
@@ -14,7 +15,7 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,17 @@ def load(path: str | os.PathLike[str], threads: int = 1, *, instructions: str | 
     return Library(Path(path), threads, instructions)
 
 
+class _Needs(NamedTuple):
+    """What a run needs, for inputs of some shapes."""
+
+    workspace_bytes: int
+    helper_bytes: int
+    shapes: list[tuple[int, ...]]
+    """Of the outputs."""
+    sizes: tuple[int, Array]
+    """The address of the free sizes, and their array."""
+
+
 class Library:
     """A compiled model. It is used as ONNX Runtime's `InferenceSession` is, from any number of threads."""
 
@@ -60,9 +72,11 @@ class Library:
         self._run = self._code.requant_run_v1
         self._run.argtypes = [ctypes.c_void_p] * 3
         self._inputs = [(port.name, port.dtype, tuple(port.shape)) for port in self._description.inputs]
-        self._outputs = [(tuple(port.shape), port.dtype) for port in self._description.outputs]
+        self._outputs = [port.dtype for port in self._description.outputs]
         self._places = {port.name: place for place, port in enumerate(self._description.outputs)}
-        self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs)}P").pack
+        self._pack = struct.Struct(f"{len(self._inputs) + len(self._outputs) + 1}P").pack
+        self._last: tuple[object, _Needs | None] = None, None
+        """The shapes of the latest run's inputs, and what they need."""
         self._idle: list[tuple[int, Array]] = []
         """Workspaces that no run is using."""
 
@@ -81,13 +95,16 @@ class Library:
     ) -> list[Array]:
         """The outputs with these names, or with None all of them. The GIL is released meanwhile. `run_options` are
         ONNX Runtime's, and have no effect."""
-        inputs, outputs = self._checked(input_feed), [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        ports = self._pack(*map(_address, inputs + outputs))
+        inputs, needs = self._checked(input_feed)
+        outputs = list(map(np.empty, needs.shapes, self._outputs))
+        ports = self._pack(*map(_address, inputs + outputs), needs.sizes[0])
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _aligned(self._description.workspace_bytes)
-        if self._team.gather():
+            workspace = _aligned(needs.workspace_bytes)
+        if workspace[1].size < needs.workspace_bytes + _ALIGNMENT:
+            workspace = _aligned(needs.workspace_bytes)
+        if self._team.gather(needs.helper_bytes):
             try:
                 status = self._run(self._team.address, workspace[0], ports)
             finally:
@@ -101,8 +118,9 @@ class Library:
 
     def time_steps(self, input_feed: Mapping[str, Any], seconds: float) -> list[float]:
         """The median time of each step on one thread, over whole runs."""
-        arrays = self._checked(input_feed) + [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        ports, workspace = self._pack(*map(_address, arrays)), _aligned(self._description.workspace_bytes)
+        arrays, needs = self._checked(input_feed)
+        arrays += map(np.empty, needs.shapes, self._outputs)
+        ports, workspace = self._pack(*map(_address, arrays), needs.sizes[0]), _aligned(needs.workspace_bytes)
         run_step, laps, end = self._code.requant_run_step_v1, list[list[float]](), time.perf_counter() + seconds
         run_step.argtypes = [ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
         while len(laps) < 3 or time.perf_counter() < end:
@@ -117,20 +135,57 @@ class Library:
             raise unknown_name("output", name, self._places)
         return self._places[name]
 
-    def _checked(self, feed: Mapping[str, Any]) -> list[Array]:
+    def _checked(self, feed: Mapping[str, Any]) -> tuple[list[Array], _Needs]:
         if not hasattr(feed, "get"):
             raise InputError(f"the feed is a {type(feed).__name__}", "give a mapping from input names to arrays")
         arrays = []
         for name, dtype, shape in self._inputs:
             array = feed.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
+            if type(array) is not np.ndarray or array.dtype != dtype:
                 array = self._converted(feed, name, dtype, shape)
             arrays.append(array if array.flags.carray else np.require(array, requirements=("C", "A")))
         if len(feed) > len(arrays):
             self._refuse_unknown(feed)
-        return arrays
+        shapes, (known, needs) = [array.shape for array in arrays], self._last
+        if needs is None or shapes != known:
+            self._last = shapes, (needs := self._needs_of(shapes))
+        return arrays, needs
 
-    def _converted(self, feed: Mapping[str, Any], name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    def _needs_of(self, shapes: list[tuple[int, ...]]) -> _Needs:
+        description, sizes = self._description, dict[str, int]()
+        for port, shape in zip(description.inputs, shapes, strict=True):
+            for size, count in zip(port.shape, shape, strict=False):
+                if size in description.sizes:
+                    sizes.setdefault(str(size), count)
+            if len(shape) != len(port.shape) or any(
+                isinstance(n, int) and n != count for n, count in zip(port.shape, shape, strict=True)
+            ):
+                message = f"the input `{port.name}` has the shape {list(shape)}, and must have {port.shape}"
+                raise InputError(message, "its numbers are fixed; compile another library with `--input-shape`")
+        given = np.array([*map(sizes.__getitem__, description.sizes), 0], np.int64)
+        needs = [description.workspace_bytes, description.helper_bytes]
+        ports = [*description.inputs, *description.outputs]
+        if sizes:
+            numbers = np.zeros(2 + sum(len(port.shape) for port in ports), np.int64)
+            if self._code.requant_measure_v1(*(ctypes.c_void_p(_address(each)) for each in (given, numbers))):
+                named = ", ".join(f"{name} = {count}" for name, count in sizes.items())
+                raise InputError(f"the model does not take these sizes: {named}", "check the shapes of the inputs")
+            needs = numbers.tolist()
+        else:
+            needs += [int(size) for port in ports for size in port.shape]
+        rest = iter(needs[2:])
+        wanted = [tuple(itertools.islice(rest, len(port.shape))) for port in ports]
+        for port, shape, other in zip(description.inputs, shapes, wanted, strict=False):
+            if shape != other:
+                message = (
+                    f"the input `{port.name}` has the shape {list(shape)}, where the other inputs imply {list(other)}"
+                )
+                raise InputError(message, f"its shape is {port.shape}")
+        return _Needs(needs[0], needs[1], wanted[len(shapes) :], (_address(given), given))
+
+    def _converted(
+        self, feed: Mapping[str, Any], name: str, dtype: np.dtype[Any], shape: tuple[int | str, ...]
+    ) -> Array:
         if name not in feed:
             self._refuse_unknown(feed)
             raise InputError(f"the input `{name}` is missing", f"give it as {dtype}{list(shape)}")
@@ -142,9 +197,6 @@ class Library:
             raise InputError(
                 f"the input `{name}` is {array.dtype}, and must be {dtype}", f"convert it with `.astype('{dtype}')`"
             )
-        if array.shape != shape:
-            message = f"the input `{name}` has the shape {list(array.shape)}, and must have {list(shape)}"
-            raise InputError(message, "a library has fixed sizes; compile another with `--input-shape`")
         return array
 
     def _refuse_unknown(self, feed: Mapping[str, Any]) -> None:
@@ -171,22 +223,28 @@ class _Team:
     """The threads that help one run at a time. They sleep between bursts of runs."""
 
     def __init__(self, code: ctypes.CDLL, helpers: int, scratch_bytes: int) -> None:
-        self.address, self._memory = _aligned(_TEAM_BYTES)
-        self._leading, self._closed = threading.Lock(), False
+        self._code, self._leading, self._closed = code, threading.Lock(), False
         self._alarms = [threading.Event() for _ in range(helpers)]
+        self._equip(scratch_bytes)
         self._threads = [
-            threading.Thread(
-                target=self._help, args=(code, alarm, _aligned(scratch_bytes)), name="requant", daemon=True
-            )
-            for alarm in self._alarms
+            threading.Thread(target=self._help, args=(number,), name="requant", daemon=True)
+            for number in range(helpers)
         ]
         for thread in self._threads:
             thread.start()
 
-    def gather(self) -> bool:
+    def _equip(self, scratch_bytes: int) -> None:
+        """More scratch memory comes with a new team, which no helper that still holds the old memory can be in."""
+        self._scratch_bytes = scratch_bytes
+        self._equipment = _aligned(_TEAM_BYTES), [_aligned(scratch_bytes) for _ in self._alarms]
+        self.address = self._equipment[0][0]
+
+    def gather(self, scratch_bytes: int) -> bool:
         """False if there are no helpers, or another run has them."""
         if not self._alarms or not self._leading.acquire(blocking=False):
             return False
+        if scratch_bytes > self._scratch_bytes:
+            self._equip(2 * scratch_bytes)
         for alarm in self._alarms:
             if not alarm.is_set():
                 alarm.set()
@@ -202,11 +260,12 @@ class _Team:
             if thread is not threading.current_thread():  # the collector may run on any thread
                 thread.join()
 
-    def _help(self, code: ctypes.CDLL, alarm: threading.Event, scratch: tuple[int, Array]) -> None:
-        while not self._closed and alarm.wait() and not self._closed:
-            code.requant_help_v1(ctypes.c_void_p(self.address), ctypes.c_void_p(scratch[0]))
+    def _help(self, number: int) -> None:
+        while not self._closed and self._alarms[number].wait() and not self._closed:
+            team, scratches = self._equipment
+            self._code.requant_help_v1(ctypes.c_void_p(team[0]), ctypes.c_void_p(scratches[number][0]))
             if not self._leading.locked():
-                alarm.clear()
+                self._alarms[number].clear()
 
 
 def _open(source: Path | bytes) -> tuple[Description, ctypes.CDLL, Path]:

@@ -35,7 +35,9 @@ class _Session(Library):
 def _stored(port: PortDescription) -> StoredPort:
     storage = storage_of(port.dtype)
     grid = Grid.of(storage, port.scale, port.zero_point or 0) if storage and port.scale else None
-    return StoredPort(port.name, port.dtype, tuple(port.shape), grid)
+    return StoredPort(
+        port.name, port.dtype, tuple(size if isinstance(size, int) else None for size in port.shape), grid
+    )
 
 
 def run(content: bytes, feeds: Sequence[Sequence[Array]], path: str | None = None) -> list[list[Array]]:

@@ -66,8 +66,8 @@ class SharedLibrary(GeneratedCode):
 
     def _link(self, plan: Plan, platform: Platform, name: str) -> tuple[bytes, bytes | None]:
         table, description = self._table_of(plan), self._describe(plan, platform)
-        files = {"description.bin": described(description), "constants.bin": table.constants}
-        files["model.c"] = render("library.c", description, Path(name).stem, plan=plan, table=table)
+        files = {"description.bin": described(description), "constants.bin": table.constants.content}
+        files["model.c"] = render("library.c", description, Path(name).stem, tables=[table], constants=table.constants)
         return link_library(platform, files, name)
 
     def _compile_here(self, plan: Plan) -> bytes:

@@ -33,17 +33,18 @@ def _environment() -> jinja2.Environment:
 def render(template: str, description: Description, stem: str, **values: Any) -> bytes:
     """Every template knows the prefix of the public names, and the ports with the names of their parameters."""
     ports = [*description.inputs, *description.outputs]
-    text = (
-        _environment()
-        .get_template(f"{template}.jinja")
-        .render(
-            banner=f"{BANNER} {release()}",
-            prefix=identifier(stem, "model"),
-            description=description,
-            ports=list(zip(parameter_names(port.name for port in ports), ports, strict=True)),
-            **values,
-        )
+    return fill(
+        template,
+        prefix=identifier(stem, "model"),
+        description=description,
+        ports=list(zip(parameter_names(port.name for port in ports), ports, strict=True)),
+        sizes=parameter_names(description.sizes),
+        **values,
     )
+
+
+def fill(template: str, **values: Any) -> bytes:
+    text = _environment().get_template(f"{template}.jinja").render(banner=f"{BANNER} {release()}", **values)
     return text.encode("ascii")
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from requant.backends.native.formulas import Formulas
 from requant.backends.native.plan import Plan
 from requant.backends.native.plan.memory import aligned
-from requant.backends.native.plan.steps import Base, Operand, Stage, Step, Struct
+from requant.backends.native.plan.steps import Base, Operand, Step, Struct
 from requant.backends.native.text import c_type, comment
 from requant.grid import Array
+from requant.program.sizes import Formula, bounds, larger, typical
 
 _TYPES = {"bool": "RQ_BOOL"}
 _WIDTH = 116
@@ -18,85 +20,131 @@ _LEAD = 16
 """Zeros before the embedded constants. clang refuses to embed a file that starts like a byte order mark."""
 
 
-class Table:
-    """With `embedded`, the constants are one file of bytes for `#embed`, which compiles far faster than numbers."""
+class Constants:
+    """With `embedded`, they are one file of bytes for `#embed`, which compiles far faster than numbers."""
 
-    def __init__(self, plan: Plan, *, embedded: bool) -> None:
+    def __init__(self, *, embedded: bool) -> None:
         self._embedded = embedded
         self._arrays: dict[tuple[str, bytes], str] = {}
-        self._structs: dict[str, str] = {}
         self._chunks = [bytes(_LEAD)]
-        self._lines: list[str] = []
-        self.constant_bytes = 0
-        steps = [self._step(step) for step in plan.steps]
-        self.text = "\n".join(
-            [*self._lines, "", "static const rq_step steps[] = {", *(steps or ["    {.images = 0},"]), "};"]
-        )
+        self.lines: list[str] = []
+        """The definitions of those that are not embedded."""
+        self.size = 0
 
     @property
-    def constants(self) -> bytes:
+    def content(self) -> bytes:
         return b"".join(self._chunks)
 
-    def _step(self, step: Step) -> str:
-        first = {"kernel": _kernel(step.kernel), "settings": step.settings, "in": step.inputs, "out": step.output}
-        sizes = {name: getattr(step, name) for name in "images rows channels band share scratch threaded".split()}
-        stages = {"stage_count": len(step.stages), "stages": self._stages(step.stages)}
-        lines = [text for fields in (first, sizes | stages) if (text := self._fields(fields))]
-        return f"    /* {comment(step.op)} {comment(step.node)} */\n    {{" + ",\n     ".join(lines) + "},"
-
-    def _stages(self, stages: list[Stage]) -> str:
-        rows = [{"kernel": _kernel(s.kernel), "in": s.inputs, "out": s.output, **s.settings} for s in stages]
-        text = "".join(f"    {{{self._fields(row)}}},\n" for row in rows)
-        return self._define("rq_stage", "stages", f"[] = {{\n{text}}}") if stages else ""
-
-    def _define(self, kind: str, stem: str, rest: str) -> str:
-        if (key := kind + rest) not in self._structs:
-            self._structs[key] = name = f"{stem}_{len(self._structs)}"
-            self._lines.append(f"static const {kind} {name}{rest};")
-        return self._structs[key]
-
-    def _fields(self, fields: dict[str, Any]) -> str:
-        """C sets what is left out to zero."""
-        given = ((name, self._value(value)) for name, value in fields.items() if value is not None)
-        return ", ".join(f".{name} = {text}" for name, text in given if text not in ("", "0", "{}"))
-
-    def _value(self, value: Any) -> str:
-        match value:
-            case str():
-                return value
-            case np.ndarray():
-                return self._array(value)
-            case Struct(name, fields):
-                return "&" + self._define(
-                    name, name.removeprefix("rq_"), f" = {{{self._fields(fields) or '.length = 0'}}}"
-                )
-            case Operand():
-                base = f"RQ_PORT + {value.port}" if value.base is Base.PORT else value.base.value
-                kind = _TYPES.get(value.dtype.name, f"RQ_{value.dtype.kind.upper()}{8 * value.dtype.itemsize}")
-                offset = value.offset + (value.buffer.offset if value.buffer else 0)
-                constant = "NULL" if value.constant is None else value.constant
-                return self._value([base, kind, value.step, value.pitch, offset, constant])
-            case dict():
-                return f"{{{self._fields(value)}}}"
-            case list():
-                return f"{{{', '.join(map(self._value, value))}}}"
-            case float():
-                return _float(np.float32(np.clip(value, -3e38, 3e38)))
-        return str(int(value))
-
-    def _array(self, array: Array) -> str:
+    def pointer_to(self, array: Array) -> str:
         data = array.tobytes() or bytes(array.itemsize)
         if (key := (array.dtype.name, hashlib.sha256(data).digest())) not in self._arrays:
             size = aligned(len(data), 16 if self._embedded else 4)
             if self._embedded:
-                self._arrays[key] = f"CONSTANT({_LEAD + self.constant_bytes})"
+                self._arrays[key] = f"CONSTANT({_LEAD + self.size})"
                 self._chunks.append(data.ljust(size, b"\0"))
             else:
                 self._arrays[key] = define_array(
-                    self._lines, f"data_{len(self._arrays)}", np.frombuffer(data, array.dtype)
+                    self.lines, f"data_{len(self._arrays)}", np.frombuffer(data, array.dtype)
                 )
-            self.constant_bytes += size
+            self.size += size
         return self._arrays[key]
+
+
+_Patches = list[tuple[str, Formula | str]]
+"""Fields that each run sets anew: to a formula's value, or to point at a member of the run's own table."""
+
+
+class Table:
+    """One struct: the steps, and then their settings and stages. Where sizes are free it holds typical ones, and a run
+    works on a copy with its own."""
+
+    def __init__(self, plan: Plan, constants: Constants, name: str = "table") -> None:
+        self.plan, self.name, self.constants = plan, name, constants
+        self._members: dict[tuple[str, ...], str] = {}
+        self._patches: _Patches = []
+        declarations = self._declarations = ["size_t scratch;", f"rq_step steps[{max(len(plan.steps), 1)}];"]
+        self._initializers: list[str] = []
+        steps = [self._step(step, f"steps[{at}]") for at, step in enumerate(plan.steps)] or ["        {.images = 0},"]
+        head = ["typedef struct {", *(f"    {line}" for line in declarations), f"}} {name}_t;", ""]
+        start = [f"static const {name}_t {name} = {{", f"    .scratch = {typical(plan.scratch_at)},", "    .steps = {"]
+        self.text = "\n".join([*head, *start, *steps, "    },", *self._initializers, "};"])
+
+    def fitting(self) -> list[list[str]]:
+        """The lines of the function `fit`: those that check the sizes, those that write the needs, and the others."""
+        plan, program = self.plan, self.plan.program
+        formulas = Formulas(program.symbols)
+        dimensions = dict.fromkeys(size for x in program.tensors() for size in x.shape if isinstance(size, Formula))
+        # Kernels count the bytes of a band in 32 bits.
+        conditions = [*dimensions, *program.conditions, 2**31 - plan.scratch_bytes, 2**47 - plan.workspace_bytes]
+        unproved = dict.fromkeys(formulas.of(size) for size in conditions if bounds(size)[0] < 0)
+        own = f"RQ_CEIL(sizeof {self.name}, 64) * 64 + " * bool(program.symbols)
+        ports = (size for x in (*program.inputs, *program.outputs) for size in x.shape)
+        needs = [own + formulas.of(plan.workspace_bytes), *map(formulas.of, (plan.scratch_bytes, *ports))]
+        checks, done = [*formulas.lines, *(f"if ({n} < 0) return RQ_BAD_SIZES;" for n in unproved)], len(formulas.lines)
+        patches = [f"own->scratch = {own}{formulas.of(plan.scratch_at)};"]
+        for path, value in self._patches:
+            patches.append(f"own->{path} = {value if isinstance(value, str) else formulas.of(value)};")
+        return [checks, [f"needs[{at}] = {n};" for at, n in enumerate(needs)], [*formulas.lines[done:], *patches]]
+
+    def _step(self, step: Step, path: str) -> str:
+        first = {"kernel": _kernel(step.kernel), "settings": step.settings, "in": step.inputs, "out": step.output}
+        sizes = {name: getattr(step, name) for name in "images rows channels widest scratch threaded".split()}
+        sizes |= {"band": larger(step.band, 1), "share": larger(step.share, 1), "stage_count": len(step.stages)}
+        rows = [{"kernel": _kernel(s.kernel), "in": s.inputs, "out": s.output, **s.settings} for s in step.stages]
+        parts = (first, sizes | {"stages": Struct("rq_stage", rows) if rows else None})
+        lines = [text for fields in parts if (text := self._fields(fields, path, self._patches))]
+        return f"        /* {comment(step.op)} {comment(step.node)} */\n        {{" + ",\n         ".join(lines) + "},"
+
+    def _member(self, struct: Struct, path: str, patches: _Patches) -> str:
+        """Equal structs are one member."""
+        own: _Patches = []
+        text, is_array = self._value(struct.fields, "", own), isinstance(struct.fields, list)
+        if (key := (struct.name, text, str(own))) not in self._members:
+            name = self._members[key] = f"{struct.name.removeprefix('rq_')}_{len(self._members)}"
+            self._declarations.append(f"{struct.name} {name}{f'[{len(struct.fields)}]' * is_array};")
+            self._initializers.append(f"    .{name} = {text if text != '{}' else '{0}'},")
+            self._patches += [(name + inner, value) for inner, value in own]
+        pointer = "&" * (not is_array) + "{}" + self._members[key]
+        patches += [(path, pointer.format("own->"))] * bool(own)
+        return pointer.format(f"{self.name}.")
+
+    def _fields(self, fields: dict[str, Any], path: str, patches: _Patches) -> str:
+        """C sets what is left out to zero."""
+        given = ((n, self._value(value, f"{path}.{n}", patches)) for n, value in fields.items() if value is not None)
+        return ", ".join(f".{name} = {text}" for name, text in given if text not in ("", "0", "{}"))
+
+    def _value(self, value: Any, path: str, patches: _Patches) -> str:
+        match value:
+            case str():
+                return value
+            case Formula():
+                patches.append((path, value))
+                return str(max(typical(value), 1))
+            case np.ndarray():
+                return self.constants.pointer_to(value)
+            case Struct():
+                return self._member(value, path, patches)
+            case Operand():
+                base = f"RQ_PORT + {value.port}" if value.base is Base.PORT else value.base.value
+                kind = _TYPES.get(value.dtype.name, f"RQ_{value.dtype.kind.upper()}{8 * value.dtype.itemsize}")
+                pitch = self._value(value.pitch, f"{path}.pitch", patches)
+                offset = self._value(
+                    value.offset + (value.buffer.offset if value.buffer else 0), f"{path}.offset", patches
+                )
+                constant = "NULL" if value.constant is None else self.constants.pointer_to(value.constant)
+                return f"{{{base}, {kind}, {value.step}, {pitch}, {offset}, {constant}}}"
+            case dict():
+                return f"{{{self._fields(value, path, patches)}}}"
+            case list():
+                texts = (self._value(each, f"{path}[{at}]", patches) for at, each in enumerate(value))
+                return f"{{{', '.join(text if text != '{}' else '{0}' for text in texts)}}}"
+            case float():
+                return _float(np.float32(np.clip(value, -3e38, 3e38)))
+            case np.float32():
+                return (
+                    _float(value) if np.isfinite(value) else {"inf": "RQ_HUGE", "-inf": "-RQ_HUGE"}.get(str(value), "0")
+                )
+        return str(int(value))
 
 
 def _kernel(name: str) -> str:

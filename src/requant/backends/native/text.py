@@ -12,10 +12,10 @@ _TAKEN = frozenset(
     co_yield compl complex concept const const_cast consteval constexpr constinit continue decltype default delete do
     double dynamic_cast else enum errno explicit export extern false far float for friend goto i386 if imaginary inline
     int interface linux long mips mutable namespace near new noexcept noreturn not not_eq nullptr offsetof operator or
-    or_eq pascal private protected public register reinterpret_cast requires restrict return short signed sizeof small
-    static static_assert static_cast stderr stdin stdout struct sun switch team template this thread_local throw true
-    try typedef typeid typename typeof typeof_unqual union unix unsigned using virtual void volatile while workspace
-    xor xor_eq""".split()
+    or_eq pascal private protected public register reinterpret_cast requires restrict return short signed sizeof sizes
+    small static static_assert static_cast stderr stdin stdout struct sun switch team template this thread_local throw
+    true try typedef typeid typename typeof typeof_unqual union unix unsigned using virtual void volatile while
+    workspace xor xor_eq""".split()
 )
 """Keywords of C and C++, common macros, and the other parameters."""
 

@@ -25,9 +25,9 @@ _CPUS = {"x86-64": "x86_64", "arm64": "aarch64"}
 PATH_FLAGS = {
     "plain": (),
     "avx2": (
-        "-mcpu=x86_64_v2+avx2+fast_variable_crosslane_shuffle+fast_variable_perlane_shuffle-slow_unaligned_mem_32",
+        "-mcpu=x86_64_v2+avx2+fma+fast_variable_crosslane_shuffle+fast_variable_perlane_shuffle-slow_unaligned_mem_32",
     ),
-    "avx-vnni": ("-mcpu=x86_64_v2+avx2+avxvnni-slow_unaligned_mem_32",),
+    "avx-vnni": ("-mcpu=x86_64_v2+avx2+fma+avxvnni-slow_unaligned_mem_32",),
     "avx512-vnni": (
         "-mcpu=x86_64_v2+avx512bw+avx512dq+avx512vl+avx512vnni-slow_unaligned_mem_32",
         "-mprefer-vector-width=512",

@@ -10,8 +10,9 @@ from requant.backends.tflite.builtins import BUILTINS, NAMES, File, FileOperator
 from requant.backends.tflite.dialect import Dialect
 from requant.grid import INT16
 from requant.program import ops
-from requant.program.ir import INDEX, Operator, Program, Shape, Tensor
+from requant.program.ir import INDEX, Operator, Program, Tensor
 from requant.program.ops import Kind, Pair, Window
+from requant.program.sizes import Shape
 from requant.program.sliding import same_pads
 
 _SAME, _VALID = 0, 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from requant.program.sizes import symbol
 from requant.backends.tflite.builtins import BUILTINS, File, FileOperator
 from requant.backends.tflite.dialect import Dialect
 from requant.backends.tflite.encoding import encode
@@ -233,7 +234,7 @@ def _text(data: Array | None) -> str:
 def _read_tensor(table: Any, type_name: str, raw: Array | None) -> Tensor:
     dtype = _NIBBLES[type_name] if type_name in _NIBBLES else np.dtype(type_name)
     sizes = [int(size) for size in (table.shape if table.shapeSignature is None else table.shapeSignature)]
-    tensor = Tensor(table.name.decode(), dtype, tuple("?" if size < 0 else size for size in sizes))
+    tensor = Tensor(table.name.decode(), dtype, tuple(symbol("?") if size < 0 else size for size in sizes))
     if (given := table.quantization) is not None:
         tensor.grid = Grid.of(storage_of(dtype) or INT32, given.scale, given.zeroPoint, given.quantizedDimension)
     if raw is not None and type_name in _NIBBLES:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from requant.analysis.dynamic import MEASURES
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, grid_after, node_grid
-from requant.graph.nodes import is_read, name_of, needs, op_of, operand, rank
+from requant.graph.nodes import is_read, name_of, op_of, operand, rank
 from requant.grid import Grid
 from requant.kernels.epilogue import Epilogue
 from requant.kernels.match import match
@@ -25,19 +26,21 @@ from requant.program.lower import ports
 from requant.program.lower.families import TRANSLATORS
 from requant.program.lower.families.patterns import translate_pattern
 from requant.program.lower.families.pointwise import look_up, look_up_chain
+from requant.program.lower.families.transformers import PACKED_PRODUCT, translate_fused
 from requant.program.lower.refusals import Refusals
 from requant.program.lower.translation import Translation
-from requant.program.ops import CLAMPS
+from requant.program.ops import CLAMPS, sizes_in
+from requant.program.sizes import NeedsFixedSize, symbols_in
 from requant.support.errors import InputError
 
 
 @dataclass(frozen=True)
 class Cut:
-    """A tensor of the program that holds the result of a pair."""
+    """A tensor of the program that holds the result of a pair, or else floats that an op rounds at run time."""
 
     name: str
     view: View
-    grid: Grid
+    grid: Grid | None
 
 
 @dataclass(frozen=True)
@@ -71,18 +74,21 @@ def lower(
     capabilities: Capabilities,
     *,
     output_names: Sequence[str] = (),
+    results: Sequence[ir.Value] | None = None,
     legalize: Callable[[Translation], None] = lambda t: None,
 ) -> Lowered:
     """With no `nodes`, the whole model, with its ports as the user has them. An island's ports are the values that
-    cross its border, as codes where they lie on a grid. `legalize` lets the back end rewrite the operators."""
+    cross its border, as codes where they lie on a grid; `results` can name its outputs. `legalize` lets the back end
+    rewrite the operators."""
     t, graph = Translation(job, capabilities), job.model.graph
     if not t.storages:
         message = f"the target {job.target.name} has no type of activations that {capabilities.name} has"
         raise InputError(message, "leave out `--target`")
-    inside = set(graph if nodes is None else nodes)
+    t.inside = inside = set(graph if nodes is None else nodes)
     chosen, whole = [node for node in graph if node in inside], nodes is None
-    sources, results = (fed_inputs(job.model), list(graph.outputs)) if whole else _border(chosen)
-    inputs = ports.open_inputs(t, sources) if whole else [ports.open_inner_input(t, value) for value in sources]
+    if results is None:
+        results = list(graph.outputs) if whole else _read_elsewhere(chosen)
+    inputs = ports.open_inputs(t, fed_inputs(job.model)) if whole else ports.open_inner_inputs(t)
     refusals = _translate_all(t, chosen)
     refusals.raise_for(results)
     if whole:
@@ -94,18 +100,29 @@ def lower(
     legalize(t)
     refusals.raise_for_missing_kernels()
     _fuse_clamps(t.program, capabilities)
+    inputs = inputs if whole else _drop_idle_inputs(t.program, inputs)
+    symbols = t.program.symbols.keys()
+    t.program.conditions = [each for each in dict.fromkeys(t.program.conditions) if each.symbols <= symbols]
     t.program.description = job.model.doc_string or "Written by requant"
     t.program.metadata = dict(job.model.metadata_props)
     return Lowered(t.program, inputs, outputs, _cuts(t, chosen))
 
 
-def _border(nodes: Sequence[ir.Node]) -> tuple[list[ir.Value], list[ir.Value]]:
-    """The values that these nodes read from elsewhere, and those of theirs that are read elsewhere."""
-    inside = set(nodes)
-    read = dict.fromkeys(value for node in nodes for value in needs(node))
-    sources = [value for value in read if value.producer() not in inside and not is_constant(value)]
-    made = (value for node in nodes for value in node.outputs if not is_constant(value))
-    return sources, [value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())]
+def _read_elsewhere(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    inside, made = set(nodes), (value for node in nodes for value in node.outputs if not is_constant(value))
+    return [value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())]
+
+
+def _drop_idle_inputs(program: Program, inputs: list[ports.Port]) -> list[ports.Port]:
+    """An input that no operator reads may still be the one that gives a size."""
+    read = program.readers()
+    used = [x for x in program.tensors() if read[x] or x not in program.inputs]
+    missing = symbols_in(size for x in used for size in x.shape)
+    missing |= symbols_in(size for operator in program.operators for size in sizes_in(operator.op))
+    missing -= symbols_in(size for x in program.inputs if read[x] for size in x.shape)
+    givers = {program.inputs[at] for name, (at, _) in program.symbols.items() if name in missing}
+    program.inputs = [x for x in program.inputs if read[x] or x in givers]
+    return [port for port in inputs if port.view.tensor in program.inputs]
 
 
 def _translate_all(t: Translation, nodes: Sequence[ir.Node]) -> Refusals:
@@ -120,6 +137,8 @@ def _translate_all(t: Translation, nodes: Sequence[ir.Node]) -> Refusals:
             _translate_node(t, node, tables)
         except InputError as error:
             refusals.stand_in(node, error)
+        except NeedsFixedSize:
+            refusals.stand_in(node, t.needs_sizes())
     return refusals
 
 
@@ -131,6 +150,10 @@ def _translate_node(t: Translation, node: ir.Node, tables: Tables) -> None:
     wanted = grids.pop() if len(grids) == 1 else None
     t.wanted = None if wanted is None else wanted.full
     t.node, t.node_type, t.hint = name_of(node), op, name_of(results[0])
+    if t.capabilities.size_formulas and _translate_sizes(t, node):
+        return
+    if t.capabilities.fused_kernels and translate_fused(t, node):
+        return
     if translate_pattern(t, node) or (isinstance(kernel, Table) and look_up_chain(t, kernel)):
         return
     if op in TRANSLATORS:
@@ -144,6 +167,14 @@ def _translate_node(t: Translation, node: ir.Node, tables: Tables) -> None:
         raise t.needs_sizes("it needs fixed sizes, and constant weights or windows of up to 4,096 samples")
     elif not (has_trait(node, Trait.ELEMENTWISE) and look_up(t, node)):
         raise t.unsupported("the writer has no translation of this op")
+
+
+def _translate_sizes(t: Translation, node: ir.Node) -> bool:
+    result = node.outputs[0]
+    if (numbers := t.numbers(result)) is None or result.dtype is None:
+        return False
+    t.give(node, t.cast(t.reshape(t.size_vector(list(numbers.flat)), numbers.shape), result.dtype.numpy()), None)
+    return True
 
 
 def _fuse_clamps(program: Program, capabilities: Capabilities) -> None:
@@ -166,4 +197,7 @@ def _cuts(t: Translation, nodes: Sequence[ir.Node]) -> list[Cut]:
         view = t.views.get(node.outputs[0]) if op_of(node) == PAIR else None
         if view is not None and view.tensor in made and view.can_arrange and node_grid(node).stable:
             cuts.setdefault(view.tensor, Cut(name_of(node.outputs[0]), view, node_grid(node)))
+        view = t.views.get(operand(node)) if op_of(node) in (MEASURES, PACKED_PRODUCT) else None
+        if view is not None and view.tensor in made and view.can_arrange and view.tensor.is_float:
+            cuts.setdefault(view.tensor, Cut(name_of(operand(node)), view, None))
     return list(cuts.values())

@@ -43,7 +43,7 @@ def open_inputs(t: Translation, values: Sequence[ir.Value]) -> list[Port]:
     for value in values:
         t.node, t.node_type, t.hint = name_of(value), "the input", name_of(value)
         order = _order(t, value, lambda value: ((node, node.outputs) for node in readers(value)))
-        tensor = Tensor(name_of(value), _dtype(t, value), ordered(t.shape_of(value), order))
+        tensor = Tensor(name_of(value), _dtype(t, value), ordered(t.declared_shape(value), order))
         t.program.inputs.append(tensor)
         found.append(Port(View.of(tensor, order)))
         t.views[value] = View.of(t.cast(tensor, FLOAT) if tensor.is_float else tensor, order)
@@ -65,14 +65,23 @@ def open_outputs(t: Translation, names: Sequence[str]) -> list[Port]:
     return found
 
 
-def open_inner_input(t: Translation, value: ir.Value) -> Port:
-    """A value that an island reads from the rest of the graph."""
-    t.node, t.node_type, t.hint = name_of(value), "the input", name_of(value)
-    carrier = (grid := grid_of(value)) and t.carrier(grid)
-    dtype = _dtype(t, value) if carrier is None else carrier.storage.dtype
-    t.program.inputs.append(tensor := Tensor(name_of(value), dtype, t.shape_of(value), carrier and carrier.full))
-    t.views[value] = View.of(t.cast(tensor, FLOAT) if tensor.is_float else tensor)
-    return Port(View.of(tensor), holds_codes=carrier is not None)
+def open_inner_inputs(t: Translation) -> list[Port]:
+    """The list fills as the island's translators ask for values from the rest of the graph."""
+    found = list[Port]()
+
+    def open_port(value: ir.Value) -> bool:
+        if value.producer() in t.inside or is_constant(value):
+            return False
+        carrier = (grid := grid_of(value)) and t.carrier(grid)
+        dtype = _dtype(t, value) if carrier is None else carrier.storage.dtype
+        tensor = Tensor(name_of(value), dtype, t.declared_shape(value), carrier and carrier.full)
+        t.program.inputs.append(tensor)
+        t.views[value] = View.of(t.cast(tensor, FLOAT) if tensor.is_float else tensor)
+        found.append(Port(View.of(tensor), holds_codes=carrier is not None))
+        return True
+
+    t.open_port = open_port
+    return found
 
 
 def open_inner_output(t: Translation, value: ir.Value) -> Port:
@@ -126,7 +135,7 @@ _Neighbours = Callable[[ir.Value], Iterable[tuple[ir.Node, Iterable[ir.Value | N
 
 def _order(t: Translation, port: ir.Value, neighbours: _Neighbours) -> tuple[int, ...]:
     """Channels go last on request, for a port that an image op reaches with its axes as they are."""
-    count = len(t.shape_of(port)) if port.shape is not None else t.view(port).rank
+    count = len(port.shape) if port.shape is not None else t.view(port).rank
     values = [port] if t.job.editor.options.channels_last_io and count in (3, 4) else []
     for value in values:
         for node, others in neighbours(value):

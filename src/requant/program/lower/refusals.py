@@ -14,11 +14,12 @@ from requant.program.builder import Refusal
 from requant.program.ir import FLOAT, Operator, Tensor
 from requant.program.layout import View
 from requant.program.lower.translation import Translation
-from requant.program.ops import Kind
+from requant.program.ops import Kind, sizes_in
+from requant.program.sizes import symbols_in
 from requant.support.errors import InputError, Unsupported
 
 _CONVERSIONS = (Kind.QUANTIZE, Kind.DEQUANTIZE, Kind.CAST, Kind.UNSUPPORTED)
-_SIZED_BY_DATA = (Kind.NON_ZERO, Kind.NON_MAX_SUPPRESSION, Kind.RANGE, Kind.FILL)
+_SIZED_BY_DATA = (Kind.NON_ZERO, Kind.NON_MAX_SUPPRESSION)
 
 
 class Refusals:
@@ -26,6 +27,8 @@ class Refusals:
         self._t = t
         self._errors: dict[Operator, InputError] = {}
         self._shapeless: set[ir.Value] = set()
+        self._known = frozenset[str]()
+        """The symbols that the inputs give, and those for which an error is on its way."""
 
     def hides(self, node: ir.Node) -> bool:
         """Whether it reads a result of which not even the rank is known, and so cannot be tried."""
@@ -41,8 +44,9 @@ class Refusals:
         for value in node.outputs:
             known = value.shape is not None and isinstance(value.type, ir.TensorType)
             dtype = FLOAT if not known or value.dtype is None or is_float(value) else value.dtype.numpy()
-            operator.outputs.append(Tensor(name_of(value), dtype, t.shape_of(value) if known else ()))
+            operator.outputs.append(Tensor(name_of(value), dtype, t.declared_shape(value) if known else ()))
             t.views[value] = View.of(operator.outputs[-1])
+            t.adopt_shape(value)
             if not known:
                 self._shapeless.add(value)
 
@@ -50,12 +54,12 @@ class Refusals:
         """An error counts only when an output depends on it: the arithmetic of shapes often ends unread."""
         needed = replace(self._t.program, outputs=[self._t.view(value).tensor for value in outputs])
         needed.prune()
-        found = (
-            (op, self._errors.get(op) or self._needs_floats(op) or self._needs_sizes(op)) for op in needed.operators
-        )
+        self._known = symbols_in(size for x in needed.inputs for size in x.shape)
+        sized = [(op, self._needs_sizes(op)) for op in needed.operators]
+        found = ((op, self._errors.get(op) or self._needs_floats(op) or error) for op, error in sized)
         errors = [(op, error) for op, error in found if error]
         if errors:
-            raise _all_at_once(errors)
+            raise all_at_once(errors)
 
     def raise_for_missing_kernels(self) -> None:
         """Call it after the back end has put other operators in the place of those that it lacks."""
@@ -65,7 +69,7 @@ class Refusals:
                 cause = f"it has no {operator.inputs[0].dtype} {capabilities.name_of(operator.kind)}"
                 errors.append((operator, self._error(operator, cause)))
         if errors:
-            raise _all_at_once(errors)
+            raise all_at_once(errors)
 
     def _needs_floats(self, operator: Operator) -> InputError | None:
         """For a back end that has none, the error if the operator needs them or is unknown there."""
@@ -81,25 +85,23 @@ class Refusals:
         return self._error(operator, f"it has no {t.capabilities.name_of(operator.kind)}") if unknown else None
 
     def _needs_sizes(self, operator: Operator) -> InputError | None:
-        """For a back end with fixed sizes, the error if the operator is the first whose result has none."""
-        sides = (operator.inputs, operator.outputs)
-        before, after = (any(isinstance(size, str) for x in side for size in x.shape) for side in sides)
-        from_data = operator.kind in _SIZED_BY_DATA and not all(x.is_constant for x in operator.inputs)
-        if (
-            not self._t.capabilities.fixed_sizes
-            or operator.kind == Kind.UNSUPPORTED
-            or before
-            or not (after or from_data)
-        ):
+        """For a back end that computes sizes ahead, the error if the operator is the first with one that it cannot."""
+        new = symbols_in([*sizes_in(operator.op), *(size for x in operator.outputs for size in x.shape)]) - self._known
+        self._known |= new
+        if not self._t.capabilities.size_formulas or operator.kind == Kind.UNSUPPORTED:
             return None
-        return self._error(operator, "its result has no fixed size", self._t.capabilities.unsupported_help)
+        if not new and (operator.kind not in _SIZED_BY_DATA or all(x.is_constant for x in operator.inputs)):
+            return None
+        return self._error(
+            operator, "the size of its result depends on the data", self._t.capabilities.unsupported_help
+        )
 
     def _error(self, operator: Operator, cause: str, remedy: str = "") -> InputError:
         self._t.node, self._t.node_type = operator.node, operator.node_type
         return self._t.unsupported(cause, remedy or self._t.capabilities.no_kernel_help)
 
 
-def _all_at_once(errors: Sequence[tuple[Operator, InputError]]) -> Unsupported:
+def all_at_once(errors: Sequence[tuple[Operator, InputError]]) -> Unsupported:
     """One cause for each op type and reason, at its first node."""
     groups: dict[tuple[str, object], list[InputError]] = defaultdict(list)
     firsts = {operator.node: (operator.node_type, error) for operator, error in reversed(errors)}
@@ -111,4 +113,4 @@ def _all_at_once(errors: Sequence[tuple[Operator, InputError]]) -> Unsupported:
         f"{first.message} (and {len(others)} more like it)" if others else first.message
         for first, *others in groups.values()
     ]
-    return Unsupported(causes, "; ".join(dict.fromkeys(error.remedy for _, error in errors)))
+    return Unsupported(causes, "; ".join(dict.fromkeys(error.remedy for _, error in errors)), list(firsts))

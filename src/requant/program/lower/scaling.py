@@ -7,11 +7,11 @@ from requant.graph.nodes import operand
 from requant.grid import INT8, Grid
 from requant.ops import Affine
 from requant.ops.depthwise import scaling_layer
-from requant.program.builder import product
 from requant.program.layout import View, channels_last
 from requant.program.lower.translation import Translation
 from requant.program.lower.weights import coded, own_weight_type
 from requant.program.ops import Conv, Kind, Window
+from requant.program.sizes import product
 
 _KIND = Kind.DEPTHWISE_CONV
 

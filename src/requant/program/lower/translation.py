@@ -4,7 +4,8 @@ Every choice here keeps the function. An op runs on codes where its operands and
 exists; codes change type without changing their step; and all else runs in float between DEQUANTIZE and QUANTIZE.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,28 @@ import onnx_ir as ir
 
 from requant.graph.constants import is_constant, stored_of, values_of
 from requant.graph.interface import fed_inputs
-from requant.graph.nodes import name_of, optional_operand, static_shape
-from requant.grid import INT16, STORAGES, Array, Grid, Storage
+from requant.graph.nodes import name_of, op_of, optional_operand, static_shape
+from requant.grid import INT16, STORAGES, UINT8, Array, Grid, Storage
 from requant.ops.patterns import decomposed_norms
 from requant.passes.job import Job
 from requant.passes.legalize.edges import widened
 from requant.program.builder import Builder, Refusal
 from requant.program.capabilities import LARGEST_GAIN, Capabilities
-from requant.program.ir import FLOAT, Shape, Tensor
+from requant.program.ir import FLOAT, Tensor
 from requant.program.layout import View
+from requant.program.lower.size_arithmetic import compute_numbers
+from requant.program.lower.size_rules import RULES, split_shapes
 from requant.program.ops import KEEP_GRID, ONNX_OPS, Kind
+from requant.program.sizes import Shape, Size, is_fixed, product, symbol
 from requant.targets.target import Target, middle_code
 
 _COARSEST_CURVE_INPUT = 2.0
 """The 16-bit kernels multiply a code by 3 * 4096 times its scale, in 32 bits."""
+
+
+UNIT_CODES = Grid.of(UINT8, 1.0)
+"""For codes whose scale and zero point are found at run time."""
+_TYPICAL_SIDE, _TYPICAL_LENGTH = 224, 128
 
 
 class Translation(Builder):
@@ -37,10 +46,17 @@ class Translation(Builder):
         self.views: dict[ir.Value, View] = {}
         self.wanted: Grid | None = None
         """The grid of the pair that alone reads the node in hand."""
+        self.measured: dict[tuple[ir.Value | None, ...], Tensor] = {}
+        """By the scale and the zero point that a DynamicQuantizeLinear gives, the tensor of both."""
+        self.open_port: Callable[[ir.Value], bool] = lambda value: False
+        """For an island, it makes an input of a value from elsewhere, and tells whether it did."""
+        self.inside: Container[ir.Node | None] = ()
+        self._shapes: dict[ir.Value, Shape] = {}
+        self._numbers: dict[ir.Value, Array | None] = {}
 
     def view(self, value: ir.Value | None) -> View:
         assert value is not None
-        if value not in self.views:
+        if value not in self.views and not self.open_port(value):
             self.views[value] = View.of(self._constant(value))
         return self.views[value]
 
@@ -63,12 +79,54 @@ class Translation(Builder):
         return self.unsupported(reason, remedy)
 
     def shape_of(self, value: ir.Value) -> Shape:
+        if not self.capabilities.size_formulas or is_constant(value):
+            return self.declared_shape(value)
+        if value not in self._shapes:
+            self._derive_shape(value)
+        return self._shapes[value]
+
+    def adopt_shape(self, value: ir.Value) -> None:
+        """A value that is stood in for has the shape of its stand-in."""
+        self._shapes[value] = self.views[value].shape
+
+    def declared_shape(self, value: ir.Value) -> Shape:
         if value.shape is None:
             raise self.needs_sizes(f"the rank of `{value.name}` is unknown")
-        return tuple(
-            size if isinstance(size, int) else size.value or f"{value.name}[{axis}]"
-            for axis, size in enumerate(value.shape)
-        )
+        sizes = list[Size]()
+        for axis, size in enumerate(value.shape):
+            # Files often give height and width one name, and then take images that are not square.
+            name = "" if isinstance(size, int) or size.value in map(str, sizes) else size.value
+            usual = 1 if axis == 0 else _TYPICAL_SIDE if len(value.shape) == 4 else _TYPICAL_LENGTH
+            sizes.append(size if isinstance(size, int) else symbol(name or f"{value.name}[{axis}]", usual))
+        return tuple(sizes)
+
+    def _derive_shape(self, value: ir.Value) -> None:
+        node, declared = value.producer(), static_shape(value)
+        has_rule = op_of(node) in (*RULES, "Split") and (node in self.inside or _holds_sizes(value))
+        if node is None or not has_rule:
+            known = value in self.views or (declared is None and self.open_port(value))
+            self._shapes[value] = self.views[value].shape if known else self.declared_shape(value)
+        elif declared is not None and all(is_fixed(self.shape_of(each)) for each in node.inputs if each is not None):
+            self._shapes[value] = declared
+        else:
+            shapes = split_shapes(self, node) if op_of(node) == "Split" else [RULES[op_of(node)](self, node)]
+            for result, shape in zip(node.outputs, itertools.cycle(shapes)):
+                self._shapes[result] = tuple(self._settled(result, axis, size) for axis, size in enumerate(shape))
+
+    def _settled(self, value: ir.Value, axis: int, size: Size) -> Size:
+        """A size that inference has fixed stays so, as the channels of a layer must."""
+        self.require(size)
+        if isinstance(size, int) or not isinstance(inferred := (*(value.shape or ()), *[None] * (axis + 1))[axis], int):
+            return size
+        self.require_equal(size, inferred)
+        return inferred
+
+    def numbers(self, value: ir.Value) -> Array | None:
+        """The entries of a small tensor that follows from sizes and constants alone."""
+        if value not in self._numbers:
+            computes = self.capabilities.size_formulas or value.const_value is not None
+            self._numbers[value] = compute_numbers(self, value) if computes else None
+        return self._numbers[value]
 
     def literal(self, node: ir.Node, index: int) -> Array | None:
         """An optional input that must be a constant."""
@@ -76,6 +134,10 @@ class Translation(Builder):
         if value is not None and not is_constant(value):
             raise self.needs_sizes(f"its input `{value.name}` is not a constant")
         return values_of(value)
+
+    def run_time_parameters(self, dequantize: ir.Node) -> list[Tensor]:
+        """The scale and the zero point of a DequantizeLinear that computes them, as floats."""
+        return [self.cast(self.reshape(self.operand(x, None).tensor, ()), FLOAT) for x in dequantize.inputs[1:]]
 
     def carrier(self, grid: Grid) -> Grid | None:
         """The same real values, in a type that the target has."""
@@ -188,10 +250,16 @@ class Translation(Builder):
     def regroup(self, node: ir.Node, view: View) -> None:
         """Give the node's result as the view's elements, in ONNX's order, under the result's shape."""
         shape = self.shape_of(node.outputs[0])
+        if self.capabilities.size_formulas:
+            self.require_equal(product(shape), product(view.shape))
         self.views[node.outputs[0]] = view.reshaped(shape) or View.of(self.place(view, shape=shape))
 
 
 Translator = Callable[[Translation, ir.Node], None]
+
+
+def _holds_sizes(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.INT64 and static_shape(value) is not None and len(value.shape or ()) <= 1
 
 
 def recoded(grid: Grid, storage: Storage) -> Grid | None:

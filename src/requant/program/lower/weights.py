@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from requant.analysis.accumulator import accumulator_load, bias_joins_accumulator
+from requant.analysis.dynamic import has_run_time_scale
 from requant.graph.constants import Stored, is_constant, stored_of, values_of
-from requant.graph.nodes import attribute
+from requant.graph.nodes import attribute, operand, producer_of
 from requant.grid import INT8, INT16, INT32, STORAGES, UINT8, Array, Grid, Storage, quantize_bias
 from requant.kernels.layer import Layer
 from requant.program.capabilities import LARGEST_LAYER_GAIN
 from requant.program.ir import FLOAT, INDEX, Tensor
-from requant.program.lower.translation import Translation
+from requant.program.layout import View
+from requant.program.lower.translation import UNIT_CODES, Translation
 from requant.program.ops import LAYERS, Kind
 
 Arrange = Callable[[Array], Array]
@@ -32,6 +34,20 @@ class Parameters:
     """Whether the output lies on that grid. If not, integer sums become floats."""
     holds_bias: bool = True
     """If not, the bias here is zero, and the caller adds the layer's own in float."""
+    measured: Tensor | None = None
+    """The scale and the zero point of an input that is rounded on its own range."""
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """All but the input."""
+        return [self.weight, self.bias, *filter(None, [self.measured])]
+
+    def input(self, t: Translation, layer: Layer) -> View:
+        if self.measured is None:
+            return t.operand(layer.input, self.plan)
+        codes = t.view(operand(producer_of(layer.input)))
+        x = codes.tensor
+        return codes if x.grid == UNIT_CODES else codes.holding(t.add(Kind.CAST, [x], x.shape, UNIT_CODES))
 
     @property
     def holds(self) -> Grid | np.dtype[np.float32]:
@@ -42,6 +58,8 @@ def parameters(t: Translation, layer: Layer, kind: Kind, arrange: Arrange) -> Pa
     stored, scales, bias, axis = layer.stored, layer.weight_scales, _channel_bias(layer), LAYERS[kind]
     alpha, unrounded = attribute(layer.node, "alpha", 1.0), t.capabilities.float_sums
     source = layer.input_grid
+    if t.capabilities.fused_kernels and (given := _for_measured_input(t, layer, kind, arrange)) is not None:
+        return given
     if source and stored and scales is not None and (bias is not None or unrounded) and (scales * alpha > 0).all():
         centered, step = stored.centered(), source.step
         for plan in filter(None, [t.carrier(source.full)]) if unrounded else t.plans(kind, layer.input):
@@ -59,6 +77,23 @@ def parameters(t: Translation, layer: Layer, kind: Kind, arrange: Arrange) -> Pa
         weight = t.weight(lambda: arrange(np.asarray(values_of(value), FLOAT) * FLOAT.type(alpha)))
     held = np.zeros(int(weight.shape[axis])) if bias is None else bias
     return Parameters(None, weight, t.constant(held.astype(FLOAT), role="bias"), holds_bias=bias is not None)
+
+
+def _for_measured_input(t: Translation, layer: Layer, kind: Kind, arrange: Arrange) -> Parameters | None:
+    stored, scales, bias = layer.stored, layer.weight_scales, _channel_bias(layer)
+    if kind not in (Kind.CONV, Kind.DENSE) or not has_run_time_scale(layer.input) or stored is None or scales is None:
+        return None
+    if attribute(layer.node, "alpha", 1.0) <= 0 or not (scales > 0).all():
+        return None
+    grid = _weight_grid(t, layer, stored, centered := stored.centered(), UINT8)
+    if grid is None or 255 * np.abs(layer.by_channel(centered)).sum(1, dtype=np.int64).max() > INT32.highest:
+        return None
+    dequantize, zeros = producer_of(layer.input), np.zeros(scales.size)
+    if (key := tuple(dequantize.inputs[1:])) not in t.measured:
+        t.measured[key] = t.concat([t.reshape(x, (1,)) for x in t.run_time_parameters(dequantize)], 0)
+    weight = coded(t, 1.0, UNIT_CODES, lambda: arrange(stored.centered()), grid, zeros, kind).weight
+    held = t.constant((zeros if bias is None else bias).astype(FLOAT), role="bias")
+    return Parameters(UNIT_CODES, weight, held, rounds=False, holds_bias=bias is not None, measured=t.measured[key])
 
 
 def _dequantized(t: Translation, layer: Layer, arrange: Arrange, axis: int) -> Tensor | None:

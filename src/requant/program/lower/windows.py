@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from requant.ops.geometry import Window, same_padding
 from requant.program import ops
-from requant.program.ir import Shape, Size, Tensor
+from requant.program.ir import Tensor
 from requant.program.layout import View, channels_last
 from requant.program.lower.translation import Translation
+from requant.program.sizes import Formula, Shape, Size
 from requant.program.sliding import halves
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class Slide:
     @property
     def needed(self) -> tuple[int, int] | None:
         """The padding that some window reads: more than is given with `ceil_mode`, and often less."""
-        if self.pads is None or isinstance(self.size, str) or isinstance(self.count, str):
+        if self.pads is None or isinstance(self.size, Formula) or isinstance(self.count, Formula):
             return self.pads
         return self.pads[0], max((self.count - 1) * self.stride + self.reach - self.size - self.pads[0], 0)
 
@@ -77,7 +78,7 @@ class Slide:
     def is_same(self) -> bool:
         if self.pads is None:
             return True
-        if isinstance(self.size, str):
+        if isinstance(self.size, Formula):
             return self.stride == 1 and self.pads == halves(self.reach - 1)
         same = halves(same_padding(self.size, self.reach, self.stride))
         return self.count == -(-self.size // self.stride) and self.needed == same
@@ -88,7 +89,9 @@ def slides(t: Translation, node: ir.Node) -> list[Slide]:
     sizes, counts, window = t.view(node.inputs[0]).shape[2:], t.shape_of(node.outputs[0])[2:], Window.of(node)
     found = [Slide(1, 1, 1, 1, 1, (0, 0))]
     for axis, size in enumerate(sizes):
-        if isinstance(size, str) and (window.ceil_mode or window.same == "lower"):
+        # A pool that only looks for the largest value needs no count of what hangs over the edge.
+        overhangs = window.ceil_mode and not (t.capabilities.size_formulas and node.op_type == "MaxPool")
+        if isinstance(size, Formula) and (overhangs or window.same == "lower"):
             raise t.needs_sizes()
         pads = window.padding(axis, size) if isinstance(size, int) else None if window.same else window.padding(axis, 0)
         found.append(Slide(size, counts[axis], window.kernel[axis], window.strides[axis], window.dilations[axis], pads))

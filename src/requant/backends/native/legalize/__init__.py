@@ -20,7 +20,8 @@ CAPABILITIES = Capabilities(
     kernels=dict.fromkeys(_ON_CODES, _CODES) | dict.fromkeys((Kind.ADD, Kind.SUB, Kind.MUL, Kind.MATMUL), ("uint8",)),
     float_sums=True,
     table_bits=8,
-    fixed_sizes=True,
+    size_formulas=True,
+    fused_kernels=True,
     wide_indices=True,
     unsupported_help="cut before this node with `--outputs`, or replace it with an op of requant's docs/native.md",
 )
@@ -43,3 +44,4 @@ def legalize(t: Translation) -> None:
     substitute_all(t, elementwise.SUBSTITUTES)
     fold_constants(t.program)
     layers.round_before_moving(t.program)
+    moves.drop_size_operands(t.program)

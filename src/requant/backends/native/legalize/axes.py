@@ -7,9 +7,10 @@ import numpy as np
 
 from requant.backends.native.legalize.elementwise import LONG
 from requant.grid import INT32
-from requant.program.builder import Builder
+from requant.program.builder import Builder, around
 from requant.program.ir import FLOAT, Operator, Program, Tensor
 from requant.program.ops import SEGMENTS, Kind, LocalResponseNorm, Pool, Reduce, Window
+from requant.program.sizes import product
 from requant.program.substitute import Substitute, op_as
 
 _POOLED_CODES = (np.uint8, np.uint16)
@@ -47,14 +48,14 @@ def _max_pool(t: Builder, operator: Operator) -> Tensor | None:
 
 def _mean(t: Builder, operator: Operator) -> Tensor:
     x, result, op = operator.inputs[0], operator.outputs[0], op_as(operator, Reduce)
-    count = math.prod(x.sizes[axis] for axis in op.axes)
-    if _are_neighbours(op.axes) and _sums_fit(x, count) and math.prod(x.sizes[op.axes[-1] + 1 :]) > 1:
-        before, _, after = t.around(x, op.axes[0], op.axes[-1]).sizes
+    count = product(x.shape[axis] for axis in op.axes)
+    before, _, after = around(x.shape, op.axes[0], op.axes[-1])
+    if _are_neighbours(op.axes) and isinstance(count, int) and _sums_fit(x, count) and after not in (0, 1):
         pool, image = Pool(Kind.AVERAGE_POOL, Window(), (1, count)), t.reshape(x, (before, 1, count, after))
         return t.reshape(t.add(pool, [image], (before, 1, 1, after), result.grid or FLOAT), result.shape)
     real = t.on_grid(x, None)
     total = t.reduce(Kind.SUM, real if real.is_float else t.cast(real, LONG), op.axes, keep=op.keep)
-    mean = t.binary(Kind.DIV, total, count)
+    mean = t.binary(Kind.DIV, total, t.cast(t.reshape(t.size_vector([count]), ()), total.dtype))
     return t.on_grid(mean, result.grid) if mean.is_float else t.cast(mean, result.dtype)
 
 

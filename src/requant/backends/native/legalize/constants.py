@@ -4,9 +4,10 @@ import numpy as np
 
 from requant.program.interpret import run_operator
 from requant.program.ir import FLOAT, Operator, Program, Tensor
-from requant.program.ops import Kind
+from requant.program.ops import Kind, sizes_in
+from requant.program.sizes import is_fixed
 
-_NO_KERNEL = (Kind.DEQUANTIZE, Kind.SHAPE, Kind.FILL, Kind.RANGE)
+_NO_KERNEL = (Kind.DEQUANTIZE, Kind.FILL, Kind.RANGE)
 _EXACT = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.CAST, Kind.CONCAT, Kind.GATHER, Kind.ADD, Kind.SUB, Kind.MUL, Kind.DIV)
 _SMALL = 4096
 
@@ -18,8 +19,7 @@ def fold_constants(program: Program) -> None:
         if not _is_worth_folding(operator):
             kept.append(operator)
             continue
-        # With fixed sizes, a SHAPE needs nothing of its input.
-        arrays = [x.data if x.is_constant else np.broadcast_to(0, x.sizes) for x in operator.inputs]
+        arrays = [x.data for x in operator.inputs]
         for output, array in zip(operator.outputs, run_operator(operator, arrays), strict=True):
             if output in program.outputs:
                 constant = Tensor(output.name, output.dtype, output.shape, output.grid, array)
@@ -34,7 +34,9 @@ def fold_constants(program: Program) -> None:
 
 
 def _is_worth_folding(operator: Operator) -> bool:
-    if operator.kind != Kind.SHAPE and not all(x.is_constant for x in operator.inputs):
+    if not all(x.is_constant for x in operator.inputs) or not is_fixed(
+        [*operator.outputs[0].shape, *sizes_in(operator.op)]
+    ):
         return False
     grows = operator.outputs[0].size > max(_SMALL, sum(x.size for x in operator.inputs))
     # NumPy's functions of floats differ in the last bit between CPUs, and the result's bytes must not.

@@ -8,6 +8,7 @@ import numpy as np
 from requant.program.builder import Builder
 from requant.program.ir import FLOAT, Operator, Tensor
 from requant.program.ops import CLAMPS, COMPARISONS, ELEMENTWISE, Gelu, Kind, LeakyRelu
+from requant.program.sizes import Shape, product
 from requant.program.substitute import Substitute, op_as
 
 LONG = np.dtype(np.int64)
@@ -26,7 +27,7 @@ def _elementwise(t: Builder, operator: Operator) -> Tensor | None:
         return t.cast(made, result.dtype)
     if operator.kind == Kind.LOOK_UP or all(_repeats_simply(each, result) for each in operator.inputs):
         return None
-    inputs = [each if _repeats_simply(each, result) else broadcast(t, each, result.sizes) for each in operator.inputs]
+    inputs = [each if _repeats_simply(each, result) else broadcast(t, each, result.shape) for each in operator.inputs]
     return t.add(operator.op, inputs, result.shape, result.grid or result.dtype)
 
 
@@ -43,12 +44,12 @@ def _has_stage_type(operator: Operator) -> bool:
 
 def _repeats_simply(x: Tensor, result: Tensor) -> bool:
     """A stage can repeat one row, one value in each row, or both."""
-    return math.prod(x.sizes[:-1]) in (1, math.prod(result.sizes[:-1])) or not result.size
+    return product(x.shape[:-1]) in (1, product(result.shape[:-1])) or not result.count
 
 
-def broadcast(t: Builder, x: Tensor, sizes: tuple[int, ...]) -> Tensor:
+def broadcast(t: Builder, x: Tensor, sizes: Shape) -> Tensor:
     x = t.reshape(x, (1,) * (len(sizes) - len(x.shape)) + x.shape)
-    return x if x.shape == sizes else t.add(Kind.BROADCAST, [x, t.indices(sizes)], sizes)
+    return x if x.shape == sizes else t.add(Kind.BROADCAST, [x, t.sizes(sizes, x)], sizes)
 
 
 def _clamp(t: Builder, operator: Operator, x: Tensor) -> Tensor:

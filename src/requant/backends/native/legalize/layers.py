@@ -10,9 +10,12 @@ from requant.grid import INT8, INT32, UINT16, Array
 from requant.program.builder import Builder
 from requant.program.ir import FLOAT, Operator, Program, Tensor
 from requant.program.ops import LAYERS, Conv, Kind, MatMul, Pad, TransposedConv, Window
+from requant.program.sizes import Formula, NeedsFixedSize, ceil_div, typical
 from requant.program.substitute import Substitute, op_as
 
 _LONGEST_PRODUCT = INT32.highest // 255**2
+_MOST_ROWS = 127
+"""That a window can reach down in an image of free width. See NOMINAL_ROW_BITS in c/tuned/conv.c."""
 _BEFORE_ROUNDING = (Kind.QUANTIZE, Kind.PRELU, Kind.MAXIMUM, Kind.MINIMUM)
 
 
@@ -33,8 +36,8 @@ def join_padding(program: Program) -> None:
         op, before = operator.op, producers.get(operator.inputs[0])
         if isinstance(op, Conv) and before is not None and before.kind == Kind.PAD and len(before.inputs) == 1:
             images, *spatial, channels = op_as(before, Pad).widths
-            if not any(images + channels) and before.inputs[0].size:
-                rows, columns = map(tuple, np.add(spatial, op.window.pads or 0).tolist())
+            if not any(images + channels) and before.inputs[0].count and op.window.pads is not None:
+                rows, columns = map(tuple, np.add(spatial, op.window.pads).tolist())
                 operator.op = replace(op, window=op.window._replace(pads=(rows, columns)))
                 operator.inputs[0] = before.inputs[0]
     program.prune()
@@ -55,13 +58,21 @@ def largest_sums(operator: Operator) -> Array:
     assert x.grid is not None
     largest = max(int(x.grid.zero_point), x.grid.storage.highest - int(x.grid.zero_point))
     if operator.kind == Kind.MATMUL:
-        return np.full(weight.sizes[-2], largest * 255 * weight.sizes[-1], np.int64)
+        return np.full(int(weight.shape[-2]), largest * 255 * int(weight.shape[-1]), np.int64)
     sums = np.abs(centered_rows(operator)).sum(1, dtype=np.int64) * largest
     return np.asarray(sums + np.abs(operator.inputs[2].data.astype(np.int64)))
 
 
 def _layer(t: Builder, operator: Operator) -> Tensor | None:
-    (x, weight, bias), op, result = operator.inputs, operator.op, operator.outputs[0]
+    (x, weight, bias, *measured), op, result = operator.inputs, operator.op, operator.outputs[0]
+    if (
+        isinstance(op, Conv)
+        and isinstance(x.shape[2], Formula)
+        and (weight.sizes[1] - 1) * op.window.dilations[0] > _MOST_ROWS
+    ):
+        raise NeedsFixedSize
+    if measured:  # its sums were proved to fit, and it writes floats
+        return None
     overflows = x.grid is not None and largest_sums(operator).max() > INT32.highest
     if isinstance(op, Conv) and op.kind == Kind.DEPTHWISE_CONV and (op.multiplier > 1 or overflows):
         grouped = t.constant(weight.data.transpose(3, 1, 2, 0), weight.grid and weight.grid.but(axis=0), "weight")
@@ -80,8 +91,10 @@ def _transposed(t: Builder, operator: Operator) -> Tensor:
     strides, fronts = np.array(op.strides), np.array([front for front, _ in op.crops])
     taps = -(-np.array(kernel) // strides)
     skipped = np.minimum(fronts // strides, taps - 1)
-    counts = np.maximum(-(-(fronts + result.sizes[1:3]) // strides), x.sizes[1:3]) - skipped
-    rows, columns = zip((taps - 1 - skipped).tolist(), (counts + skipped - x.sizes[1:3]).tolist(), strict=True)
+    ends = zip(fronts.tolist(), result.shape[1:3], op.strides, x.shape[1:3], strict=True)
+    backs = [max(int(ceil_div(front + count, stride) - size), 0) for front, count, stride, size in ends]
+    counts = [size + back - int(skip) for size, back, skip in zip(x.shape[1:3], backs, skipped, strict=True)]
+    rows, columns = zip((taps - 1 - skipped).tolist(), backs, strict=True)
     centered = weight.data if weight.grid is None else weight.grid.centered(weight.data)
     diagonal = centered[np.arange(outputs), ..., np.arange(outputs), None] if outputs == depth else centered
     depthwise = diagonal.size < centered.size and np.count_nonzero(diagonal) == np.count_nonzero(centered)
@@ -98,13 +111,14 @@ def _transposed(t: Builder, operator: Operator) -> Tensor:
         t.constant(weights, grid, "weight"),
         t.constant(bias.data[channels], bias.grid and bias.grid.of_channels(channels)),
     ]
-    image = (x.shape[0], *counts.tolist())
+    image = (x.shape[0], *counts)
     y = t.add(Conv(Kind.CONV, Window(pads=(rows, columns))), operands, (*image, len(channels)), result.grid or FLOAT)
     y = t.reshape(y, (*image, *phases.shape[:3]))
     y = t.transpose(y, (0, 1, 4, 2, 5, 3) if depthwise else (0, 1, 3, 2, 4, 5))
-    y = t.reshape(y, (x.shape[0], *(counts * strides).tolist(), outputs))
+    y = t.reshape(y, (x.shape[0], counts[0] * op.strides[0], counts[1] * op.strides[1], outputs))
     starts = (fronts - skipped * strides).tolist()
-    return t.slice(y, [slice(None), *(slice(at, at + n) for at, n in zip(starts, result.sizes[1:3], strict=True))])
+    cuts = (slice(at, at + n) for at, n in zip(starts, result.shape[1:3], strict=True))
+    return t.slice(y, [slice(None), *cuts], result.shape)
 
 
 def _matmul(t: Builder, operator: Operator) -> Tensor | None:
@@ -114,14 +128,16 @@ def _matmul(t: Builder, operator: Operator) -> Tensor | None:
         operator.outputs[0],
         op_as(operator, MatMul).transposes,
     )
-    turn, batch = (*range(len(left.shape) - 2), len(left.shape) - 1, len(left.shape) - 2), result.sizes[:-2]
-    if left.sizes[-2 if left_turned else -1] > _LONGEST_PRODUCT:
+    turn, batch = (*range(len(left.shape) - 2), len(left.shape) - 1, len(left.shape) - 2), result.shape[:-2]
+    if t.fixed(right.shape[-2:])[-1 if right_turned else -2] > _LONGEST_PRODUCT:
         left, right = t.on_grid(left, None), t.on_grid(right, None)
     if right.grid is not None and right.grid.storage != INT8:
         right = t.on_grid(right, right.grid.shifted(INT8, INT8.lowest))
     left, right = t.transpose(left, turn) if left_turned else left, right if right_turned else t.transpose(right, turn)
-    left = broadcast(t, left, (*batch, *left.sizes[-2:]))
-    right = right if set(right.sizes[:-2]) <= {1} else broadcast(t, right, (*batch, *right.sizes[-2:]))
+    t.require_equal(left.shape[-1], right.shape[-1])
+    left = broadcast(t, t.conformed(left, shape := (*batch, *left.shape[-2:])), shape)
+    if not set(right.shape[:-2]) <= {1}:
+        right = broadcast(t, t.conformed(right, shape := (*batch, *right.shape[-2:])), shape)
     return (
         None if [left, right] == operator.inputs else t.add(MatMul((False, True)), [left, right], result.shape, FLOAT)
     )
@@ -132,7 +148,7 @@ def round_before_moving(program: Program) -> None:
     producers, readers = program.producers(), program.readers()
     places = {operator: float(place) for place, operator in enumerate(program.operators)}
     for operator in program.operators:
-        if operator.kind not in _BEFORE_ROUNDING or any(x.size != 1 or not x.is_constant for x in operator.inputs[1:]):
+        if operator.kind not in _BEFORE_ROUNDING or any(x.count != 1 or not x.is_constant for x in operator.inputs[1:]):
             continue
         moves, x = list[Operator](), operator.inputs[0]
         while len(readers[x]) == 1 and x not in program.outputs and x in producers and producers[x].kind in SHUFFLES:
@@ -143,7 +159,7 @@ def round_before_moving(program: Program) -> None:
             or not x.is_float
             or x not in producers
             or len(readers[x]) > 1
-            or x.size > 2 * operator.outputs[0].size
+            or typical(x.count) > 2 * typical(operator.outputs[0].count)
         ):
             continue
         result = operator.outputs[0]

@@ -10,7 +10,8 @@ from requant.grid import Array
 from requant.program.builder import Builder
 from requant.program.interpret import nearest_picks
 from requant.program.ir import INDEX, Operator, Program, Tensor
-from requant.program.ops import Blocks, Kind, OnAxis, Pad, Resize, Slice
+from requant.program.ops import Blocks, CumSum, Kind, OnAxis, Pad, Resize, Slice
+from requant.program.sizes import Size
 from requant.program.substitute import Substitute, op_as
 
 SHUFFLES = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE)
@@ -18,8 +19,9 @@ SHUFFLES = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE)
 
 def _split(t: Builder, operator: Operator) -> list[Tensor]:
     x, axis = operator.inputs[0], op_as(operator, OnAxis).axis
-    ends = itertools.accumulate((part.sizes[axis] for part in operator.outputs), initial=0)
-    return [_sliced(t, x, axis, slice(*bounds)) for bounds in itertools.pairwise(ends)]
+    ends = itertools.accumulate((part.shape[axis] for part in operator.outputs), initial=0)
+    parts = zip(itertools.pairwise(ends), operator.outputs, strict=True)
+    return [_sliced(t, x, axis, slice(*bounds), part.shape[axis]) for bounds, part in parts]
 
 
 def _pad(t: Builder, operator: Operator) -> Tensor:
@@ -27,7 +29,7 @@ def _pad(t: Builder, operator: Operator) -> Tensor:
     x = operator.inputs[0]
     fill = t.reshape(operator.inputs[1] if operator.inputs[1:] else t.like(0, x), ())
     for axis, widths in reversed(list(enumerate(op_as(operator, Pad).widths))):
-        front, back = ([broadcast(t, fill, (*x.sizes[:axis], n, *x.sizes[axis + 1 :]))] if n else [] for n in widths)
+        front, back = ([broadcast(t, fill, (*x.shape[:axis], n, *x.shape[axis + 1 :]))] if n else [] for n in widths)
         x = t.concat([*front, x, *back], axis)
     return x
 
@@ -35,21 +37,32 @@ def _pad(t: Builder, operator: Operator) -> Tensor:
 def _picked(t: Builder, x: Tensor, picks: dict[int, Array]) -> Tensor:
     """The inner axes go first, while the tensor is smallest."""
     for axis, places in sorted(picks.items(), reverse=True):
-        if not np.array_equal(places, np.arange(x.sizes[axis])):
+        if not np.array_equal(places, np.arange(int(x.shape[axis]))):
             x = t.gather(x, t.indices(places), axis)
     return x
 
 
 def _reflect(t: Builder, operator: Operator) -> Tensor:
     x, widths = operator.inputs[0], op_as(operator, Pad).widths
-    return _picked(t, x, {axis: np.pad(np.arange(n), widths[axis], "reflect") for axis, n in enumerate(x.sizes)})
+    padded = [(axis, n) for axis, n in enumerate(x.shape) if any(widths[axis])]
+    for axis, size in padded[::-1]:
+        front, back = widths[axis]
+        if isinstance(size, int):
+            x = _picked(t, x, {axis: np.pad(np.arange(size), (front, back), "reflect")})
+        else:  # each place is its distance from the nearer mirror image of the first
+            t.require(size - 1 - max(front, back))
+            last = t.binary(Kind.ADD, t.size(x, axis), -1)
+            bounds = [t.indices(-front), t.binary(Kind.ADD, last, back + 1), t.indices(1)]
+            places = t.unary(Kind.ABS, t.add(Kind.RANGE, bounds, [size + front + back]))
+            x = t.gather(x, t.binary(Kind.SUB, last, t.unary(Kind.ABS, t.binary(Kind.SUB, last, places))), axis)
+    return x
 
 
 def _tile(t: Builder, operator: Operator) -> Tensor:
     x = operator.inputs[0]
-    for axis, size in enumerate(operator.outputs[0].sizes):
+    for axis, size in enumerate(operator.outputs[0].shape):
         if size != x.shape[axis]:
-            before, length, after = (rows := t.around(x, axis)).sizes
+            before, length, after = (rows := t.around(x, axis)).shape
             repeated = broadcast(
                 t, t.reshape(rows, (before, 1, length, after)), (before, size // length, length, after)
             )
@@ -60,37 +73,43 @@ def _tile(t: Builder, operator: Operator) -> Tensor:
 def _blocks(t: Builder, operator: Operator) -> Tensor:
     x, result, size = operator.inputs[0], operator.outputs[0], op_as(operator, Blocks).size
     to_space = operator.kind == Kind.DEPTH_TO_SPACE
-    images, rows, columns, _ = (x if to_space else result).sizes
+    images, rows, columns, _ = (x if to_space else result).shape
     middle = (columns, size) if to_space else (size, columns)
-    parts = t.reshape(x, (images, rows, *middle, size, (result if to_space else x).sizes[3]))
+    parts = t.reshape(x, (images, rows, *middle, size, (result if to_space else x).shape[3]))
     return t.reshape(t.transpose(parts, (0, 1, 3, 2, 4, 5)), result.shape)
 
 
 def _nearest(t: Builder, operator: Operator) -> Tensor:
     x, result, placing = operator.inputs[0], operator.outputs[0], op_as(operator, Resize).placing
-    picks = {axis: nearest_picks(placing, x.sizes[axis], result.sizes[axis]) for axis in (1, 2)}
-    factors = [len(places) // x.sizes[axis] for axis, places in picks.items()]
-    if not all(np.array_equal(picks[a], np.arange(x.sizes[a]).repeat(n)) for a, n in zip(picks, factors, strict=True)):
-        return _picked(t, x, picks)
-    images, rows, columns, depth = x.sizes
+    factors = {axis: result.shape[axis] // x.shape[axis] for axis in (1, 2)}
+    # A free size is resized here only by a whole factor, which repeats each pixel.
+    fixed = {axis: size for axis in factors if isinstance(size := x.shape[axis], int)}
+    picks = {axis: nearest_picks(placing, size, int(result.shape[axis])) for axis, size in fixed.items()}
+    if not all(np.array_equal(picks[axis], np.arange(size).repeat(int(factors[axis]))) for axis, size in fixed.items()):
+        x, factors = _picked(t, x, picks), factors | dict.fromkeys(picks, 1)
+    images, rows, columns, depth = x.shape
+    if set(factors.values()) == {1}:
+        return x
     spread = t.reshape(x, (images, rows, 1, columns, 1, depth))
-    return t.reshape(broadcast(t, spread, (images, rows, factors[0], columns, factors[1], depth)), result.shape)
+    return t.reshape(broadcast(t, spread, (images, rows, factors[1], columns, factors[2], depth)), result.shape)
 
 
 def _linear(t: Builder, operator: Operator) -> Tensor | None:
     """The kernel blends along one axis."""
     x, result = operator.inputs[0], operator.outputs[0]
+    t.fixed([n for axis in (1, 2) if x.shape[axis] != result.shape[axis] for n in (x.shape[axis], result.shape[axis])])
     if x.shape[1] == result.shape[1] or x.shape[2] == result.shape[2]:
         return None
     for shape in ((*x.shape[:2], *result.shape[2:]), result.shape):
-        x = t.add(operator.op, [x, t.indices(shape[1:3])], shape)
+        x = t.add(operator.op, [x, t.sizes(shape[1:3], x)], shape)
     return x
 
 
 def _gather(t: Builder, operator: Operator) -> Tensor | None:
     (x, indices), axis = operator.inputs, op_as(operator, OnAxis).axis
-    if indices.is_constant and (cut := _as_slice(indices.data.ravel(), x.sizes[axis])) is not None:
-        return t.reshape(_sliced(t, x, axis, cut), operator.outputs[0].shape)
+    size = x.shape[axis]
+    if indices.is_constant and isinstance(size, int) and (cut := _as_slice(indices.data.ravel(), size)) is not None:
+        return t.reshape(_sliced(t, x, axis, cut, indices.size), operator.outputs[0].shape)
     return None if indices.dtype in (INDEX, LONG) else t.gather(x, t.cast(indices, LONG), axis)
 
 
@@ -102,9 +121,28 @@ def _as_slice(picks: Array, length: int) -> slice | None:
     return slice(int(picks[0]), int(picks[-1]) + 1, int(steps[0]) if steps.size else 1)
 
 
-def _sliced(t: Builder, x: Tensor, axis: int, cut: slice) -> Tensor:
+def _sliced(t: Builder, x: Tensor, axis: int, cut: slice, count: Size) -> Tensor:
     cuts = tuple(cut if at == axis else slice(None) for at in range(len(x.shape)))
-    return t.add(Slice(cuts), [x], tuple(len(range(size)[each]) for size, each in zip(x.sizes, cuts, strict=True)))
+    return t.add(Slice(cuts), [x], (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+
+
+def _fill(t: Builder, operator: Operator) -> Tensor:
+    return broadcast(t, operator.inputs[1], operator.outputs[0].shape)
+
+
+def _range(t: Builder, operator: Operator) -> Tensor:
+    (start, _, step), result = operator.inputs, operator.outputs[0]
+    ones = broadcast(t, t.constant(np.ones((), LONG)), result.shape)
+    counts = t.cast(t.unary(CumSum(0, exclusive=True, reverse=False), ones), result.dtype)
+    return t.binary(Kind.ADD, t.binary(Kind.MUL, counts, step), start)
+
+
+def drop_size_operands(program: Program) -> None:
+    """Kernels have their sizes in their steps, so none need be computed as data."""
+    for operator in program.operators:
+        if operator.kind in (Kind.RESHAPE, Kind.BROADCAST, Kind.RESIZE_LINEAR) and not operator.inputs[1].is_constant:
+            del operator.inputs[1]
+    program.prune()
 
 
 def dequantize_after_moving(program: Program) -> None:
@@ -131,4 +169,6 @@ SUBSTITUTES: dict[Kind, Substitute] = {
     Kind.RESIZE_NEAREST: _nearest,
     Kind.RESIZE_LINEAR: _linear,
     Kind.GATHER: _gather,
+    Kind.FILL: _fill,
+    Kind.RANGE: _range,
 }

@@ -22,7 +22,7 @@ def fold_tables(program: Program) -> None:
         varying = [x for x in operator.inputs if not x.is_constant]
         known = [chains.get(x) or ((x, _BYTES.view(x.dtype)) if _is_bytes(x) else None) for x in varying]
         sources = {chain and chain[0] for chain in known}
-        scalars = is_table or all(x.size == 1 for x in operator.inputs if x.is_constant)
+        scalars = is_table or all(x.count == 1 for x in operator.inputs if x.is_constant)
         if not scalars or len(sources) != 1 or (source := sources.pop()) is None or source.shape != result.shape:
             continue
         values = {x: chain[1] for x, chain in zip(varying, known, strict=True) if chain}

@@ -41,7 +41,7 @@ def epilogue_of(
     """Without `clamps` it ends at the rounding."""
     x, weight, sums = *layer.inputs[:2], layer.outputs[0]
     scales = np.ones(()) if weight.grid is None else weight.grid.scale.astype(np.float64)
-    scales = np.broadcast_to(scales * (x.grid.step if x.grid else 1), sums.sizes[-1])
+    scales = np.broadcast_to(scales * (x.grid.step if x.grid else 1), int(sums.shape[-1]))
 
     def reader_of(tensor: Tensor, *kinds: Kind) -> Operator | None:
         found = readers[tensor]
@@ -53,6 +53,7 @@ def epilogue_of(
     rounding = reader_of(leaky.outputs[0] if leaky and slopes is not None else sums, Kind.QUANTIZE)
     if (
         x.dtype != np.uint8
+        or layer.inputs[3:]
         or rounding is None
         or (grid := rounding.outputs[0].grid) is None
         or grid.storage.dtype != np.uint8

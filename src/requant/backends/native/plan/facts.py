@@ -4,6 +4,8 @@ from requant.backends.native.plan.groups import PRODUCTS
 from requant.program.ir import Program, Tensor
 from requant.program.ops import KEEP_GRID, Kind
 
+_SUMS = {*PRODUCTS, Kind.ATTENTION, Kind.BLOCK_PRODUCT, Kind.STANDARDIZE}
+
 
 class Facts:
     def __init__(self, program: Program) -> None:
@@ -18,5 +20,5 @@ class Facts:
                 self.highest[result] = int(operator.inputs[1].data.view("u1").max())
             elif operator.kind in KEEP_GRID - {Kind.SELECT} and all(x in self.highest for x in data):
                 self.highest[result] = max(self.highest[x] for x in data)
-            if result.is_float and (operator.kind in PRODUCTS or not self.inexact.isdisjoint(operator.inputs)):
+            if result.is_float and (operator.kind in _SUMS or not self.inexact.isdisjoint(operator.inputs)):
                 self.inexact.add(result)

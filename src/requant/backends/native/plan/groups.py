@@ -6,10 +6,14 @@ from requant.backends.native.plan.epilogues import Epilogue, as_clamp, epilogue_
 from requant.backends.native.plan.steps import Style
 from requant.program.ir import Operator, Program, Tensor
 from requant.program.ops import ELEMENTWISE, LAYERS, Kind, Slice
+from requant.program.sizes import bounds, product
 
 PRODUCTS = {*LAYERS, Kind.MATMUL}
 POOLS = {Kind.AVERAGE_POOL, Kind.MAX_POOL}
-_STAGES = {*ELEMENTWISE, Kind.SOFTMAX}
+ON_ROWS = (Kind.SOFTMAX, Kind.STANDARDIZE)
+"""The stages that need whole rows."""
+_STAGES = {*ELEMENTWISE, *ON_ROWS, Kind.QUANTIZE_MEASURED}
+_MANY_ROWS = 768
 
 
 @dataclass(eq=False)
@@ -26,7 +30,11 @@ class Group:
 
     @property
     def takes_stages(self) -> bool:
-        return self.head is None or self.head.kind in PRODUCTS | POOLS
+        return self.head is None or self.head.kind in {*PRODUCTS, *POOLS, Kind.BLOCK_PRODUCT}
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return any(stage.kind in ON_ROWS for stage in self.stages)
 
     @property
     def results(self) -> list[Tensor]:
@@ -55,7 +63,7 @@ def group_operators(program: Program, style: Style) -> list[Group]:
 
     for operator in program.operators:
         result = operator.outputs[0]
-        if operator in absorbed or not result.size:
+        if operator in absorbed or not result.count:
             continue
         if operator.kind in PRODUCTS | POOLS:
             epilogue = (
@@ -109,6 +117,8 @@ def _with_conversions(operator: Operator, postponed: dict[Tensor, Operator]) -> 
 
 
 def _can_join(group: Group, operator: Operator) -> bool:
-    """A softmax needs whole rows, and a layer may be cut into shares of channels."""
-    fits = group.takes_stages and group.results[0].shape == operator.outputs[0].shape
-    return fits and (operator.kind != Kind.SOFTMAX or group.head is None)
+    """Threads share a layer of few rows by its channels, so only one of many rows can take a stage on whole rows."""
+    shape, head = operator.outputs[0].shape, group.head
+    fits = group.takes_stages and group.results[0].shape == shape
+    has_bands = head is not None and head.kind == Kind.DENSE and bounds(product(shape[:-1]))[0] >= _MANY_ROWS
+    return fits and (operator.kind not in ON_ROWS or head is None or has_bands)

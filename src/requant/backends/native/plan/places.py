@@ -3,14 +3,15 @@ straight into it."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from requant.backends.native.plan.groups import PRODUCTS, Group, keeps_bytes
 from requant.backends.native.plan.steps import Base, Buffer, Operand, Style
-from requant.program.ir import Program, Tensor
+from requant.program.ir import Operator, Program, Tensor
+from requant.program.lower.size_rules import slice_ends
 from requant.program.ops import Kind, OnAxis, Slice
+from requant.program.sizes import NeedsFixedSize, Size, is_fixed, product
 from requant.program.substitute import op_as
 from requant.support.errors import InputError
 
@@ -18,8 +19,17 @@ COPIES = (Kind.TRANSPOSE, Kind.SLICE, Kind.BROADCAST, Kind.CONCAT)
 _LARGEST = 2**30
 
 
-def row_length(x: Tensor) -> int:
-    return (1, *x.sizes)[-1]
+def row_length(x: Tensor) -> Size:
+    return (1, *x.shape)[-1]
+
+
+def slice_starts(operator: Operator) -> list[tuple[Size, int]]:
+    """For each axis of a Slice, its first element and its step."""
+    found = list[tuple[Size, int]]()
+    for size, cut in zip(operator.inputs[0].shape, op_as(operator, Slice).cuts, strict=True):
+        fixed = is_fixed((size, cut.start or 0, cut.stop or 0))
+        found.append((range(size)[cut].start if fixed else slice_ends(size, cut)[0], cut.step or 1))
+    return found
 
 
 @dataclass(eq=False)
@@ -34,7 +44,7 @@ class _Store:
     overread: bool = False
     whole: Tensor | None = None
     """The tensor that it is a part of."""
-    offset: int = 0
+    offset: Size = 0
     in_rows: bool = False
     """Whether it is a part of each row of the whole. If not, it is one piece of it."""
     buffer: Buffer = field(default_factory=lambda: Buffer(0))
@@ -84,8 +94,8 @@ class Places:
         if x not in self._stores:
             given = Operand(Base.PORT, x.dtype, 0, 0, port=self._ports[x]) if x in self._ports else None
             given = Operand(Base.CONSTANT, x.dtype, 0, 0, constant=x.data) if x.is_constant else given
-            self._stores[x] = _Store(x, given, buffer=Buffer(x.size * x.dtype.itemsize))
-            if given is None and self._stores[x].buffer.size > _LARGEST:
+            self._stores[x] = _Store(x, given, buffer=Buffer(x.count * x.dtype.itemsize))
+            if given is None and is_fixed(x.shape) and self._stores[x].buffer.size > _LARGEST:
                 raise InputError(
                     f"`{x.name}` takes more than 1 GiB, which native code cannot address", "give smaller sizes"
                 )
@@ -113,41 +123,40 @@ class Places:
         if group.first.kind != Kind.SLICE:
             return
         x, result = group.first.inputs[0], group.first.outputs[0]
-        ranges = [range(size)[cut] for size, cut in zip(x.sizes, op_as(group.first, Slice).cuts, strict=True)]
-        cut = [axis for axis, kept in enumerate(ranges) if kept != range(x.sizes[axis])] or [0]
-        if (
-            len(cut) == 1
-            and ranges
-            and ranges[cut[0]].step == 1
-            and self._embed(result, x, cut[0], ranges[cut[0]].start)
-        ):
+        try:
+            starts = slice_starts(group.first)
+        except NeedsFixedSize:  # its copy will say so
+            return
+        axis, *others = [at for at, way in enumerate(starts) if way != (0, 1) or x.shape[at] != result.shape[at]] or [0]
+        if not others and starts and starts[axis][1] == 1 and self._embed(result, x, axis, starts[axis][0]):
             self._store(x).overread |= self._store(result).overread
             self._views.add((group, 0))
 
     def _share_parts(self, group: Group) -> None:
         """A reshape that makes an output is a concatenation of one part."""
-        head, start = group.first, 0
+        head = group.first
+        start: Size = 0
         if keeps_bytes(head) and not self.is_view(group) and self._embed(head.inputs[0], head.outputs[0], 0, 0):
             self._views.add((group, 0))
         for position, part in enumerate(head.inputs if head.kind == Kind.CONCAT else ()):
             axis = op_as(head, OnAxis).axis
-            if part.size and self._embed(part, head.outputs[0], axis, start):
+            if part.count and self._embed(part, head.outputs[0], axis, start):
                 self._views.add((group, position))
-            start += part.sizes[axis]
+            start += part.shape[axis]
 
-    def _embed(self, part: Tensor, whole: Tensor, axis: int, start: int) -> bool:
+    def _embed(self, part: Tensor, whole: Tensor, axis: int, start: Size) -> bool:
         """Let `part` lie in `whole`, from `start` on this axis, if it can."""
         store, root = self._store(part), self._store(whole)
         while root.whole is not None:
             root = self._store(root.whole)
         if store.given or store.whole or store is root or (store.overread and root.given):
             return False
-        one_piece = math.prod(whole.sizes[:axis]) == 1
+        one_piece = product(whole.shape[:axis]) == 1
         if one_piece and self.operand(whole).pitch == row_length(whole) * whole.dtype.itemsize:
             self._store(whole).dense = True
-        elif axis == len(whole.shape) - 1 and not store.dense:
+        elif axis == len(whole.shape) - 1 and not store.dense and is_fixed(whole.shape[-1:]):
             store.in_rows = True
         else:
             return False
-        store.whole, store.offset = whole, start * math.prod(whole.sizes[axis + 1 :]) * whole.dtype.itemsize
+        store.whole, store.offset = whole, start * product(whole.shape[axis + 1 :]) * whole.dtype.itemsize
         return True

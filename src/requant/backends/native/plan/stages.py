@@ -11,7 +11,8 @@ from requant.backends.native.plan.places import row_length
 from requant.backends.native.plan.steps import Operand, Stage
 from requant.grid import Grid
 from requant.program.ir import Operator, Tensor
-from requant.program.ops import Kind
+from requant.program.ops import Kind, Standardize
+from requant.program.sizes import typical
 
 _KERNELS = {
     Kind.ADD: "add",
@@ -43,19 +44,21 @@ def type_suffix(x: Tensor) -> str:
 
 def stage_of(operator: Operator, operand: Callable[[Tensor], Operand], inexact: Container[Tensor]) -> Stage:
     result, inputs = operator.outputs[0], operator.inputs
-    if operator.kind in _COMMUTING and inputs[0].size < inputs[1].size:  # only the second has a fast way to repeat
+    if operator.kind in _COMMUTING and typical(inputs[0].count) < typical(
+        inputs[1].count
+    ):  # only the second has a fast way to repeat
         operator = replace(operator, inputs=(inputs := inputs[::-1]))
     kernel, settings = _kernel(operator, inputs[0] in inexact)
-    if operator.kind == Kind.LOOK_UP:
-        table = [replace(operand(inputs[1]), pitch=0, step=0)] if kernel == "look_up" else []
+    if operator.kind in (Kind.LOOK_UP, Kind.QUANTIZE_MEASURED):
+        table = [replace(operand(inputs[1]), pitch=0, step=0)] if kernel != "clamp_u8" else []
         return Stage(kernel, [operand(inputs[0]), *table], operand(result), settings)
     return Stage(kernel, [_repeated(operand(x), x, result) for x in inputs], operand(result), settings)
 
 
 def _repeated(operand: Operand, x: Tensor, result: Tensor) -> Operand:
-    if x.size == result.size:
+    if x.count == result.count:
         return operand
-    one_row, one_column = x.size == row_length(x), row_length(x) == 1
+    one_row, one_column = x.count == row_length(x), row_length(x) == 1
     return replace(operand, pitch=0 if one_row else operand.pitch, step=0 if one_column else operand.step)
 
 
@@ -64,6 +67,10 @@ def _kernel(operator: Operator, inexact: bool) -> tuple[str, dict[str, Any]]:
     if kind == Kind.LOOK_UP:
         clamp = as_clamp(operator.inputs[1].data)
         return ("clamp_u8", dict(zip(("low", "high", "zero"), clamp, strict=True))) if clamp else ("look_up", {})
+    if kind == Kind.QUANTIZE_MEASURED:
+        return "divide_by_measured", {}
+    if isinstance(operator.op, Standardize):
+        return "layer_norm" if operator.op.centered else "rms_norm", {"factors": [float(operator.op.epsilon)]}
     if kind == Kind.CAST and result.dtype == np.float32 and x.dtype.kind in "iu" and x.dtype.itemsize <= 2:
         return f"dequantize{type_suffix(x)}", {"factors": [1.0]}
     if kind in _FOR_ANY_TYPE:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from requant.grid import Array
+from requant.program.sizes import Size
 
 
 class Style(NamedTuple):
@@ -25,8 +26,8 @@ class Base(Enum):
 
 @dataclass(eq=False)
 class Buffer:
-    size: int
-    offset: int = 0
+    size: Size
+    offset: Size = 0
     """It is set once all lifetimes are known."""
 
 
@@ -34,9 +35,9 @@ class Buffer:
 class Operand:
     base: Base
     dtype: np.dtype[Any]
-    pitch: int
+    pitch: Size
     step: int
-    offset: int = 0
+    offset: Size = 0
     buffer: Buffer | None = None
     constant: Array | None = None
     port: int = 0
@@ -47,7 +48,8 @@ class Struct:
     """A C struct. A field may be a number, a list, a dict of fields, or an array, which becomes a pointer to it."""
 
     name: str
-    fields: dict[str, Any]
+    fields: Any
+    """By name, or for an array of structs a list of those."""
 
 
 @dataclass(frozen=True)
@@ -67,18 +69,23 @@ class Step:
     settings: Struct | None = None
     inputs: list[Operand] = field(default_factory=list)
     output: Operand | None = None
-    images: int = 1
-    rows: int = 1
-    channels: int = 1
-    band: int = 1
-    share: int = 1
-    scratch: int = 0
+    images: Size = 1
+    rows: Size = 1
+    channels: Size = 1
+    band: Size = 1
+    share: Size = 1
+    widest: Size = 0
+    scratch: Size = 0
     """Where the kernel's scratch memory starts, after the blocks."""
-    scratch_bytes: int = 0
-    threaded: bool = False
+    scratch_bytes: Size = 0
+    threaded: Size = 0
     stages: list[Stage] = field(default_factory=list)
+    unfit: Size = 0
+    """It is right only at sizes at which this is 0."""
+    masks: list[Operand] = field(default_factory=list)
+    """Further inputs, which lie in its settings."""
 
     @property
     def operands(self) -> list[Operand]:
         staged = (x for stage in self.stages for x in (*stage.inputs, stage.output))
-        return [*self.inputs, *filter(None, [self.output]), *staged]
+        return [*self.inputs, *self.masks, *filter(None, [self.output]), *staged]

@@ -3,15 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
+from requant.analysis.dynamic import has_run_time_scale
 from requant.grid import Array
 from requant.kernels.layer import Layer
 from requant.ops.geometry import Window
-from requant.program.builder import grown
-from requant.program.ir import Shape, Tensor
+from requant.program.ir import Tensor
 from requant.program.lower.translation import Translation
 from requant.program.lower.weights import Parameters, parameters
 from requant.program.lower.windows import ImageLayout, layout_of, slides, window_of
 from requant.program.ops import Conv, Kind, TransposedConv
+from requant.program.sizes import Shape
 
 _STAND_IN = 13
 
@@ -19,13 +20,13 @@ _STAND_IN = 13
 def _conv(t: Translation, node: ir.Node) -> None:
     layer, layout = Layer(node), layout_of(t)
     shape, sizes = layout.shape(t, t.shape_of(node.outputs[0])), t.fixed(t.shape_of(layer.weight))
-    depthwise = layer.groups > 1 and sizes[1] == 1
+    depthwise = layer.groups > 1 and sizes[1] == 1 and not has_run_time_scale(layer.input)
     kind, perm = (Kind.DEPTHWISE_CONV, (1, 2, 3, 0)) if depthwise else (Kind.CONV, (0, 2, 3, 1))
     blocks = 1 if depthwise or t.capabilities.grouped_convs else layer.groups
     given = parameters(t, layer, kind, lambda weight: _block_diagonal(_two_dimensional(weight).transpose(perm), blocks))
     op = Conv(kind, window_of(slides(t, node), layout), sizes[0] // layer.groups if depthwise else 1)
-    x = layout.image(t, t.operand(layer.input, given.plan))
-    _give(t, layer, given, t.add(op, [x, given.weight, given.bias], shape, given.holds), layout)
+    x = layout.image(t, given.input(t, layer))
+    _give(t, layer, given, t.add(op, [x, *given.operands], shape, given.holds), layout)
 
 
 def _conv_transpose(t: Translation, node: ir.Node) -> None:
@@ -48,7 +49,7 @@ def _conv_transpose(t: Translation, node: ir.Node) -> None:
     if fronts.min() < 0 or (made >= whole + strides).any():
         raise t.unsupported("its output is larger than its strides reach")
     more = (made - counts).tolist()
-    uncropped = layout.arranged(*declared[:2], *map(grown, shape[spatial], more))
+    uncropped = layout.arranged(*declared[:2], *(size + n for size, n in zip(shape[spatial], more, strict=True)))
     if all(isinstance(size, int) for size in x.shape):
         output_shape = t.indices(uncropped)
     else:

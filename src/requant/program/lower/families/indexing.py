@@ -11,6 +11,7 @@ from requant.program.ir import FLOAT, INDEX, Tensor
 from requant.program.lower.translation import Translation
 from requant.program.lower.weights import dequantized_blocks
 from requant.program.ops import Kind
+from requant.program.sizes import symbol
 
 
 def _gather(t: Translation, node: ir.Node) -> None:
@@ -103,10 +104,15 @@ def _constant_of_shape(t: Translation, node: ir.Node) -> None:
     value = _number(t, np.zeros((), FLOAT) if given is None else read(given).reshape(()))
     sizes = t.cast(t.place(t.view(operand(node))), INDEX)
     result = node.outputs[0]
-    unknown = [f"{result.name}[{axis}]" for axis in range(*t.fixed(sizes.shape))]
+    unknown = [symbol(f"{result.name}[{axis}]") for axis in range(*t.fixed(sizes.shape))]
     t.give(
         node,
-        t.add(Kind.FILL, [sizes, value], unknown if result.shape is None else t.shape_of(result), value.dtype),
+        t.add(
+            Kind.FILL,
+            [sizes, value],
+            unknown if result.shape is None and not t.capabilities.size_formulas else t.shape_of(result),
+            value.dtype,
+        ),
         None,
     )
 

@@ -6,12 +6,13 @@ from requant.graph.constants import is_constant
 from requant.graph.nodes import attribute, is_float, operand, rank
 from requant.grid import UINT8, Array
 from requant.kernels.layer import Layer
-from requant.program.builder import broadcast, product
+from requant.program.builder import broadcast
 from requant.program.ir import FLOAT, Tensor
 from requant.program.layout import View, ordered
 from requant.program.lower.translation import Translation
 from requant.program.lower.weights import Parameters, parameters
 from requant.program.ops import Conv, Kind, MatMul, Window
+from requant.program.sizes import product
 
 _MOST_AXES = 5
 
@@ -40,6 +41,7 @@ def _flipped(view: View, node: ir.Node, name: str) -> View:
 
 def _fully_connected(t: Translation, layer: Layer) -> tuple[View, bool]:
     """The result, and whether the bias is in it."""
+    # Codes that are rounded at run time lie as their real values do.
     source = _flipped(t.view(layer.input), layer.node, "transA")
     last = source.rank - 1
     # A flattened image has its channels last. The weight's columns follow it, and the image need not move.
@@ -51,11 +53,12 @@ def _fully_connected(t: Translation, layer: Layer) -> tuple[View, bool]:
 
     given = parameters(t, layer, Kind.DENSE, arrange)
     order = (*(axis for axis in source.order if axis != last), last)
-    x = t.place(source.holding(t.typed(source.tensor, given.plan)), order)
+    x = t.place(source.holding(given.input(t, layer).tensor), order)
+    t.require_equal(x.shape[-1], given.weight.shape[1])
     shape = (*x.shape[:-1], given.weight.shape[0])
     if t.capabilities.flat_products and (given.plan is None or given.plan.storage == UINT8):
         return View.of(t.reshape(_flat_rows(t, x, given), shape), order), given.holds_bias
-    return View.of(t.add(Kind.DENSE, [x, given.weight, given.bias], shape, given.holds), order), given.holds_bias
+    return View.of(t.add(Kind.DENSE, [x, *given.operands], shape, given.holds), order), given.holds_bias
 
 
 def _flat_rows(t: Translation, x: Tensor, given: Parameters) -> Tensor:

@@ -9,14 +9,12 @@ from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, op_of, operand
 from requant.ops import rule_of
 from requant.ops.dimensions import pad_widths
-from requant.program.builder import grown
 from requant.program.ir import INDEX
 from requant.program.layout import ordered
+from requant.program.lower.size_rules import slice_cuts
 from requant.program.lower.translation import Translation, Translator
 from requant.program.lower.windows import CHANNELS_LAST
 from requant.program.ops import Blocks, Kind, OnAxis, Pad
-
-_FAR = 2**31 - 1
 
 
 def _identity(t: Translation, node: ir.Node) -> None:
@@ -49,24 +47,21 @@ def _split(t: Translation, node: ir.Node) -> None:
     (view,) = t.shared(Kind.SPLIT, operand(node))
     x, axis = t.place(view, view.order), view.order.index(attribute(node, "axis", 0) % view.rank)
     shapes = [ordered(t.shape_of(value), view.order) for value in node.outputs]
-    sizes = t.fixed([shape[axis] for shape in shapes])
-    if len(set(sizes)) == 1:
+    sizes = [shape[axis] for shape in shapes]
+    if len(set(sizes if t.capabilities.size_formulas else t.fixed(sizes))) == 1:
         parts = t.add_many(OnAxis(Kind.SPLIT, axis), [x], shapes, x.grid or x.dtype)
     else:  # XNNPACK does not take SPLIT_V, and onert gets it wrong
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        parts = [t.slice(x, [*[slice(None)] * axis, slice(*ends)]) for ends in bounds]
+        parts = [
+            t.slice(x, [*[slice(None)] * axis, slice(*ends)], shape) for ends, shape in zip(bounds, shapes, strict=True)
+        ]
     for index, part in enumerate(parts):
         t.give(node, part, view.order, index)
 
 
 def _slice(t: Translation, node: ir.Node) -> None:
     (view,) = t.shared(Kind.SLICE, operand(node))
-    starts, ends, axes, steps = (t.literal(node, index) for index in range(1, 5))
-    assert starts is not None and ends is not None
-    cuts = [slice(None)] * view.rank
-    for at, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        start, end = (min(max(bound, -_FAR), _FAR) for bound in (start, end))
-        cuts[at if axes is None else axes[at]] = slice(start, end, 1 if steps is None else int(steps[at]))
+    cuts = slice_cuts(t, node, view.shape)
     shape = ordered(t.shape_of(node.outputs[0]), view.order)
     t.give(node, t.slice(t.place(view, view.order), [cuts[axis] for axis in view.order], shape), view.order)
 
@@ -79,12 +74,12 @@ def _pad(t: Translation, node: ir.Node) -> None:
     x, widths = t.place(view, view.order), [widths[axis] for axis in view.order]
     if np.min(widths) < 0:
         cuts = [slice(-front if front < 0 else None, back if back < 0 else None) for front, back in widths]
-        x = t.slice(x, cuts, [grown(n, min(a, 0) + min(b, 0)) for n, (a, b) in zip(x.shape, widths, strict=True)])
+        x = t.slice(x, cuts, [n + min(a, 0) + min(b, 0) for n, (a, b) in zip(x.shape, widths, strict=True)])
         widths = [(max(front, 0), max(back, 0)) for front, back in widths]
     if mode == "constant":
         x = t.pad(x, widths, *fills)
     elif mode == "reflect":
-        shape = [grown(size, sum(width)) for size, width in zip(x.shape, widths, strict=True)]
+        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
         x = t.add(Pad(Kind.REFLECT_PAD, tuple(widths)), [x], shape)
     else:
         for axis in np.flatnonzero(np.any(widths, axis=1)).tolist():
@@ -97,7 +92,8 @@ def _expand(t: Translation, node: ir.Node) -> None:
     view = t.shared(Kind.BROADCAST, operand(node))[0].widened(len(shape))
     if view.shape == shape:
         return t.give(node, view.tensor, view)
-    x, shape = t.place(view, view.order), ordered(shape, view.order)
+    shape = ordered(shape, view.order)
+    x = t.conformed(t.place(view, view.order), shape)
     t.give(node, t.add(Kind.BROADCAST, [x, t.sizes(shape, x)], shape), view.order)
 
 

@@ -8,17 +8,19 @@ import onnx_ir as ir
 from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, is_read, op_of, operand, optional_operand
 from requant.ops import affine_of
-from requant.program.builder import product
 from requant.program.ir import FLOAT, Tensor
 from requant.program.layout import View, channels_last
 from requant.program.lower.families.patterns import rms_norm
 from requant.program.lower.scaling import scaled_codes
 from requant.program.lower.translation import Translation
 from requant.program.lower.windows import CHANNELS_LAST
-from requant.program.ops import Kind, LocalResponseNorm, Norm
+from requant.program.ops import Kind, LocalResponseNorm, Norm, Standardize
+from requant.program.sizes import product
 
 
 def _standardized(t: Translation, node: ir.Node, x: Tensor, axes: Sequence[int]) -> Tensor:
+    if t.capabilities.fused_kernels and list(axes) == [len(x.shape) - 1]:
+        return t.unary(Standardize(attribute(node, "epsilon", 1e-5), op_of(node) != "RMSNormalization"), x)
     if op_of(node) != "RMSNormalization":
         x = t.binary(Kind.SUB, x, t.reduce(Kind.MEAN, x, axes))
     variance = t.reduce(Kind.MEAN, t.binary(Kind.MUL, x, x), axes)

@@ -10,10 +10,10 @@ from requant.graph.nodes import op_of, operand, rank
 from requant.grid import INT16, Array
 from requant.ops.geometry import reduced_axes, reduced_count
 from requant.ops.patterns import decomposed_activation, power_of
-from requant.program.builder import product
 from requant.program.ir import FLOAT
 from requant.program.lower.translation import Translation
 from requant.program.ops import Gelu, Kind, MatMul, Norm, Op, kind_of
+from requant.program.sizes import Formula, product
 
 _OPS: dict[str, Op] = {"Gelu": Gelu(), "HardSwish": Kind.HARD_SWISH}
 _MOST_SQUARES = 2**16
@@ -50,7 +50,7 @@ def _decomposed_rms_norm(t: Translation, node: ir.Node) -> bool:
 def rms_norm(t: Translation, node: ir.Node, source: ir.Value, epsilon: float, gain: Array) -> bool:
     """Over the last axis, if it can run on codes."""
     grid, shape = t.plan(Kind.RMS_NORM, source), t.view(source).shape
-    if grid is None or not shape or isinstance(size := shape[-1], str) or gain.ndim > len(shape):
+    if grid is None or not shape or isinstance(size := shape[-1], Formula) or gain.ndim > len(shape):
         return False
     if (gain.size != 1 and (gain.size, gain.shape[-1]) != (size, size)) or not np.isfinite(gain).all():
         return False

@@ -15,6 +15,7 @@ from requant.program.lower.translation import Translation
 from requant.program.lower.weights import coded, own_weight_type
 from requant.program.lower.windows import Slide, is_same_or_none, layout_of, slides, window_of
 from requant.program.ops import Conv, Kind, Pool
+from requant.program.sizes import Formula
 
 
 def _max_pool(t: Translation, node: ir.Node) -> None:
@@ -63,7 +64,7 @@ def _divisors(t: Translation, window: Window, ways: Sequence[Slide]) -> Array:
     """How many elements each window counts."""
     counts = [
         np.array([slide.kernel])
-        if slide.needed == (0, 0) or (window.counts_padding and isinstance(slide.size, str))
+        if slide.needed == (0, 0) or (window.counts_padding and isinstance(slide.size, Formula))
         else window.divisors(axis, *t.fixed([slide.size, slide.count]))
         for axis, slide in enumerate(ways, len(window.kernel) - 2)
     ]

@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.nodes import attribute, operand
-from requant.program.ir import FLOAT, INDEX, Size, Tensor
+from requant.program.ir import FLOAT, INDEX, Tensor
 from requant.program.lower.families.reduction import innermost
 from requant.program.lower.families.scatter import element_places, rows, true_places
 from requant.program.lower.translation import Translation
 from requant.program.ops import Kind
+from requant.program.sizes import Size, smaller
 
 _LONG = np.dtype(np.int64)
 
@@ -79,15 +80,14 @@ def _non_max_suppression(t: Translation, node: ir.Node) -> None:
         order, rank, own = (t.gather(x, t.indices(at), 0) for x, at in ((indices, row), (ranks, row), (boxes, image)))
         room = t.indices(most) if isinstance(size, int) else t.binary(Kind.MINIMUM, t.size(scores, 2), most)
         inputs = [t.gather(own, order, 0), rank, room, limit, t.like(0.5, rank)]
-        slots = most if isinstance(size, int) else f"min({size},{most})"
+        slots = most if isinstance(size, int) else smaller(size, most)
         kept, count = t.add_many(Kind.NON_MAX_SUPPRESSION, inputs, [(slots,), ()], INDEX)
         # It fills the rest with zeros. Each row is the image, the class, the box, and whether the row counts.
         valid = t.cast(t.binary(Kind.LESS, t.positions(kept, 0), count), INDEX)
         columns = [(t.gather(order, kept, 0), (0, 0, 1, 0)), (valid, (0, 0, 0, 1))]
         box, flag = (t.binary(Kind.MUL, t.reshape(x, (slots, 1)), unit) for x, unit in columns)
         found_rows.append(t.binary(Kind.ADD, t.binary(Kind.ADD, box, flag), (image, label, 0, 0)))
-    total = slots * len(found_rows) if isinstance(slots, int) else f"{len(found_rows)}*{slots}"
-    table = t.concat(found_rows, 0, (total, 4))
+    table = t.concat(found_rows, 0)
     counted = t.binary(Kind.EQUAL, t.gather(table, t.indices(3), 1), 1)
     places = t.reshape(true_places(t, counted, found), (found,))
     t.give(node, t.cast(t.gather(t.slice(table, [slice(None), slice(0, 3)]), places, 0), _LONG), None)

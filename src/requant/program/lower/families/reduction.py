@@ -9,12 +9,12 @@ from requant.decoders.mask_ranges import is_masked
 from requant.graph.nodes import attribute, name_of, op_of, operand
 from requant.grid import INT8, Grid
 from requant.ops.geometry import reduced_axes
-from requant.program.builder import product
 from requant.program.capabilities import FINE_SOFTMAX
 from requant.program.ir import FLOAT, Tensor
 from requant.program.layout import Order, View, ordered
 from requant.program.lower.translation import Translation, Translator
 from requant.program.ops import KEEP_GRID, CumSum, Kind, OnAxis
+from requant.program.sizes import Formula, product
 from requant.record import Finding, Severity
 
 _LEAK_PER_SLOT = 6e-5
@@ -55,7 +55,7 @@ def _saturating_sum(t: Translation, x: Tensor, axes: list[int], grid: Grid, keep
     """Where the kernel could wrap round: a MEAN that writes the same codes, times the count."""
     assert x.grid is not None
     count = product(ordered(x.shape, axes))
-    if isinstance(count, str):
+    if isinstance(count, Formula):
         return t.reduce(Kind.SUM, t.on_grid(x, None), axes, keep=keep)
     if grid.bounds[0] <= count * x.grid.bounds[0] and count * x.grid.bounds[1] <= grid.bounds[1]:
         return t.reduce(Kind.SUM, x, axes, grid, keep)

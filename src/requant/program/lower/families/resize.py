@@ -9,11 +9,12 @@ from requant.graph.nodes import attribute, operand
 from requant.grid import Array
 from requant.ops.sampling import ROUNDINGS, resize_factors, sample_places
 from requant.program.interpret import nearest_picks
-from requant.program.ir import Size, Tensor
+from requant.program.ir import Tensor
 from requant.program.layout import View, ordered
 from requant.program.lower.families.run_time_resize import resize_at_run_time
 from requant.program.lower.translation import Translation
 from requant.program.ops import Kind, Placing, Resize
+from requant.program.sizes import Formula, Size, is_fixed
 
 _STAND_IN = 13
 _PLACINGS: tuple[Placing, ...] = get_args(Placing)
@@ -30,8 +31,12 @@ def _resize(t: Translation, node: ir.Node) -> None:
     moved = [
         axis for axis, size in enumerate(sizes) if factors.get(axis, 1) != 1 or (not factors and size != shape[axis])
     ]
-    symbolic = [axis for axis in moved if isinstance(sizes[axis], str) or isinstance(shape[axis], str)]
-    if any(factors.get(axis, 0.5) % 1 for axis in symbolic):
+    symbolic = [axis for axis in moved if isinstance(sizes[axis], Formula) or isinstance(shape[axis], Formula)]
+    if t.capabilities.size_formulas:  # a size that is given may be a whole multiple of the input's
+        ratios = {axis: shape[axis] // sizes[axis] for axis in symbolic if axis not in factors}
+        factors |= {a: n for a, n in ratios.items() if isinstance(n, int) and n and n * sizes[a] == shape[a]}
+    in_steps = t.capabilities.size_formulas and symbolic and (mode != "nearest" or placing == "align_corners")
+    if in_steps or any(factors.get(axis, 0.5) % 1 for axis in symbolic):
         return resize_at_run_time(t, node)
     spans = {axis: _span(t, sizes[axis], shape[axis], factors.get(axis)) for axis in moved}
     places = {axis: sample_places(placing, *span, factors.get(axis)) for axis, span in spans.items()}
@@ -46,7 +51,7 @@ def _resize(t: Translation, node: ir.Node) -> None:
 
 def _span(t: Translation, size: Size, count: Size, factor: float | None) -> tuple[int, int]:
     """The sizes before and after. A whole factor places samples alike at every size, so any stands in for a symbol."""
-    if isinstance(size, str) and factor is not None and factor == int(factor):
+    if isinstance(size, Formula) and factor is not None and factor == int(factor):
         return _STAND_IN, _STAND_IN * int(factor)
     before, after = t.fixed([size, count])
     return before, after
@@ -61,6 +66,8 @@ def _nearest(t: Translation, node: ir.Node, picks: dict[int, Array]) -> None:
     for placing in _PLACINGS if _is_image(view, picks) else ():
         if all(np.array_equal(at, nearest_picks(placing, _size(view, a), len(at))) for a, at in picks.items()):
             return _give_resized(t, node, Kind.RESIZE_NEAREST, view, picks, placing)
+    if t.capabilities.size_formulas and not is_fixed(ordered(view.shape, list(picks))):
+        return resize_at_run_time(t, node)
     t.fixed(ordered(view.shape, list(picks)))
     x = t.place(view, view.order)
     for axis, at in picks.items():
@@ -93,7 +100,7 @@ def _suits_codes(t: Translation, view: View, spans: list[tuple[int, int]], placi
         return False
     corners = placing == "align_corners"
     exact = all(1024 * (size - corners) % max(count - corners, 1) == 0 for size, count in spans)
-    return exact or not (t.capabilities.integer_only or any(isinstance(size, str) for size in view.shape[1:]))
+    return exact or not (t.capabilities.integer_only or any(isinstance(size, Formula) for size in view.shape[1:]))
 
 
 def npu_resizes(kind: Kind, before: list[int], after: list[int], placing: Placing) -> bool:
@@ -128,8 +135,10 @@ def _give_resized(
         before, after = (before[0], 1, *before[1:]), (after[0], 1, *after[1:])
     x = t.place(view, order, before)
     sizes = t.indices([size if isinstance(size, int) else 0 for size in after[1:3]])
-    if any(isinstance(size, str) for size in after[1:3]):
-        gains = [factor * isinstance(size, str) for factor, size in zip([1, *factors][-2:], after[1:3], strict=True)]
+    if any(isinstance(size, Formula) for size in after[1:3]):
+        gains = [
+            factor * isinstance(size, Formula) for factor, size in zip([1, *factors][-2:], after[1:3], strict=True)
+        ]
         sizes = t.binary(Kind.ADD, t.binary(Kind.MUL, t.slice(t.shape(x), [slice(1, 3)]), gains), sizes)
     y = t.add(Resize(kind, placing), [x, sizes], after)
     t.give(node, y, order if view.rank == 4 else (0, None, *order[1:]))

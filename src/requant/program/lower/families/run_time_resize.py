@@ -6,14 +6,15 @@ import onnx_ir as ir
 
 from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, dims, operand, optional_operand
-from requant.program.ir import FLOAT, INDEX, Size, Tensor
+from requant.program.ir import FLOAT, INDEX, Tensor
 from requant.program.layout import channels_last, ordered
 from requant.program.lower.translation import Translation
 from requant.program.ops import Kind, Placing, Resize
+from requant.program.sizes import Size
 
 
 def resize_at_run_time(t: Translation, node: ir.Node) -> None:
-    if t.capabilities.fixed_sizes or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+    if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
         raise t.needs_sizes()
     source, scales, after = operand(node), optional_operand(node, 2), t.shape_of(node.outputs[0])
     before, scales = t.view(source).shape, None if scales is None or dims(scales) == [0] else scales
@@ -23,7 +24,8 @@ def resize_at_run_time(t: Translation, node: ir.Node) -> None:
     moved = [a for at, a in enumerate(axes) if (before[a] != after[a] if known is None else known[at] != 1)]
     placing = attribute(node, "coordinate_transformation_mode", "half_pixel")
     linear = attribute(node, "mode", "nearest") == "linear"
-    if linear and not scales and len(before) == 4 and moved == axes[-2:] == [2, 3] and placing in get_args(Placing):
+    has_kernel = linear and not t.capabilities.size_formulas
+    if has_kernel and not scales and len(before) == 4 and moved == axes[-2:] == [2, 3] and placing in get_args(Placing):
         order = channels_last(4)
         inputs = [t.place(t.operand(source, None), order), t.slice(given, [slice(len(axes) - 2, len(axes))])]
         return t.give(node, t.add(Resize(Kind.RESIZE_LINEAR, placing), inputs, ordered(after, order)), order)

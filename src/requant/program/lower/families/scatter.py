@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from requant.graph.nodes import attribute, op_of, operand
-from requant.program.builder import product
 from requant.program.ir import INDEX, Tensor
 from requant.program.lower.translation import Translation, Translator
 from requant.program.ops import SEGMENTS, Kind
+from requant.program.sizes import Size, product
 
 _REDUCTIONS = {"add": Kind.ADD, "mul": Kind.MUL, "max": Kind.MAXIMUM, "min": Kind.MINIMUM}
 
@@ -83,9 +83,7 @@ def _scatter(t: Translation, node: ir.Node) -> None:
         sources = t.indices(picks)
     else:
         sources = t.binary(Kind.MAXIMUM, sources, t.add(SEGMENTS[Kind.MAXIMUM], [fresh, places, total], sources.shape))
-    sizes = old.shape[0], new.shape[0]
-    both = sum(map(int, sizes)) if all(isinstance(size, int) for size in sizes) else f"{sizes[0]}+{sizes[1]}"
-    t.give(node, t.reshape(t.gather(t.concat([old, new], 0, (both, *old.shape[1:])), sources, 0), data.shape), None)
+    t.give(node, t.reshape(t.gather(t.concat([old, new], 0), sources, 0), data.shape), None)
 
 
 def _one_hot(t: Translation, node: ir.Node) -> None:
@@ -100,7 +98,7 @@ def _one_hot(t: Translation, node: ir.Node) -> None:
     t.give(node, t.gather(values, t.cast(hot, INDEX), 0), None)
 
 
-def true_places(t: Translation, mask: Tensor, count: int | str) -> Tensor:
+def true_places(t: Translation, mask: Tensor, count: Size) -> Tensor:
     """The coordinates of the elements that are true, one row each."""
     return t.add(Kind.NON_ZERO, [mask], (count, len(mask.shape)), np.dtype(np.int64))
 

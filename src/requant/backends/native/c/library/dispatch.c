@@ -14,7 +14,7 @@ static const rq_path *const paths[] = {&rq_plain, &rq_avx2, &rq_avx_vnni, &rq_av
 static int cpu_has(int path) {
     unsigned a, b, c, d, saved, unused;
     if (path == 0) return 1;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !HAS_ALL(c, bit_OSXSAVE | bit_AVX)) return 0;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !HAS_ALL(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return 0;
     __asm__("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0)); /* the registers that the system saves */
     if (!HAS_ALL(saved, 0x6u) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return 0;
     if (path == 2) return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
@@ -51,8 +51,10 @@ int requant_prepare_v1(int path) {
         for (path = PATH_COUNT - 1; !cpu_has(path);) path--;
     state = UNPREPARED;
     if (atomic_compare_exchange_strong(&chosen, &state, PREPARING)) {
-        rq_context context = {.scratch = requant_model.packed, .packed = requant_model.packed};
-        for (size_t i = 0; i < requant_model.step_count; i++) paths[path]->prepare(&requant_model.steps[i], &context);
+        for (const rq_model *model = requant_models; model < requant_models + requant_model_count; model++) {
+            rq_context context = {.scratch = model->packed, .packed = model->packed};
+            for (size_t i = 0; i < model->step_count; i++) paths[path]->prepare(&model->table->steps[i], &context);
+        }
         atomic_store(&chosen, path);
     }
     while ((state = atomic_load(&chosen)) < 0) {
@@ -60,24 +62,35 @@ int requant_prepare_v1(int path) {
     return state;
 }
 
-static rq_context context_of(void *workspace, void *const *ports) {
-    return (rq_context){workspace, ports, (uint8_t *)workspace + requant_model.scratch, requant_model.packed};
+static void point_at_table(rq_run *run, const rq_model *model, void *workspace, void *const *ports) {
+    const rq_table *table = model->own_bytes ? workspace : model->table;
+    *run = (rq_run){paths[requant_prepare_v1(-1)],
+                    table->steps,
+                    model->step_count,
+                    {(uint8_t *)workspace + model->own_bytes, ports, (uint8_t *)workspace + table->scratch, model->packed}};
 }
 
+int rq_open_run(rq_run *run, const rq_model *model, void *workspace, void *const *ports) {
+    if (!workspace || (uintptr_t)workspace % 64) return RQ_BAD_ARGUMENT;
+    int status = model->own_bytes ? model->fit(ports[model->port_count], NULL, workspace) : RQ_OK;
+    if (status == RQ_OK) point_at_table(run, model, workspace, ports);
+    return status;
+}
+
+int requant_measure_v1(const int64_t *sizes, int64_t *needs) { return requant_models->fit(sizes, needs, NULL); }
+
+/* The steps must be run in order, from the first. */
 int requant_run_step_v1(size_t number, void *workspace, void *const *ports) {
-    const rq_step *step = &requant_model.steps[number];
-    rq_context context = context_of(workspace, ports);
-    return paths[requant_prepare_v1(-1)]->run_parts(step, &context, 0, rq_part_count(step));
+    rq_run run;
+    int status = number ? RQ_OK : rq_open_run(&run, requant_models, workspace, ports);
+    if (status != RQ_OK) return status;
+    point_at_table(&run, requant_models, workspace, ports);
+    run.steps += number, run.step_count = 1;
+    return rq_run_steps(NULL, &run);
 }
 
 int requant_run_v1(rq_team *team, void *workspace, void *const *ports) {
-    if (!workspace || (uintptr_t)workspace % 64 || (uintptr_t)team % 8) return RQ_BAD_ARGUMENT;
-    if (team) {
-        rq_context context = context_of(workspace, ports);
-        return rq_run_in_team(team, paths[requant_prepare_v1(-1)], &context);
-    }
-    int status = RQ_OK;
-    for (size_t i = 0; i < requant_model.step_count && status == RQ_OK; i++)
-        status = requant_run_step_v1(i, workspace, ports);
-    return status;
+    rq_run run;
+    int status = (uintptr_t)team % 8 ? RQ_BAD_ARGUMENT : rq_open_run(&run, requant_models, workspace, ports);
+    return status == RQ_OK ? rq_run_steps(team, &run) : status;
 }

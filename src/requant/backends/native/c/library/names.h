@@ -6,7 +6,7 @@
 #define RQ_STEP_KERNELS(X) \
     X(conv_u8) X(conv_u16) X(conv_f32_i8) X(conv_f32) X(depthwise_u8) X(depthwise_u16) X(depthwise_f32) \
     X(max_pool_u8) X(max_pool_u16) X(max_pool) X(average_pool_u8) X(average_pool_u16) X(average_pool) \
-    X(copy) X(gather) X(blend) \
+    X(copy) X(gather) X(blend) X(write_numbers) X(ranges) X(measure) X(round_blocks) X(block_product) X(attend) \
     X(sum) X(product) X(largest) X(least) X(sum_i64) X(product_i64) X(largest_i64) X(least_i64) \
     X(segment_sum) X(segment_product) X(segment_largest) X(segment_least) \
     X(segment_sum_i64) X(segment_product_i64) X(segment_largest_i64) X(segment_least_i64) \
@@ -14,6 +14,7 @@
 
 #define RQ_STAGE_KERNELS(X) \
     X(divide_to_u8) X(divide_to_u16) X(scale_to_u8) X(scale_to_u16) \
+    X(divide_by_measured) X(layer_norm) X(rms_norm) \
     X(dequantize_u8) X(dequantize_u16) X(dequantize_i8) X(dequantize_i16) \
     X(add_u8) X(multiply_u8) X(maximum_u8) X(minimum_u8) X(maximum_u16) X(minimum_u16) X(clamp_u8) X(look_up) \
     X(add) X(subtract) X(multiply) X(divide) X(maximum) X(minimum) X(prelu) X(power) X(modulo) X(arctangent) \
@@ -29,6 +30,7 @@ enum { RQ_STAGE_KERNELS(RQ_NUMBER) RQ_STAGE_KERNEL_COUNT };
 #define RQ_KERNEL(name) RQ_NUMBER_##name
 
 #define RQ_VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1) unroll(disable)")
+#define RQ_SHORT_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1) unroll(disable)")
 #define RQ_SCALAR _Pragma("clang loop vectorize(disable) interleave(disable) unroll(disable)")
 #define RQ_UNROLL _Pragma("clang loop unroll(full)")
 

@@ -7,7 +7,10 @@
 #define rq_copy_bytes memcpy
 #endif
 
+#include "../plain/attention.c"
+#include "../plain/blocks.c"
 #include "../plain/codes.c"
+#include "../plain/dynamic.c"
 #include "../plain/floats.c"
 #include "../plain/integers.c"
 #include "../plain/layers.c"
@@ -23,6 +26,10 @@
 #include "../tuned/softmax.c"
 #include "../tuned/transpose.c"
 
+/* These build on the tiles of layers. */
+#include "../tuned/attention.c"
+#include "../tuned/blocks.c"
+
 #define rq_conv_u8 tuned_conv
 #define rq_conv_u16 tuned_conv
 #define rq_conv_f32_i8 tuned_conv
@@ -37,10 +44,14 @@
 #define rq_softmax tuned_softmax
 #define rq_look_up tuned_look_up
 #define rq_copy tuned_copy
+#define rq_divide_by_measured tuned_divide_by_measured
+#define rq_attend tuned_attend
+#define rq_block_product tuned_block_product
 
 static void prepare(const rq_step *step, const rq_context *context) {
     if (step->kernel >= RQ_KERNEL(conv_u8) && step->kernel <= RQ_KERNEL(conv_f32)) prepare_conv(step, context);
     if (step->kernel == RQ_KERNEL(depthwise_u8)) prepare_depthwise(step, context);
+    if (step->kernel == RQ_KERNEL(block_product)) prepare_blocks(step, context);
 }
 #else
 static void prepare(const rq_step *step, const rq_context *context) { (void)step, (void)context; }

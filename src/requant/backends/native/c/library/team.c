@@ -26,6 +26,7 @@ struct rq_team {
     atomic_size_t helped; /* the parts that helpers have finished */
     atomic_int status;
 };
+_Static_assert(sizeof(rq_team) <= RQ_TEAM_WORDS * sizeof(uint64_t), "the header's team is too small");
 
 /* Take a share of what is left, which gets smaller toward the end. It gives the number of parts. */
 static size_t take(rq_team *team, int from_back, size_t *first) {
@@ -58,22 +59,27 @@ static int lead(rq_team *team, const rq_step *step) {
     return atomic_load(&team->status);
 }
 
-int rq_run_in_team(rq_team *team, const rq_path *path, const rq_context *context) {
+int rq_run_steps(rq_team *team, const rq_run *run) {
     int status = RQ_OK;
-    if (atomic_exchange(&team->running, 1)) return RQ_BAD_ARGUMENT;
-    team->path = path;
-    team->context = context;
-    atomic_store(&team->status, RQ_OK);
-    for (size_t i = 0; i < requant_model.step_count && status == RQ_OK; i++)
-        status = lead(team, &requant_model.steps[i]);
-    atomic_store(&team->running, 0);
+    if (team) {
+        if (atomic_exchange(&team->running, 1)) return RQ_BAD_ARGUMENT;
+        team->path = run->path;
+        team->context = &run->context;
+        atomic_store(&team->status, RQ_OK);
+    }
+    for (const rq_step *step = run->steps; step < run->steps + run->step_count && status == RQ_OK; step++)
+        status = team ? lead(team, step) : run->path->run_parts(step, &run->context, 0, rq_part_count(step));
+    if (team) atomic_store(&team->running, 0);
     return status;
 }
 
 void requant_help_v1(rq_team *team, void *scratch) {
-    if (!team || (uintptr_t)team % 8 || !scratch || (uintptr_t)scratch % 64) return;
+    if (team && (uintptr_t)team % 8 == 0 && scratch && (uintptr_t)scratch % 64 == 0) rq_help(team, scratch, NULL);
+}
+
+void rq_help(rq_team *team, void *scratch, const atomic_int *finished) {
     atomic_fetch_add(&team->helpers, 1);
-    for (size_t waited = 0, first; waited < PATIENCE;) {
+    for (size_t waited = 0, first; finished ? !atomic_load(finished) : waited < PATIENCE;) {
         size_t count = take(team, 1, &first);
         if (count) {
             rq_context context = *team->context;

@@ -16,6 +16,11 @@ RQ_INLINE rq_block rq_folded(const rq_layer *layer, const rq_block *block) {
     return folded;
 }
 
+/* The scale and the zero point of an input that was rounded on its own range. Null for any other. */
+RQ_INLINE const float *rq_measured(const rq_step *step, const rq_context *context) {
+    return (const float *)(void *)rq_start(&step->in[2], context);
+}
+
 RQ_INLINE const uint8_t *rq_weights_of(const rq_step *step, const rq_context *context, const rq_block *block) {
     return rq_start(&step->in[1], context) + block->row / step->rows * step->in[1].pitch;
 }

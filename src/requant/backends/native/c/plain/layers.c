@@ -3,11 +3,11 @@
 
 /* Write the sums of `count` channels, from channel `first` on. */
 RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const float *sums, size_t first,
-                             size_t count) {
+                             size_t count, float factor) {
     const float *scales = layer->scales + first;
     if (type == RQ_F32) {
         const float *offsets = layer->offsets + first;
-        RQ_VECTORIZE for (size_t i = 0; i < count; i++)((float *)out)[i] = sums[i] * scales[i] + offsets[i];
+        RQ_VECTORIZE for (size_t i = 0; i < count; i++)((float *)out)[i] = rq_fma(sums[i], scales[i] * factor, offsets[i]);
         return;
     }
     const float *negative = layer->negative_scales ? layer->negative_scales + first : scales;
@@ -21,11 +21,15 @@ RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const f
 #define RQ_WEIGHT_ZERO(layer, channel) ((layer).weight_zeros ? (layer).weight_zeros[channel] : 0)
 #define RQ_BIAS(layer, channel) ((layer).bias ? (layer).bias[channel] : 0)
 
+#define RQ_ADD_PRODUCT(a, b, sum) ((a) * (b) + (sum))
+
 /* `Term` holds a value less its zero point. Floats are summed in the order of the weights. */
-#define RQ_CONV(name, hint, In, Weight, Term, Sum) \
+#define RQ_CONV(name, hint, add, In, Weight, Term, Sum) \
     RQ_STATIC int rq_##name(const rq_step *step, const rq_context *context, const rq_block *given) { \
         const rq_layer layer = *(const rq_layer *)step->settings; \
         const rq_block block = rq_folded(&layer, given); \
+        const float *measured = rq_measured(step, context); \
+        const Term zero = measured ? (Term)measured[1] : (Term)layer.input_zero; \
         const Weight *weights = (const Weight *)(const void *)rq_weights_of(step, context, given); \
         rq_rows out = rq_rows_of(&step->out, context, given); \
         rq_walk walk = rq_walk_from(&layer.window, step, context, block.row); \
@@ -40,27 +44,27 @@ RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const f
                 size_t count = RQ_MIN(RQ_CHUNK, block.channels - done), first = block.channel + done; \
                 float sums[RQ_CHUNK]; \
                 for (size_t n = first; n < first + count; n++) { \
-                    Term zero = (Term)layer.input_zero, weight_zero = (Term)RQ_WEIGHT_ZERO(layer, n); \
+                    Term weight_zero = (Term)RQ_WEIGHT_ZERO(layer, n); \
                     Sum sum = (Sum)RQ_BIAS(layer, n); \
                     size_t start = layer.groups > 1 ? n / group_outputs * depth : 0; \
                     RQ_EACH_TAP (runs) { \
                         const In *x = (const In *)rq_tap(&runs, ky, kx) + start; \
                         const Weight *w = weights + n * length + (size_t)(ky * layer.window.x.taps + kx) * depth; \
-                        hint for (size_t i = 0; i < run; i++) sum += (Term)(x[i] - zero) * (Term)(w[i] - weight_zero); \
+                        hint for (size_t i = 0; i < run; i++) sum = add((Term)(x[i] - zero), (Term)(w[i] - weight_zero), sum); \
                     } \
                     sums[n - first] = (float)sum; \
                 } \
                 uint8_t *y = out.at + row * layer.fold * out.pitch + done * out.step; \
-                rq_write_sums(&layer, step->out.type, y, sums, first, count); \
+                rq_write_sums(&layer, step->out.type, y, sums, first, count, measured ? *measured : 1); \
             } \
         } \
         return RQ_OK; \
     }
 
-RQ_CONV(conv_u8, , uint8_t, int8_t, int16_t, int32_t)
-RQ_CONV(conv_u16, RQ_SCALAR, uint16_t, int8_t, int32_t, int64_t)
-RQ_CONV(conv_f32_i8, RQ_SCALAR, float, int8_t, float, float)
-RQ_CONV(conv_f32, RQ_SCALAR, float, float, float, float)
+RQ_CONV(conv_u8, , RQ_ADD_PRODUCT, uint8_t, int8_t, int16_t, int32_t)
+RQ_CONV(conv_u16, RQ_SCALAR, RQ_ADD_PRODUCT, uint16_t, int8_t, int32_t, int64_t)
+RQ_CONV(conv_f32_i8, RQ_SCALAR, rq_fma, float, int8_t, float, float)
+RQ_CONV(conv_f32, RQ_SCALAR, rq_fma, float, float, float, float)
 
 /* Python has proved that int32 holds the sums of 16-bit inputs too. */
 #define RQ_DEPTHWISE(name, In, Weight, Sum) \
@@ -84,7 +88,7 @@ RQ_CONV(conv_f32, RQ_SCALAR, float, float, float, float)
                         (x[i] - (Sum)layer.input_zero) * (Sum)(w[i] - zeros[i]); \
                 } \
                 RQ_VECTORIZE for (size_t i = 0; i < count; i++) sums[i] = (float)totals[i]; \
-                rq_write_sums(&layer, step->out.type, out.at + row * out.pitch + done * out.step, sums, first, count); \
+                rq_write_sums(&layer, step->out.type, out.at + row * out.pitch + done * out.step, sums, first, count, 1); \
             } \
         } \
         return RQ_OK; \

@@ -27,6 +27,24 @@ RQ_INLINE float rq_with_sign(float magnitude, float sign) {
     return rq_from_bits(rq_bits(magnitude) | (rq_bits(sign) & 0x80000000u));
 }
 
+/* a * b + c. A library rounds it once, on every path. Firmware would take too long to imitate that. */
+RQ_INLINE float rq_fma(float a, float b, float c) {
+#if !defined(RQ_LIBRARY)
+    return a * b + c;
+#elif defined(__FMA__) || defined(__aarch64__)
+    return __builtin_fmaf(a, b, c);
+#else
+    /* The product is exact in a double. An inexact sum gets an odd last bit, so that it can be rounded again. */
+    double product = (double)a * b, sum = product + c, part = sum - product;
+    double error = (product - (sum - part)) + (c - part);
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    if (error < 0 || error > 0) bits = (bits - ((error < 0) != (sum < 0))) | 1;
+    memcpy(&sum, &bits, sizeof sum);
+    return (float)sum;
+#endif
+}
+
 /* Round ties to even, for |x| < 2^22: after adding 1.5 * 2^23, the last bit of a float counts ones. */
 RQ_INLINE int32_t rq_nearest(float x) { return (int32_t)(rq_bits(x + 12582912.0f) - 0x4B400000u); }
 
@@ -36,6 +54,12 @@ RQ_INLINE int32_t rq_code(float steps, int32_t zero, int32_t low, int32_t high) 
     steps = steps > least ? steps : least;
     steps = steps < most ? steps : most;
     return rq_nearest(steps) + zero;
+}
+
+/* The nearest whole number between two others. NaN gives the lowest. */
+RQ_INLINE float rq_whole(float x, float low, float high) {
+    x = x > low ? x : low;
+    return rq_from_bits(rq_bits((x < high ? x : high) + 12582912.0f)) - 12582912.0f;
 }
 
 RQ_INLINE float rq_roundf(float x) {
@@ -50,7 +74,8 @@ RQ_INLINE float rq_floorf(float x) {
 
 /* (e^x - 1) / x, for |x| < 0.35. */
 RQ_INLINE float rq_exp_series(float x) {
-    return 1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f + x * (1 / 120.0f + x * (1 / 720.0f + x * (1 / 5040.0f))))));
+    float tail = rq_fma(rq_fma(rq_fma(1 / 5040.0f, x, 1 / 720.0f), x, 1 / 120.0f), x, 1 / 24.0f);
+    return rq_fma(rq_fma(rq_fma(tail, x, 1 / 6.0f), x, 0.5f), x, 1);
 }
 
 /* A result under 2e-38 is 0, since subnormal numbers are slow. */
@@ -58,10 +83,20 @@ RQ_INLINE float rq_expf(float x) {
     float held = x < -87.0f ? -87.0f : x;
     held = held > 89.0f ? 89.0f : held;
     int32_t power = rq_nearest(held * 1.44269504f), half = power >> 1;
-    float rest = held - (float)power * 0.693359375f + (float)power * 2.12194440e-4f;
-    float y = (1 + rest * rq_exp_series(rest)) * rq_from_bits(((uint32_t)half + 127) << 23);
+    float rest = rq_fma((float)power, 2.12194440e-4f, rq_fma((float)power, -0.693359375f, held));
+    float y = rq_fma(rest, rq_exp_series(rest), 1) * rq_from_bits(((uint32_t)half + 127) << 23);
     return x < -87.0f ? 0 : y * rq_from_bits(((uint32_t)(power - half) + 127) << 23);
 }
+
+/* 2^x for x from -126 to 0, within 2e-7 of itself. */
+RQ_INLINE float rq_exp2f(float x) {
+    float shifted = x + 12582912.0f, rest = x - (rq_from_bits(rq_bits(shifted)) - 12582912.0f);
+    float tail = rq_fma(rq_fma(1.3264739e-03f, rest, 9.671517e-03f), rest, 5.5507336e-02f);
+    return rq_fma(rq_fma(rq_fma(tail, rest, 2.4022242e-01f), rest, 6.93147e-01f), rest, 1) * rq_from_bits((rq_bits(shifted) + 127) << 23);
+}
+
+/* e^x for x up to 0. Under 1e-26 it is 0, so that no product with it is a slow subnormal number. */
+RQ_INLINE float rq_falling_exp(float x) { return x < -60 ? 0 : rq_exp2f(x * 1.44269504f); }
 
 RQ_INLINE float rq_expm1f(float x) { return rq_magnitude(x) < 0.35f ? x * rq_exp_series(x) : rq_expf(x) - 1; }
 
@@ -70,13 +105,12 @@ RQ_INLINE float rq_tanhf(float x) {
     return rq_with_sign(rq_magnitude(fall / (fall + 2)), x);
 }
 
-/* The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun. It is within 1e-7. */
-RQ_INLINE float rq_normal_cdf(float x) {
-    float z = rq_magnitude(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
-    float series =
-        t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    float tail = 0.5f * series * rq_expf(-z * z);
-    return x < 0 ? tail : 1 - tail;
+/* x times the normal distribution function, within 3e-7. The polynomial is the logarithm of that function's tail. */
+RQ_INLINE float rq_geluf(float x) {
+    float z = rq_magnitude(x) < 6 ? rq_magnitude(x) : 6;
+    float upper = rq_fma(rq_fma(rq_fma(2.3861436e-05f, z, -6.8933977e-04f), z, 7.823499e-03f), z, -5.3027656e-02f);
+    float tail = rq_exp2f(rq_fma(rq_fma(rq_fma(upper, z, -4.5904154e-01f), z, -1.1511219e+00f), z, -1));
+    return rq_fma(-z, tail, x < 0 ? 0 : x);
 }
 
 /* The rarer functions sum a series in double precision. */

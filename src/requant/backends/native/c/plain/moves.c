@@ -57,6 +57,13 @@ RQ_STATIC int rq_copy(const rq_step *step, const rq_context *context, const rq_b
     return rq_copy_planes(step, context, block, rq_copy_plane);
 }
 
+RQ_STATIC int rq_write_numbers(const rq_step *step, const rq_context *context, const rq_block *block) {
+    const rq_numbers *numbers = step->settings;
+    (void)block;
+    rq_copy_bytes(rq_start(&step->out, context), numbers->values, numbers->length * sizeof(int64_t));
+    return RQ_OK;
+}
+
 /* The indices are int32 or int64. If they have a pitch, each image has its own. */
 RQ_STATIC int rq_gather(const rq_step *step, const rq_context *context, const rq_block *block) {
     const rq_picks picks = *(const rq_picks *)step->settings;

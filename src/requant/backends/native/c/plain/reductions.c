@@ -115,6 +115,22 @@ RQ_STATIC void rq_softmax(const rq_stage *stage, rq_span *given) {
     }
 }
 
+/* Norms over whole rows, without their gains. The first factor is epsilon. */
+RQ_INLINE void rq_normalize(const rq_stage *stage, const rq_span span, int centers) {
+    for (size_t row = 0; row < span.rows; row++) {
+        const float *x = RQ_ROW(const float, span.in[0], row);
+        float *y = RQ_ROW(float, span.out, row), count = (float)span.channels;
+        const float mean = centers ? rq_sum_of_row(x, span.channels) / count : 0;
+        RQ_EACH(RQ_VECTORIZE, y[i] = (x[i] - mean) * (x[i] - mean);)
+        const float factor = 1 / sqrtf(rq_sum_of_row(y, span.channels) / count + stage->factors[0]);
+        RQ_EACH(RQ_VECTORIZE, y[i] = (x[i] - mean) * factor;)
+    }
+}
+
+RQ_STATIC void rq_layer_norm(const rq_stage *stage, rq_span *span) { rq_normalize(stage, *span, 1); }
+
+RQ_STATIC void rq_rms_norm(const rq_stage *stage, rq_span *span) { rq_normalize(stage, *span, 0); }
+
 /* Kernels that rank. Of equal values, the one with the lower index is the better. `reverse` prefers the least. */
 #define RQ_RANKING(suffix, T) \
     RQ_STATIC int rq_best_index##suffix(const rq_step *step, const rq_context *context, const rq_block *block) { \

@@ -16,10 +16,12 @@ RQ_STATIC void rq_run_stages(const rq_step *step, const rq_context *context, con
 
 /* Neighbouring parts of one band run as one block. */
 RQ_STATIC int rq_run_parts(const rq_step *step, const rq_context *context, size_t first, size_t last) {
+    if (first == last) return RQ_OK;
     size_t bands = RQ_CEIL(step->rows, step->band), shares = RQ_CEIL(step->channels, step->share);
     size_t image = first / shares / bands, row = first / shares % bands * step->band, share = first % shares;
     while (first < last) {
         size_t taken = RQ_MIN(shares - share, last - first);
+        if (step->widest) taken = RQ_MIN(taken, step->widest);
         rq_block block;
         block.row = image * step->rows + row;
         block.rows = RQ_MIN(step->band, step->rows - row);
@@ -31,6 +33,7 @@ RQ_STATIC int rq_run_parts(const rq_step *step, const rq_context *context, size_
         }
         rq_run_stages(step, context, &block);
         first += taken;
+        if ((share += taken) < shares) continue;
         share = 0;
         row += step->band;
         if (row >= step->rows) {

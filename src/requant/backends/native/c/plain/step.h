@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* A fused multiply-add rounds once, and so would give other bits than a CPU without one. */
+/* A fused multiply-add rounds once. So that all CPUs give the same bits, there is one only where `rq_fma` says so. */
 #if defined(__clang__)
 #pragma STDC FP_CONTRACT OFF
 #elif defined(__GNUC__)
@@ -34,6 +34,7 @@
 #include "../library/names.h"
 #else
 #define RQ_VECTORIZE
+#define RQ_SHORT_VECTORS
 #define RQ_SCALAR
 #define RQ_UNROLL
 #define RQ_KERNEL(name) rq_##name
@@ -42,9 +43,10 @@
 
 #define RQ_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define RQ_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define RQ_HUGE (1 / 0.0f) /* infinity, as a constant */
 #define RQ_CEIL(a, b) (((a) + (b) - 1) / (b))
 
-enum { RQ_OK, RQ_BAD_ARGUMENT, RQ_BAD_INDEX };
+enum { RQ_OK, RQ_BAD_ARGUMENT, RQ_BAD_INDEX, RQ_BAD_SIZES };
 enum { RQ_BOOL, RQ_U8, RQ_I8, RQ_U16, RQ_I16, RQ_U32, RQ_I32, RQ_U64, RQ_I64, RQ_F16, RQ_F32, RQ_F64 };
 /* Where an operand lies. A BLOCK operand holds only the block in hand, in the thread's scratch memory. */
 enum { RQ_CONSTANT, RQ_WORKSPACE, RQ_BLOCK, RQ_PORT };
@@ -75,7 +77,7 @@ typedef struct {
 } rq_span;
 
 typedef struct {
-    uint8_t *workspace;
+    uint8_t *tensors; /* in the workspace */
     void *const *ports;
     uint8_t *scratch; /* of this thread */
     uint8_t *packed;  /* the weights of the tuned kernels */
@@ -107,11 +109,12 @@ struct rq_stage {
 struct rq_step {
     rq_step_name kernel; /* 0 if there are only stages */
     const void *settings;
-    rq_operand in[2], out;
+    rq_operand in[3], out;
     size_t images, rows, channels; /* `rows` in each image */
     size_t band, share;            /* A part of the work is so many rows of so many channels. */
+    size_t widest;                 /* the most parts of a band that run as one block; 0 for all */
     size_t scratch;                /* where the kernel's scratch memory starts, after the blocks */
-    int threaded;                  /* whether it takes long enough to be worth sharing */
+    size_t threaded;               /* whether it takes long enough to be worth sharing */
     size_t stage_count;
     const rq_stage *stages;
 };
@@ -119,7 +122,7 @@ struct rq_step {
 RQ_INLINE uint8_t *rq_start(const rq_operand *operand, const rq_context *context) {
     switch (operand->base) {
     case RQ_CONSTANT: return operand->constant ? (uint8_t *)(uintptr_t)operand->constant + operand->offset : NULL;
-    case RQ_WORKSPACE: return context->workspace + operand->offset;
+    case RQ_WORKSPACE: return context->tensors + operand->offset;
     case RQ_BLOCK: return context->scratch + operand->offset;
     default: return (uint8_t *)context->ports[operand->base - RQ_PORT] + operand->offset;
     }

@@ -31,6 +31,7 @@ RQ_INLINE vsums dot_quads(vsums sums, vbytes inputs, vbytes weights) {
 #else
 #define HAS_QUADS 0
 #define HAS_RUNS 1
+#define KEEP_ORDER(vector) __asm__ volatile("" : "+x"(vector) : : "memory") /* the written order spills nothing */
 
 RQ_INLINE vsums dot_pairs(vsums sums, vbytes inputs, vbytes weights) {
     sums += (vsums)_mm256_madd_epi16((__m256i)inputs, (__m256i)weights);

@@ -10,8 +10,7 @@ typedef struct {
     vbytes padding;
 } band_form;
 
-static band_form band_form_of(const rq_step *step, int form) {
-    int32_t zero = ((const rq_layer *)step->settings)->input_zero;
+static band_form band_form_of(const rq_step *step, int form, int32_t zero) {
     if (form == FLOATS) return (band_form){AS_IT_IS, 4, 4, {0}};
     if (step->in[0].type == RQ_U16)
         return (band_form){SHIFT_SHORTS, 2, 2, (vbytes)((vshorts){0} + (int16_t)(zero - 32768))};

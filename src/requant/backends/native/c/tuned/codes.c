@@ -5,7 +5,7 @@
 /* A vector of codes less their zero point. */
 RQ_INLINE vfloats centered(const uint8_t *codes, int32_t zero) { return as_floats(load_words(codes) - (uint32_t)zero); }
 
-enum { ADD_CODES, MULTIPLY_CODES, SCALE_FLOATS, DIVIDE_FLOATS };
+enum { ADD_CODES, MULTIPLY_CODES, SCALE_FLOATS, DIVIDE_FLOATS, DIVIDE_BY_INVERSE };
 
 /* A vector of results, in steps of the output's grid. Those of codes fit in int32, as Python has proved. */
 RQ_INLINE vfloats steps_of(int kind, const rq_stage *s, const uint8_t *left, const uint8_t *right) {
@@ -13,6 +13,10 @@ RQ_INLINE vfloats steps_of(int kind, const rq_stage *s, const uint8_t *left, con
         return centered(left, s->zeros[0]) * s->factors[0] + centered(right, s->zeros[1]) * s->factors[1];
     if (kind == MULTIPLY_CODES) return centered(left, s->zeros[0]) * centered(right, s->zeros[1]) * s->factors[0];
     vfloats x = (vfloats)load(left);
+    if (kind == DIVIDE_BY_INVERSE) { /* One correction of the product gives the rounded quotient. */
+        vfloats scale = (vfloats){0} + s->factors[0], inverse = (vfloats){0} + s->factors[1], near = x * inverse;
+        return within_int32(__builtin_elementwise_fma(__builtin_elementwise_fma(-near, scale, x), inverse, near));
+    }
     return within_int32(kind == SCALE_FLOATS ? x * s->factors[0] : x / s->factors[0]);
 }
 
@@ -69,5 +73,14 @@ static void tuned_multiply_u8(const rq_stage *stage, rq_span *span) {
 }
 
 static void tuned_scale_to_u8(const rq_stage *stage, rq_span *span) { write_bytes(SCALE_FLOATS, stage, span); }
+
+/* No value lies outside the measured range, so no product with the inverse overflows. */
+static void tuned_divide_by_measured(const rq_stage *given, rq_span *span) {
+    const float *measured = RQ_ROW(const float, span->in[1], 0), scale = measured[0];
+    const rq_stage stage = {.factors = {scale, 1 / scale}, .zero = (int32_t)measured[1], .high = 255};
+    (void)given;
+    if (scale > 1e-20f && scale < 1e20f) write_bytes(DIVIDE_BY_INVERSE, &stage, span);
+    else write_bytes(DIVIDE_FLOATS, &stage, span);
+}
 
 static void tuned_divide_to_u8(const rq_stage *stage, rq_span *span) { write_bytes(DIVIDE_FLOATS, stage, span); }

@@ -2,17 +2,39 @@
 #include "winograd.c"
 
 #define WIDE_PIXELS 48 /* whose 16-bit sums are widened together */
+/* Where the width changes between runs, weights are packed as if rows of the image lay 2^24 bytes apart. */
+#define NOMINAL_ROW_BITS 24
+
+RQ_INLINE size_t row_bytes(const rq_slide *x, const conv_plan *plan) {
+    return plan->pixel * (plan->in_place ? (size_t)x->size : reach_of(x, (size_t)x->count));
+}
 
 static void lay_out(conv_plan *plan, const rq_step *step, int form) {
     const rq_layer *layer = step->settings;
     const rq_slide *y = &layer->window.y, *x = &layer->window.x;
-    band_form converted = band_form_of(step, form);
-    size_t columns = reach_of(x, (size_t)x->count);
-    int padded = y->pad || x->pad || reach_of(y, (size_t)y->count) > (size_t)y->size || columns > (size_t)x->size;
+    band_form converted = band_form_of(step, form, 0);
     plan->form = form;
-    plan->in_place = converted.conversion == AS_IT_IS && !padded;
+    plan->in_place = converted.conversion == AS_IT_IS && !layer->padded;
     plan->pixel = plan->in_place ? step->in[0].pitch : layer->inputs * converted.out_size;
-    plan->row = plan->pixel * (plan->in_place ? (size_t)x->size : columns);
+    plan->row = layer->free_width && y->taps > 1 ? (size_t)1 << NOMINAL_ROW_BITS : row_bytes(x, plan);
+}
+
+/* A panel's offsets for rows that lie `row` bytes apart. The lengths of runs among them are small, and stay. */
+static const int32_t *offsets_for(const panel *p, size_t row, int32_t *restrict to) {
+    const int32_t *from = p->offsets, within = (1 << NOMINAL_ROW_BITS) - 1;
+    RQ_VECTORIZE for (size_t i = 0; i < ROUND_UP(p->entries, 16); i++) to[i] =
+        (int32_t)((uint32_t)(from[i] & within) + (uint32_t)(from[i] >> NOMINAL_ROW_BITS) * (uint32_t)row);
+    return to;
+}
+
+/* A panel was packed for an input with the scale 1 and the zero point 0. */
+static const scaling *scaling_for(const panel *p, const float *measured, scaling *to) {
+    for (size_t v = 0; v * LANES < p->channels; v++) {
+        to->bias[v] = p->scaling.bias[v] - (vsums)load(p->weight_sums + v * LANES) * (uint32_t)measured[1];
+        to->scales[v] = p->scaling.scales[v] * measured[0];
+        to->others[v] = p->scaling.others[v];
+    }
+    return to;
 }
 
 /* The time of a layer by Winograd's method, for each pixel, in steps of one vector. */
@@ -113,18 +135,21 @@ static int tuned_conv(const rq_step *step, const rq_context *context, const rq_b
     const rq_block block = rq_folded(layer, given);
     const band rows = band_of(step, context, &block);
     const rq_rows out = rq_rows_of(&step->out, context, given);
-    const size_t width = (size_t)x->count, across = plan->pixel * (size_t)x->stride,
-                 down = plan->row * (size_t)y->stride;
-    uint8_t *wide_scratch = context->scratch + step->scratch;
+    const size_t width = (size_t)x->count, across = plan->pixel * (size_t)x->stride, row = row_bytes(x, plan),
+                 down = row * (size_t)y->stride;
+    const float *measured = rq_measured(step, context);
+    int32_t *offsets = (int32_t *)(context->scratch + step->scratch);
+    const int moves_rows = layer->free_width && y->taps > 1;
+    uint8_t *wide_scratch = (uint8_t *)(offsets + (moves_rows ? ROUND_UP(2 * layer->most_steps + 1, 16) : 0));
     uint32_t *starts = (uint32_t *)(wide_scratch + (step->in[0].type == RQ_U16 ? 4 * WIDE_PIXELS * 256 : 0));
     if (width == 1 || down == width * across) count_up(starts, block.rows, 0, width == 1 ? down : across);
     else
-        for (size_t row = 0; row < rows.rows; row++) count_up(starts + row * width, width, row * down, across);
+        for (size_t i = 0; i < rows.rows; i++) count_up(starts + i * width, width, i * down, across);
     count_up(starts + block.rows, MOST_ROWS, 0, 0);
     const uint8_t *input = rows.image + rows.row * down;
     if (!plan->in_place) {
         uint8_t *copy = (uint8_t *)(starts + ROUND_UP(block.rows, 16) + 32);
-        band_form form = band_form_of(step, plan->form);
+        band_form form = band_form_of(step, plan->form, measured ? (int32_t)measured[1] : layer->input_zero);
         copy_band(step, &form, copy, rows.image, (ptrdiff_t)rows.row * y->stride - y->pad, reach_of(y, rows.rows),
                   reach_of(x, width));
         input = copy;
@@ -132,13 +157,14 @@ static int tuned_conv(const rq_step *step, const rq_context *context, const rq_b
     const panel *p = &plan->panels[block.channel / plan->width];
     for (size_t done = 0; done < block.channels; done += plan->width, p++) {
         const uint8_t *ahead = (const uint8_t *)(p->weights + p->steps * RQ_CEIL(p->channels, LANES));
+        scaling own;
         tile_job job = {input,
                         starts,
-                        p->offsets,
+                        moves_rows ? offsets_for(p, row, offsets) : p->offsets,
                         p->weights,
                         p->steps,
                         p->channels,
-                        &p->scaling,
+                        measured ? scaling_for(p, measured, &own) : &p->scaling,
                         writes_of(step),
                         out.at + done * out.step,
                         out.pitch * layer->fold,

@@ -23,6 +23,8 @@ RQ_INLINE vbytes load_pair(const void *from) {
     return (vbytes)__builtin_shufflevector(pair, pair, 0, 0, 0, 0, 1, 1, 1, 1);
 }
 
+#define pair_up(first, second) (vsums) vuzp1q_s16((int16x8_t)(first), (int16x8_t)(second))
+
 #if defined(__ARM_FEATURE_DOTPROD)
 #define HAS_QUADS 1
 
@@ -31,6 +33,15 @@ RQ_INLINE vsums dot_quads(vsums sums, vbytes inputs, vbytes weights) {
 }
 #else
 #define HAS_QUADS 0
+#define KEEP_ORDER(vector) (void)0
+
+/* Both factors are signed, and small enough for int16. */
+RQ_INLINE vshorts short_products(vbytes left, vbytes right) {
+    return vpaddq_s16(vmull_s8(vget_low_s8((int8x16_t)left), vget_low_s8((int8x16_t)right)),
+                      vmull_high_s8((int8x16_t)left, (int8x16_t)right));
+}
+
+RQ_INLINE vsums widen_pairs(vshorts sums) { return (vsums)vpaddlq_s16(sums); }
 #endif
 
 RQ_INLINE int16x8_t pack_shorts(vfloats a, vfloats b, vshorts zero) {

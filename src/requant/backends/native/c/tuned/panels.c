@@ -9,6 +9,7 @@ typedef struct {
     scaling scaling;
     int32_t weight_sums[PANEL_CHANNELS];
     size_t steps, channels;
+    size_t entries; /* of `offsets` */
     int32_t *offsets;
     vbytes *weights;
 } panel;
@@ -167,9 +168,12 @@ static float pack_panels(conv_plan *plan, const rq_step *step, const uint8_t *we
                    : plan->form == PAIRS ? add_steps(PAIRS, p, &source, plan)
                                          : add_steps(QUADS, p, &source, plan);
         float steps = done ? (float)p->steps : 0;
+        p->entries = p->steps;
 #if HAS_RUNS
-        if (done && plan->form == RUNS)
+        if (done && plan->form == RUNS) {
             steps = arrange_runs(layer, vectors, p->offsets, p->weights, &p->steps, scratch);
+            p->entries = 2 * p->steps + 1;
+        }
 #endif
         if (steps == 0) return 0;
         cost += steps * (float)vectors;

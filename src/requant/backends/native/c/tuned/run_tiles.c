@@ -9,7 +9,7 @@ RQ_INLINE void run_step(int rows, int vectors, const uint8_t *const *inputs, ptr
         vbytes x = load_repeated(inputs[row] + offset);
         UNROLL for (int v = 0; v < vectors; v++) {
             run[row][v] = first ? short_products(x, w[v]) : run[row][v] + short_products(x, w[v]);
-            __asm__ volatile("" : "+x"(run[row][v]) : : "memory"); /* keeps this order, which spills nothing */
+            KEEP_ORDER(run[row][v]);
         }
     }
 }

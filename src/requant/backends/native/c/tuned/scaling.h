@@ -35,10 +35,14 @@ RQ_INLINE vbytes codes_of(const scaling *s, vfloats a, vfloats b, vfloats c, vfl
     return __builtin_elementwise_min(__builtin_elementwise_max(pack_codes(a, b, c, d, s->zero), s->low), s->high);
 }
 
+RQ_INLINE vfloats real_values(const scaling *s, size_t vector, vsums sums, int are_floats) {
+    return __builtin_elementwise_fma(are_floats ? (vfloats)sums : as_floats(sums), s->scales[vector], s->others[vector]);
+}
+
 /* Write `channels` floats from the sums of one pixel. */
 RQ_INLINE void write_floats(const scaling *s, uint8_t *out, const vsums *sums, size_t channels, int are_floats) {
     RQ_SCALAR for (size_t v = 0; v * LANES < channels; v++) {
-        vfloats y = (are_floats ? (vfloats)sums[v] : as_floats(sums[v])) * s->scales[v] + s->others[v];
+        vfloats y = real_values(s, v, sums[v], are_floats);
         if ((v + 1) * LANES <= channels) {
             store(out + v * VECTOR_BYTES, (vbytes)y);
         } else {

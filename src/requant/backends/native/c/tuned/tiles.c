@@ -32,7 +32,7 @@ RQ_INLINE vsums multiply_add(int form, vsums sums, vbytes inputs, vbytes weights
     if (form == QUADS) return dot_quads(sums, inputs, weights);
 #endif
     return form == PAIRS ? dot_pairs(sums, inputs, weights)
-                         : (vsums)((vfloats)sums + (vfloats)inputs * (vfloats)weights);
+                         : (vsums)__builtin_elementwise_fma((vfloats)inputs, (vfloats)weights, (vfloats)sums);
 }
 
 #if HAS_RUNS
@@ -90,7 +90,7 @@ RQ_INLINE void write_codes(int rows, int vectors, const scaling *restrict s, vsu
     }
 }
 
-/* A tile that lacks pixels or channels, or that ends in floats, is written here from a copy. */
+/* A tile that lacks pixels or channels is written here from a copy. */
 static void write_rest(const tile_job *job, int form, const vsums *held, uint8_t *out, size_t rows) {
     RQ_SCALAR for (size_t row = 0; row < rows; row++, held += TILE_VECTORS, out += job->pitch) {
         if (job->writes == WRITE_FLOATS) write_floats(job->scaling, out, held, job->channels, form == FLOATS);
@@ -115,6 +115,12 @@ RQ_INLINE void run_tiles(int form, int rows, int vectors, const tile_job *job, s
         for (; pixel + rows <= last; pixel += rows, out += rows * pitch) {
             sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
             write_codes(rows, vectors, job->scaling, sums, 0, out, pitch);
+        }
+    if (job->writes == WRITE_FLOATS && job->channels == (size_t)vectors * LANES)
+        for (; pixel + rows <= last; pixel += rows, out += rows * pitch) {
+            sum_tile(form, rows, vectors, job, job->starts + pixel, ahead_of(rows, job, pixel), sums);
+            EACH_SUM store(out + row * pitch + v * VECTOR_BYTES,
+                           (vbytes)real_values(job->scaling, v, sums[row][v], form == FLOATS));
         }
     if (form == PAIRS && job->writes == WRITE_SUMS)
         for (; pixel < last; pixel += rows, out += rows * sizeof *held) {

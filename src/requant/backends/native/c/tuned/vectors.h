@@ -5,6 +5,8 @@
  *   DEPTHWISE_UNITS          the same for a depthwise layer, in fours of vectors
  *   dot_pairs                add two products of int16 to each lane; PAIR_PLACE says where each factor lies
  *   dot_quads                add four products of bytes, if HAS_QUADS. The inputs are stored less QUAD_SHIFT.
+ *   short_products, widen_pairs   the same in two halves, where there is no such instruction
+ *   pair_up                  two vectors of small numbers, as factors for `dot_pairs`
  *   pack_codes               four vectors of floats, rounded and shifted by a zero point, as one of bytes
  *   within_int32             floats that `pack_codes` can take, and that give the same codes. NaN gives the lowest.
  *   pick_by_sign             for each lane, one of two floats
@@ -85,6 +87,9 @@ RQ_INLINE vfloats as_floats(vsums sums) { return __builtin_convertvector((vints)
 
 #ifndef HAS_RUNS
 #define HAS_RUNS 0
+#endif
+#ifndef pair_up
+#define pair_up(first, second) ((first) | (second) << 16)
 #endif
 #ifndef load_pair
 #define load_pair load_repeated

@@ -150,7 +150,7 @@ static void run_winograd(const rq_step *step, const rq_context *context, const r
     uint32_t *starts = (uint32_t *)(context->scratch + step->scratch);
     uint8_t *inputs = (uint8_t *)(starts + 64), *sums = inputs + POINTS * inputs_bytes,
             *pixels = sums + POINTS * sums_bytes;
-    band_form form = band_form_of(step, RUNS);
+    band_form form = band_form_of(step, RUNS, layer->input_zero);
     copy_band(step, &form, pixels, rows.image, (ptrdiff_t)rows.row - layer->window.y.pad, 4 * down + 2, 4 * across + 2);
     for (size_t first = 0; first < tiles; first += together) {
         size_t count = RQ_MIN(together, tiles - first);
