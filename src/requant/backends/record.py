@@ -71,6 +71,8 @@ class Engine:
     """What `race` compiles for it."""
     signatures: tuple[tuple[int, bytes], ...] = ()
     """The marks of its own files, each with its offset, if `eval`, `bench` and `verify` read those as they are."""
+    ending: str = ""
+    """How the stems of its own files end, where another engine's have the same marks."""
     usually_slow: bool = False
     settings: str = ""
     """What an application must set to get what was verified and timed."""

@@ -24,7 +24,7 @@ from requant.targets import Target
 from requant.targets.settings import read_target
 from requant.verification.runtime import REFERENCE, Runtime
 
-_FOLDERS = ("qdq", "onnxruntime", "float16", "qnn", "openvino", "tensorrt", "tflite", "relax", "native")
+_FOLDERS = ("qdq", "onnxruntime", "float16", "qnn", "openvino", "tensorrt", "tflite", "relax", "native", "ort_native")
 """In the order in which a suffix picks a format, and in which runtimes enter a race."""
 _RECORDS: list[Record] = [importlib.import_module(f"requant.backends.{folder}").RECORD for folder in _FOLDERS]
 
@@ -62,7 +62,7 @@ def find_runtime(name: str, target: Target | None = None) -> Runtime:
 
 def racing_engines(names: Iterable[str] = ()) -> list[Engine]:
     """The runtimes that really run on this CPU. With no names, all of them."""
-    wanted, known = set(names), {name: engine for name, engine in ENGINES.items() if engine.load}
+    wanted, known = set(names), {name: engine for name, engine in ENGINES.items() if engine.load and engine.format}
     for name in sorted(wanted.difference(known)):
         if name in ENGINES:
             message = f"`{name}` is emulated here, so its time says nothing of the chip's"
@@ -80,6 +80,8 @@ def engine_of_file(source: object) -> Engine | None:
             if Path(source).is_file():  # a pipe can be read only once
                 with Path(source).open("rb") as file:
                     header = file.read(8)
+        if found := [each for each in ENGINES.values() if each.ending and Path(source).stem.endswith(each.ending)]:
+            return found[0] if suffix != ".onnx" else None
     for engine in ENGINES.values():
         marked = any(header[offset:].startswith(mark) for offset, mark in engine.signatures)
         if marked or (engine.signatures and engine.format and suffix in engine.format.suffixes):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from requant.execution.child import Remote
 from requant.execution.ort_child import NAME, Settings, open_loaded
-from requant.execution.scratch import scratch_folder
+from requant.execution.scratch import scratch_folder, writing_scratch
 from requant.execution.session import Session, for_loading
 from requant.graph.edit import Edit
 from requant.graph.lower import tidy
@@ -20,6 +21,8 @@ from requant.ops.unsigned import Overflow, SignedWeights, signed_weights, unsign
 from requant.ops.weight_choice import host_overflow, with_choices
 from requant.support.errors import as_run_error
 
+LIBRARY = "library"
+"""A key of a node's `meta`, for a function that gives the library of its custom op. No file can set it."""
 _IN_MEMORY_LIMIT = 1 << 20
 
 
@@ -61,9 +64,10 @@ def _unsigned(model: ir.Model, overflow: Overflow, wanted: Callable[[SignedWeigh
     return edit.model
 
 
-def load_file(path: Path, threads: int = 0) -> Session:
+def load_file(path: Path, threads: int = 0, *libraries: Path) -> Session:
     """As an application loads a model: from its file, with default options."""
-    return Remote(NAME, open_loaded, lambda: contextlib.nullcontext((path.absolute(), Settings(threads))))
+    settings = Settings(threads, libraries=[library.absolute() for library in libraries])
+    return Remote(NAME, open_loaded, lambda: contextlib.nullcontext((path.absolute(), settings)))
 
 
 def optimized_graph(model: ir.Model) -> onnx.GraphProto:
@@ -82,12 +86,21 @@ def open_session(model: ir.Model, settings: Settings) -> Remote:
     @contextlib.contextmanager
     def arguments() -> Iterator[tuple[bytes | Path, Settings]]:
         with as_run_error(NAME, "load"), _seeded(model), contextlib.ExitStack() as stack:
+            libraries = {node.domain: node.meta[LIBRARY] for node in model.graph if LIBRARY in node.meta}
+            own = replace(settings, libraries=[_written(stack, content()) for content in libraries.values()])
             if weight_bytes(model) < _IN_MEMORY_LIMIT:
-                yield serialize(model), settings
+                yield serialize(model), own
             else:
-                yield stack.enter_context(for_loading(model)), settings
+                yield stack.enter_context(for_loading(model)), own
 
     return Remote(NAME, open_loaded, arguments)
+
+
+def _written(stack: contextlib.ExitStack, library: bytes) -> Path:
+    path = stack.enter_context(scratch_folder()) / "kernels.bin"
+    with writing_scratch():
+        path.write_bytes(library)
+    return path
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """ONNX Runtime's sessions, in the child process. It imports little, so that the child starts quickly."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,9 @@ class Settings:
     in_order: bool = False
     """Whether nodes run in the model's order. In its own, the runtime may dequantize every weight before it starts."""
 
+    libraries: Sequence[Path] = ()
+    """Of custom ops."""
+
     def options(self) -> Any:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, self.level)
@@ -38,6 +41,8 @@ class Settings:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if self.in_order:
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        for library in self.libraries:
+            options.register_custom_ops_library(str(library))
         for name, value in self.fields.items():
             setattr(options, name, value)
         for name, entry in self.entries.items():

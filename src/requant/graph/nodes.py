@@ -52,6 +52,11 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
     return [attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
 
 
+def is_in_body(node: ir.Node) -> bool:
+    """Only a model's main graph imports opsets."""
+    return node.graph is not None and not node.graph.opset_imports
+
+
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
     value = node.inputs[index]
     assert value is not None

@@ -47,7 +47,7 @@ def check_operators(
     feeds: list[Feed],
     run: Run,
     table_error: TableError = lambda operator, longest: 0,
-    outputs: Sequence[ir.Value] | None = None,
+    outputs: Sequence[ir.Value] = (),
 ) -> list[RegionCheck]:
     """`outputs` are those of an island, in the reference."""
     program, known = lowered.program, values_by_name(reference)

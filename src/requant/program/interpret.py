@@ -11,11 +11,12 @@ import numpy as np
 
 from requant.grid import Array, Grid
 from requant.ops.sampling import sample_places
-from requant.program import sliding
+from requant.program import sliding, transformers
 from requant.program.ir import Operator, Program, Tensor
 from requant.program.ops import (
     CLAMPS,
     LAYERS,
+    Attention,
     Blocks,
     Conv,
     CumSum,
@@ -32,7 +33,9 @@ from requant.program.ops import (
     Pool,
     Reduce,
     Resize,
+    RoundBlocks,
     Slice,
+    Standardize,
     Transpose,
     TransposedConv,
 )
@@ -93,6 +96,9 @@ def _layer(operator: Operator, inputs: Sequence[Array]) -> Array:
     """Products of centered codes are whole numbers far under 2^53, so float64 sums them exactly."""
     op, grids = operator.op, [tensor.grid for tensor in operator.inputs[:3]]
     x, weight, bias = map(_centered, grids, inputs[:3])
+    step = grids[0].step if grids[0] else 1.0
+    if isinstance(op, Conv | Kind) and inputs[3:]:
+        step, x = float(inputs[3][0]), x - inputs[3][1]
     weight = _real(operator.inputs[1], inputs[1]) if grids[0] is None else weight
     first = op.window.channels_first if isinstance(op, Conv) else isinstance(op, TransposedConv) and op.channels_first
     x = np.moveaxis(x, 1, -1) if first else x
@@ -102,9 +108,8 @@ def _layer(operator: Operator, inputs: Sequence[Array]) -> Array:
         sums = sliding.convolve_transposed(x, weight, op, inputs[3][2:] if first else inputs[3][1:3])
     else:
         sums = x @ weight.T
-    real = sums + bias
-    if grids[0] is not None and grids[1] is not None:
-        real = real * (grids[1].scale.astype(np.float64) * grids[0].step)
+    unit = grids[1].scale.astype(np.float64) * step if grids[0] and grids[1] else 1
+    real = sums * unit + bias if operator.inputs[2].is_float else (sums + bias) * unit
     return np.asarray(np.moveaxis(real, -1, 1) if first else real)
 
 
@@ -134,6 +139,13 @@ def _compute(operator: Operator, x: Array, *others: Array) -> Any:
             terms = np.flip(x, axis) if reverse else x
             sums = np.cumsum(terms, axis) - (terms if exclusive else 0)
             return np.flip(sums, axis) if reverse else sums
+        case Standardize(epsilon, centered):
+            x = x - x.mean(-1, keepdims=True) if centered else x
+            return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon)
+        case Attention():
+            return transformers.attend(op, x, *others)
+        case RoundBlocks(size):
+            return transformers.round_blocks(x, size)
         case Norm(Kind.RMS_NORM, epsilon):
             return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon) * others[0]
         case Norm(_, epsilon):
@@ -292,6 +304,9 @@ _FUNCTIONS: dict[Kind, Callable[..., Any]] = {
     Kind.SELECT: np.where,
     Kind.QUANTIZE: np.asarray,
     Kind.DEQUANTIZE: np.asarray,
+    Kind.MEASURE: transformers.measure,
+    Kind.QUANTIZE_MEASURED: transformers.quantize_measured,
+    Kind.BLOCK_PRODUCT: transformers.block_product,
     Kind.FILL: np.full,
     Kind.RANGE: np.arange,
     Kind.NON_ZERO: np.argwhere,

@@ -255,6 +255,8 @@ class Attention:
     rounding: Grid | None
     """Of the weights."""
     zero_if_all_masked: bool
+    first_node: str = ""
+    """The name of the ONNX node that multiplies queries and keys."""
     kind = Kind.ATTENTION
 
 

@@ -10,7 +10,7 @@ from requant.support.errors import InputError, unknown_name
 from requant.targets.file import Choices, check_together, read_settings
 from requant.targets.target import Target
 
-_ON_ONNXRUNTIME = ("onnxruntime", "qoperator")
+_ON_ONNXRUNTIME = ("onnxruntime", "qoperator", "ort-native")
 """The back ends that the older key `kernels` calls `onnxruntime`."""
 
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from requant.graph.lifted import grid_after
 from requant.analysis.support import KernelSupport
 from requant.backends.backend import Backend
 from requant.backends.native.ports import grid_bounded_outputs
@@ -14,8 +15,7 @@ from requant.kernels.layer import Layer
 from requant.options import Options
 from requant.passes.decompose.integer_products import INTEGER_PRODUCTS
 from requant.passes.legalize.moves import move_real_values
-from requant.passes.manager import Hook, Pass, Run, Step
-from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
+from requant.passes.manager import Hook, Pass, Step
 
 multiplies_blocks = deferred("requant.program.lower.families.transformers:multiplies_blocks")
 _decompose = deferred("requant.program.lower.graph:decompose_untranslated")
@@ -27,6 +27,10 @@ class NativeKernels(KernelSupport):
 
     def runs(self, node: ir.Node) -> bool:
         return node.op_type in INTEGER_PRODUCTS or multiplies_blocks(node)
+
+    def keeps_float_bias(self, layer: Layer) -> bool:
+        """A matrix product that writes floats adds a float bias for free."""
+        return layer.op in ("Gemm", "MatMul") and grid_after(layer.output) is None
 
     def takes_measured_input(self, layer: Layer) -> bool:
         return layer.op != "ConvTranspose" and layer.weight_scales is not None
@@ -43,5 +47,3 @@ class Native(Backend):
         Hook.FOLDED: _decompose,
         Hook.UNMEASURED: Pass(grid_bounded_outputs, lossy=True, when=lambda job: job.has_integer_ports),
     }
-    # A layer needs no grid on its output, and a derived one would only add a rounding.
-    substitutes: ClassVar[Mapping[Run, Step]] = {derive_output_grids: (), derive_what_was_not_measured: ()}

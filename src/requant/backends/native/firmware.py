@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from requant.backends.native import runtime as native_runtime
-from requant.backends.native.artifact import GeneratedCode, Rows
+from requant.backends.native.artifact import GeneratedCode
+from requant.backends.native.linking import STEM
 from requant.backends.native.plan import Plan
 from requant.backends.native.platforms import host
 from requant.backends.native.saving import save_with_companions
@@ -14,14 +15,14 @@ from requant.backends.native.sources import described, plain_kernels, render
 from requant.backends.native.table import define_array
 from requant.backends.native.toolchain import has_host_compiler, link_portable
 from requant.execution.executable import Executable
+from requant.graph.interface import Interface
 from requant.grid import Array
-from requant.program.interpret import interpret
+from requant.passes.job import Job
 from requant.program.ir import Tensor
 from requant.program.outputs import stored_inputs
 from requant.record import Verification
 from requant.verification.runtime import Runtime
 
-_STEM = "model"
 _COMPILED_ERROR, _INTERPRETED_ERROR = 1e-6, 1e-2
 """The share of an output's energy by which the self-test may miss. The interpreter rounds a few sums the other way."""
 
@@ -29,10 +30,13 @@ _COMPILED_ERROR, _INTERPRETED_ERROR = 1e-6, 1e-2
 class Firmware(GeneratedCode):
     tuned = False
 
+    def __init__(self, job: Job, interface: Interface) -> None:
+        super().__init__(job, interface, self._compile_here if has_host_compiler() else None)
+
     @cached_property
     def model(self) -> str:
         """The source, with names that start with `model`."""
-        return self._source(self.plan, _STEM).decode()
+        return self._source(self.plan, STEM).decode()
 
     def load(self, runtime: Runtime) -> Executable | None:
         return native_runtime.load(self._twin, threads=1) if has_host_compiler() else None
@@ -57,15 +61,10 @@ class Firmware(GeneratedCode):
 
     def _compile_here(self, plan: Plan) -> bytes:
         description = self._describe(plan, host())
-        twin = render("twin.c", description, _STEM, described=described(description))
-        return link_portable({"model.c": self._source(plan, _STEM), "twin.c": twin})
+        twin = render("twin.c", description, STEM, described=described(description))
+        return link_portable({"model.c": self._source(plan, STEM), "twin.c": twin})
 
-    def _run_plan(self, plan: Plan, feeds: Rows) -> list[list[Array]]:
-        return (
-            super()._run_plan(plan, feeds) if has_host_compiler() else [interpret(plan.program, feed) for feed in feeds]
-        )
-
-    def _check_more(self, record: Verification, feeds: Rows, rows: Rows) -> None:
+    def _add_notes(self, record: Verification) -> None:
         if has_host_compiler():
             record.notes.append("the C was compiled and run on this machine; its self-test checks it on the device")
         else:
@@ -75,7 +74,7 @@ class Firmware(GeneratedCode):
     def _self_test(self, stem: str) -> bytes:
         program, samples = self.plan.program, self._job.samples
         inputs = stored_inputs(self._lowered, samples.spread(1)[0]) if samples else list(map(_pattern, program.inputs))
-        (outputs,) = self._run_plan(self.plan, [inputs])
+        (outputs,) = self._checks.run(program, [inputs])
         lines: list[str] = []
         given, expected = (
             [define_array(lines, f"{role}{n}", x) if x.size else "NULL" for n, x in enumerate(side, 1)]

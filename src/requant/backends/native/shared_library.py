@@ -4,12 +4,12 @@ from functools import cached_property
 from pathlib import Path
 
 from requant.backends.native import runtime as native_runtime
-from requant.backends.native.artifact import GeneratedCode, Rows
+from requant.backends.native.artifact import GeneratedCode
+from requant.backends.native.linking import STEM, link
 from requant.backends.native.plan import Plan
-from requant.backends.native.platforms import PATHS, Platform, host, system_of
+from requant.backends.native.platforms import Platform, host, system_of
 from requant.backends.native.saving import save_with_companions
-from requant.backends.native.sources import described, render
-from requant.backends.native.toolchain import link_library, zig_command
+from requant.backends.native.toolchain import zig_command
 from requant.execution.executable import Executable
 from requant.execution.session import Feed
 from requant.graph.interface import Interface
@@ -19,7 +19,7 @@ from requant.record import Arithmetic, StepTime, Verification
 from requant.support.errors import InputError
 from requant.verification.runtime import Runtime
 
-_STEM = "model"
+_CONVERSIONS = ("copy", "ranges", "measure", "divide_by_measured", "round_blocks")
 _ONNX_OPS = {PAIR: "QuantizeLinear", QUANTIZE: "QuantizeLinear", DEQUANTIZE: "DequantizeLinear"}
 
 
@@ -29,12 +29,12 @@ class SharedLibrary(GeneratedCode):
     def __init__(self, job: Job, interface: Interface) -> None:
         self._platform = Platform.named(job.target.platform)
         zig_command(self._platform)
-        super().__init__(job, interface)
+        super().__init__(job, interface, self._compile_here)
 
     @cached_property
     def model(self) -> bytes:
         """The library, with names that start with `model`."""
-        return self._link(self.plan, self._platform, _STEM + self._platform.suffix)[0]
+        return self._link(self.plan, self._platform, STEM + self._platform.suffix)[0]
 
     @property
     def runs_here(self) -> bool:
@@ -57,31 +57,21 @@ class SharedLibrary(GeneratedCode):
         found = []
         for step, time in zip(self.plan.steps, native_runtime.time_steps(self._twin, feed, seconds), strict=True):
             kernels = tuple(filter(None, [step.kernel, *(stage.kernel for stage in step.stages)]))
-            first = step.operands[0]
-            arithmetic: Arithmetic = "float" if first.dtype.kind == "f" else "integer"
-            converts = all(name == "copy" or "_to_u" in name or "dequantize" in name for name in kernels)
+            arithmetic: Arithmetic = "float" if step.operands[0].dtype.kind == "f" else "integer"
+            converts = all(name in _CONVERSIONS or "_to_u" in name or "dequantize" in name for name in kernels)
             op = _ONNX_OPS.get(step.op, step.op)
             found.append(StepTime(step.node, op, kernels, "convert" if converts else arithmetic, time))
         return found
 
     def _link(self, plan: Plan, platform: Platform, name: str) -> tuple[bytes, bytes | None]:
-        table, description = self._table_of(plan), self._describe(plan, platform)
-        files = {"description.bin": described(description), "constants.bin": table.constants.content}
-        files["model.c"] = render("library.c", description, Path(name).stem, tables=[table], constants=table.constants)
-        return link_library(platform, files, name)
+        return link(self._table_of(plan), self._describe(plan, platform), name)
 
     def _compile_here(self, plan: Plan) -> bytes:
         if plan is self.plan and self.runs_here:
             return self.model
-        return self._link(plan, host(), _STEM + host().suffix)[0]
+        return self._link(plan, host(), STEM + host().suffix)[0]
 
-    def _check_more(self, record: Verification, feeds: Rows, rows: Rows) -> None:
-        ran = []
-        for path in PATHS[host().cpu]:
-            if others := native_runtime.run(self._twin, feeds[:1], path):
-                self._require_same_bits(record, rows, others, f"its {path} path")
-                ran.append(path)
-        record.notes.append(f"these paths ran, and gave the same bits: {', '.join(ran)}")
+    def _add_notes(self, record: Verification) -> None:
         if not self.runs_here:
             record.notes.append(
                 f"the library for {self._platform.name} was built but not run. Its portable twin was verified: "

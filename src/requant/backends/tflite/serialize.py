@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from requant.program.sizes import symbol
 from requant.backends.tflite.builtins import BUILTINS, File, FileOperator
 from requant.backends.tflite.dialect import Dialect
 from requant.backends.tflite.encoding import encode
@@ -15,6 +14,7 @@ from requant.backends.tflite.versions import version_of
 from requant.grid import INT32, STORAGES, Array, Grid, storage_of
 from requant.program.ir import Program, Tensor
 from requant.program.ops import LAYERS
+from requant.program.sizes import symbol
 from requant.support.errors import InputError
 
 ALIGNMENT = 16

@@ -23,6 +23,8 @@ def derive_output_grids(job: Job, *, last_chance: bool = False) -> None:
         nodes = readers(output)
         if grid is None or not takes_weight(layer, job.target) or not job.target.takes_activation(grid):
             continue
+        if layer.op == "Conv" and not job.support.epilogue(layer).needs_rounding:  # a grid would only add a rounding
+            continue
         if not nodes or (len(nodes) == 1 and op_of(nodes[0]) == PAIR):
             continue
         ranges = ranges or Ranges(job.model)

@@ -70,7 +70,9 @@ def parameters(t: Translation, layer: Layer, kind: Kind, arrange: Arrange) -> Pa
             ):
                 held = np.zeros(scales.size) if counts is None else counts
                 given = coded(t, step, plan, lambda: arrange(stored.centered()), grid.but(axis=axis), held, kind)
-                return replace(given, rounds=not unrounded, holds_bias=counts is not None)
+                if counts is None and bias is not None:  # it is added to the sums once they are floats
+                    given = replace(given, bias=t.constant(bias.astype(FLOAT), role="bias"))
+                return replace(given, rounds=not unrounded, holds_bias=bias is not None)
     if (weight := _dequantized(t, layer, arrange, axis)) is None:
         if not is_constant(value := layer.weight):
             raise t.unsupported("its weight is not a constant")

@@ -60,7 +60,8 @@ def largest_sums(operator: Operator) -> Array:
     if operator.kind == Kind.MATMUL:
         return np.full(int(weight.shape[-2]), largest * 255 * int(weight.shape[-1]), np.int64)
     sums = np.abs(centered_rows(operator)).sum(1, dtype=np.int64) * largest
-    return np.asarray(sums + np.abs(operator.inputs[2].data.astype(np.int64)))
+    bias = operator.inputs[2]
+    return np.asarray(sums if bias.is_float else sums + np.abs(bias.data.astype(np.int64)))
 
 
 def _layer(t: Builder, operator: Operator) -> Tensor | None:

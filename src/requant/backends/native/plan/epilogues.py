@@ -53,7 +53,7 @@ def epilogue_of(
     rounding = reader_of(leaky.outputs[0] if leaky and slopes is not None else sums, Kind.QUANTIZE)
     if (
         x.dtype != np.uint8
-        or layer.inputs[3:]
+        or any(bias.is_float for bias in layer.inputs[2:3])
         or rounding is None
         or (grid := rounding.outputs[0].grid) is None
         or grid.storage.dtype != np.uint8

@@ -181,16 +181,16 @@ def _read(operator: Operator, epilogue: Epilogue) -> _Layer:
 
 
 def _channel_fields(operator: Operator, epilogue: Epilogue, zeros: Array) -> dict[str, Array | None]:
-    """Only the sums of bytes start from their bias. The others add it in float."""
+    """Only the sums of bytes start from their bias, if it is integers. The others add it in float."""
     source, count = operator.inputs[0], len(zeros)
     bias = np.zeros(count) if operator.kind == Kind.MATMUL else operator.inputs[2].data
     fields: dict[str, Array | None] = {"weight_zeros": zeros if zeros.any() else None}
     fields["scales"] = epilogue.scales.astype(FLOAT)
-    measured = bool(operator.inputs[3:])
-    if source.dtype == np.uint8 and not measured:
+    is_real = any(x.is_float for x in operator.inputs[2:3])
+    if source.dtype == np.uint8 and not is_real:
         fields["bias"], bias = bias.astype(np.int32) if bias.any() else None, np.zeros(count)
     if epilogue.output.is_float:
-        return fields | {"offsets": (bias * epilogue.scales if source.grid and not measured else bias).astype(FLOAT)}
+        return fields | {"offsets": (bias if is_real else bias * epilogue.scales).astype(FLOAT)}
     fields["negative_scales"] = None if epilogue.slopes is None else (epilogue.scales * epilogue.slopes).astype(FLOAT)
     for name, limits, idle in (("lows", epilogue.lows, 0), ("highs", epilogue.highs, 255)):
         fields[name] = np.broadcast_to(limits, count).astype(np.uint8) if (limits != idle).any() else None

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from requant.graph.constants import scalar_of
 from requant.graph.lifted import PAIR, node_grid
-from requant.graph.nodes import op_of, operand
+from requant.graph.nodes import name_of, op_of, operand
 from requant.grid import INT32, UINT8, Grid
 from requant.ops.attention import shared_heads
 from requant.ops.scores import DecomposedAttention, decomposed_attention
@@ -45,7 +45,13 @@ def translate_attention(t: Translation, last: ir.Node) -> bool:
     grids.append(_bytes(t, v) if sums_fit else None)
     placed = [_rows(t, view, grid) for view, grid in zip((q, k, v), grids, strict=True)]
     steps = [ScoreStep(factor=key_factor)] * (key_factor != 1) + steps
-    op = Attention(tuple(order for _, order in placed), tuple(steps), found.rounding, found.guards_empty_rows)
+    op = Attention(
+        tuple(order for _, order in placed),
+        tuple(steps),
+        found.rounding,
+        found.guards_empty_rows,
+        name_of(found.product),
+    )
     inputs = [*(x for x, _ in placed), *(t.place(mask) for mask in masks)]
     y = t.add(op, inputs, (batch, q.shape[2], q.shape[1], v.shape[3]), FLOAT)
     y = y if value_factor == 1 else t.binary(Kind.MUL, y, value_factor)
