@@ -4,11 +4,24 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from requant.graph.nodes import name_of, nodes_of, op_of, operand, produced_by, static_shape
+from requant.graph.nodes import (
+    CONTRIB,
+    attribute,
+    name_of,
+    nodes_of,
+    op_of,
+    operand,
+    optional_operand,
+    produced_by,
+    static_shape,
+)
 from requant.record import Finding
 from requant.remedy import calibration
 
 MEASURES = "DynamicQuantizeLinear"
+PACKED_PRODUCT = f"{CONTRIB}.MatMulNBits"
+_INT8_PRODUCTS = 4
+"""The `accuracy_level` at which MatMulNBits rounds its input."""
 
 
 def unrounded(value: ir.Value) -> ir.Value | None:
@@ -28,6 +41,22 @@ def has_run_time_scale(value: ir.Value) -> bool:
     ):
         return False
     return all(each is not None and static_shape(each) in ((), (1,)) for each in node.inputs[1:])
+
+
+def multiplies_blocks(node: ir.Node) -> bool:
+    """Whether a MatMulNBits has 4-bit blocks in their usual form, and rounds its input."""
+    if op_of(node) != PACKED_PRODUCT:
+        return False
+    size, zeros = attribute(node, "block_size"), optional_operand(node, 3)
+    constants = [value for value in node.inputs[1:] if value is not None]
+    return (
+        (attribute(node, "bits", 4), attribute(node, "accuracy_level", 0)) == (4, _INT8_PRODUCTS)
+        and size % 32 == attribute(node, "K") % size == 0 < attribute(node, "K")
+        and operand(node, 2).dtype == ir.DataType.FLOAT
+        and (zeros is None or zeros.dtype == ir.DataType.UINT8)
+        and optional_operand(node, 4) is None
+        and all(value.const_value is not None and not value.is_graph_input() for value in constants)
+    )
 
 
 def is_dynamic(node: ir.Node) -> bool:

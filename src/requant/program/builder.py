@@ -280,13 +280,16 @@ class Builder:
             inferred = next((axis for axis in symbols if shape[axis] not in known), symbols[0])
             return self.sizes([-1 if axis == inferred else size for axis, size in enumerate(shape)], source)
         if not symbols:
-            return self.indices(shape)
+            return self.indices(self.fixed(shape))
         if any(shape[axis] not in known for axis in symbols):
             raise self.needs_sizes()
         parts = []
         for size in shape:
-            x, axis = known[size] if isinstance(size, Formula) else (None, 0)
-            parts.append(self.indices([size]) if x is None else self.slice(self.shape(x), [slice(axis, axis + 1)]))
+            if isinstance(size, Formula):
+                x, axis = known[size]
+                parts.append(self.slice(self.shape(x), [slice(axis, axis + 1)]))
+            else:
+                parts.append(self.indices([size]))
         return self.concat(parts, 0)
 
     def size_vector(self, sizes: Sequence[Size]) -> Tensor:

@@ -29,7 +29,7 @@ def products_in(operator: Operator) -> Size:
     x, count = operator.inputs[0], operator.outputs[0].count
     if isinstance(operator.op, Attention):
         return (x.count + count) * operator.inputs[1].shape[operator.op.orders[1].index(2)]
-    if operator.kind in (Kind.MATMUL, Kind.BLOCK_PRODUCT):
+    if operator.kind in (Kind.MATMUL, Kind.FREE_PRODUCT, Kind.BLOCK_PRODUCT):
         return count * x.shape[-1]
     return product(operator.outputs[0].shape[:-1]) * operator.inputs[1].count if operator.kind in LAYERS else 0
 

@@ -304,6 +304,7 @@ _FUNCTIONS: dict[Kind, Callable[..., Any]] = {
     Kind.SELECT: np.where,
     Kind.QUANTIZE: np.asarray,
     Kind.DEQUANTIZE: np.asarray,
+    Kind.FREE_PRODUCT: np.matmul,
     Kind.MEASURE: transformers.measure,
     Kind.QUANTIZE_MEASURED: transformers.quantize_measured,
     Kind.BLOCK_PRODUCT: transformers.block_product,

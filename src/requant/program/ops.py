@@ -21,6 +21,8 @@ class Kind(Enum):
     TRANSPOSED_CONV = auto()
     DENSE = auto()
     MATMUL = auto()
+    FREE_PRODUCT = auto()
+    """A MATMUL of floats, neither of them transposed, for a right operand whose sizes are formulas."""
     BLOCK_PRODUCT = auto()
     """Of the result of ROUND_BLOCKS and 4-bit weights: their packed codes, their scales, and any zero points."""
     ATTENTION = auto()

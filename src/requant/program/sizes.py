@@ -153,7 +153,7 @@ def is_fixed(sizes: Iterable[Size]) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(operator.mul, sizes, 1)  # type: ignore[arg-type]
+    return functools.reduce(operator.mul, sizes, 1)
 
 
 def ceil_div(size: Size, divisor: Size) -> Size:

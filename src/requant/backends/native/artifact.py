@@ -21,7 +21,7 @@ from requant.graph.lower import lowered_copy
 from requant.passes.job import Job
 from requant.program.footprint import port_layouts
 from requant.program.ir import Program
-from requant.program.ops import Attention
+from requant.program.ops import Attention, Kind
 from requant.program.outputs import judge_outputs, stored_inputs
 from requant.program.sizes import typical
 from requant.record import Footprint, Verification
@@ -34,7 +34,11 @@ NO_KERNEL = Cause("no-kernel", "native code has no integer kernel for its types"
 
 def float_layers(program: Program) -> set[str]:
     """The names of the nodes whose products it computes in float."""
-    names = {each.node for each in program.operators if each.kind in PRODUCTS and each.inputs[0].grid is None}
+    names = {
+        each.node
+        for each in program.operators
+        if each.kind in {*PRODUCTS, Kind.FREE_PRODUCT} and each.inputs[0].grid is None
+    }
     for each in program.operators:
         if isinstance(each.op, Attention):
             names.update(name for name, at in ((each.op.first_node, 0), (each.node, 2)) if each.inputs[at].grid is None)

@@ -5,19 +5,20 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from requant.graph.lifted import grid_after
+from requant.analysis.dynamic import multiplies_blocks
 from requant.analysis.support import KernelSupport
 from requant.backends.backend import Backend
 from requant.backends.native.ports import grid_bounded_outputs
 from requant.backends.record import deferred
+from requant.graph.lifted import grid_after
 from requant.kernels.epilogue import Fusion
 from requant.kernels.layer import Layer
 from requant.options import Options
 from requant.passes.decompose.integer_products import INTEGER_PRODUCTS
 from requant.passes.legalize.moves import move_real_values
 from requant.passes.manager import Hook, Pass, Step
+from requant.passes.simplify.softmax import unflatten_softmaxes
 
-multiplies_blocks = deferred("requant.program.lower.families.transformers:multiplies_blocks")
 _decompose = deferred("requant.program.lower.graph:decompose_untranslated")
 
 
@@ -43,7 +44,7 @@ class Native(Backend):
     kernel_support: ClassVar[type[KernelSupport]] = NativeKernels
     format, reads_qdq = "native", False
     hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: (_decompose, move_real_values),
+        Hook.START: (unflatten_softmaxes, _decompose, move_real_values),
         Hook.FOLDED: _decompose,
         Hook.UNMEASURED: Pass(grid_bounded_outputs, lossy=True, when=lambda job: job.has_integer_ports),
     }

@@ -131,8 +131,9 @@ class Table:
                 offset = self._value(
                     value.offset + (value.buffer.offset if value.buffer else 0), f"{path}.offset", patches
                 )
+                image = self._value(value.image, f"{path}.image", patches)
                 constant = "NULL" if value.constant is None else self.constants.pointer_to(value.constant)
-                return f"{{{base}, {kind}, {value.step}, {pitch}, {offset}, {constant}}}"
+                return f"{{{base}, {kind}, {value.step}, {pitch}, {offset}, {constant}, {image}}}"
             case dict():
                 return f"{{{self._fields(value, path, patches)}}}"
             case list():
@@ -140,7 +141,7 @@ class Table:
                 return f"{{{', '.join(text if text != '{}' else '{0}' for text in texts)}}}"
             case float():
                 return _float(np.float32(np.clip(value, -3e38, 3e38)))
-            case np.float32():
+            case np.floating():
                 return (
                     _float(value) if np.isfinite(value) else {"inf": "RQ_HUGE", "-inf": "-RQ_HUGE"}.get(str(value), "0")
                 )

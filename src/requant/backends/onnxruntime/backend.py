@@ -11,7 +11,6 @@ from requant.backends.kernel_graph import KernelGraph
 from requant.backends.onnxruntime.arm import ArmArtifact, prevent_wrapping
 from requant.backends.onnxruntime.causes import CpuGraph
 from requant.backends.onnxruntime.empty_sums import pad_empty_sums
-from requant.backends.onnxruntime.float_ops import unflatten_softmaxes
 from requant.backends.onnxruntime.matmul_nbits import round_inputs_at_run_time
 from requant.backends.onnxruntime.narrow_convs import float_thin_volumes, merge_groups, widen_narrow_convs
 from requant.backends.onnxruntime.order import EMIT
@@ -39,6 +38,7 @@ from requant.passes.legalize.weight_codes import encode_weights
 from requant.passes.legalize.weights import regrid_weights
 from requant.passes.manager import Hook, Pass, PassManager, Run, Step
 from requant.passes.simplify.fold import matmuls_to_gemms
+from requant.passes.simplify.softmax import unflatten_softmaxes
 from requant.samples.samples import Samples
 
 

@@ -6,12 +6,10 @@ import onnx_ir as ir
 from requant.graph.constants import array_of
 from requant.graph.nodes import (
     CONTRIB,
-    attribute,
     name_of,
     nodes_of,
     op_of,
     operand,
-    produced_by,
     rank,
     readers,
     sole_reader,
@@ -27,25 +25,6 @@ def shape_float_ops(job: Job) -> None:
             _keep_residual_apart(job, node)
         else:
             _absorb_factor(job, node)
-
-
-def unflatten_softmaxes(job: Job) -> None:
-    """A Softmax from before opset 13 arrives between a Flatten and a Reshape, even if it is over the last axis."""
-    for node in nodes_of(job.model, "Softmax"):
-        flatten, back = produced_by(node.inputs[0], "Flatten"), sole_reader(node.outputs[0], "Reshape")
-        if flatten is None or back is None or attribute(node, "axis", -1) not in (1, -1):
-            continue
-        x, result = operand(flatten), back.outputs[0]
-        shape = produced_by(back.inputs[1], "Shape")
-        restores = shape is not None and shape.inputs[0] is x and not shape.attributes
-        count = rank(x)
-        if count and attribute(flatten, "axis", 1) in (-1, count - 1) and (restores or _same_shape(x, result)):
-            edit = job.editor.exact("unflatten-softmax", node)
-            edit.rebuild(node, edit.at(back).Softmax(x, like=result, axis=-1), result)
-
-
-def _same_shape(first: ir.Value, second: ir.Value) -> bool:
-    return same_sizes(symbolic_sizes(first), symbolic_sizes(second))
 
 
 def _keep_residual_apart(job: Job, add: ir.Node) -> None:

@@ -48,21 +48,16 @@ class KernelLibrary:
         self._tables = [Table(each.plan, self.constants, f"region_{at}") for at, each in enumerate(regions)]
         self.ops = [_custom_op(at, region.plan.program) for at, region in enumerate(regions)]
         # With a domain of its own, no other model's library can be taken for it, and both can be registered at once.
-        self._source_with = lambda domain: fill(
-            "custom_ops.c",
-            tables=self._tables,
-            constants=self.constants,
-            ops=self.ops,
-            mark=MARK,
-            domain=domain,
-            most_ports=max((len(op.ports) for op in self.ops), default=1),
-            most_dimensions=max((sum(rank for _, rank in op.ports) for op in self.ops), default=1),
-        )
-        digest = hashlib.sha256(self._source_with("") + self.constants.content).hexdigest()
-        self.domain = f"requant.kernels_{digest[:16]}"
+        self.domain = f"requant.kernels_{hashlib.sha256(self._source('') + self.constants.content).hexdigest()[:16]}"
+
+    def _source(self, domain: str) -> bytes:
+        most_ports = max((len(op.ports) for op in self.ops), default=1)
+        most_dimensions = max((sum(rank for _, rank in op.ports) for op in self.ops), default=1)
+        parts = {"tables": self._tables, "constants": self.constants, "ops": self.ops, "mark": MARK, "domain": domain}
+        return fill("custom_ops.c", most_ports=most_ports, most_dimensions=most_dimensions, **parts)
 
     def linked(self, platform: Platform) -> bytes:
-        files = {"model.c": self._source_with(self.domain), "constants.bin": self.constants.content}
+        files = {"model.c": self._source(self.domain), "constants.bin": self.constants.content}
         return link_library(platform, files, self.domain + platform.suffix)[0]
 
     @cached_property

@@ -1,12 +1,12 @@
 """Choose the regions of a graph that become native. Whatever is in doubt stays with ONNX Runtime."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from requant.analysis.dynamic import MEASURES
+from requant.analysis.dynamic import MEASURES, PACKED_PRODUCT, multiplies_blocks
 from requant.backends.native.legalize import CAPABILITIES, legalize
 from requant.backends.native.plan import Plan, make_plan
 from requant.backends.native.plan.steps import Style
@@ -16,10 +16,9 @@ from requant.graph.nodes import fixed_values, is_float, name_of, needs, op_of
 from requant.kernels.layer import LAYER_OPS
 from requant.passes.job import Job
 from requant.program.ir import FLOAT, Operator, Program
-from requant.program.lower.families.transformers import PACKED_PRODUCT, multiplies_blocks
 from requant.program.lower.graph import Lowered, has_no_translation, lower
 from requant.program.ops import COMPARISONS, LAYERS, SEGMENTS, Kind, OnAxis
-from requant.program.sizes import product, typical
+from requant.program.sizes import evaluate, product
 from requant.support.errors import InputError, Unsupported
 
 _TYPES = frozenset(ir.DataType[name] for name in "FLOAT BOOL INT8 UINT8 INT16 UINT16 INT32 INT64".split())
@@ -29,12 +28,14 @@ _ONE_AT_A_TIME = frozenset(
     {
         *(Kind.POW, Kind.LOG, Kind.SIN, Kind.COS, Kind.FLOOR, Kind.CEIL, Kind.SIGN, Kind.FLOOR_MOD, Kind.ATAN2),
         *(Kind.SELECT, Kind.AND, Kind.OR, Kind.NOT, Kind.CUMSUM, Kind.TOP_K, Kind.ARG_MAX, Kind.ARG_MIN),
-        *(Kind.REDUCE_MIN, Kind.REDUCE_PROD, Kind.MATMUL, *COMPARISONS, *SEGMENTS.values()),
+        *(Kind.REDUCE_MIN, Kind.REDUCE_PROD, Kind.MATMUL, Kind.FREE_PRODUCT, *COMPARISONS, *SEGMENTS.values()),
     }
 )
 """The kinds whose kernels use no vectors, or pack an operand at each run."""
 _FEW = 2048
 """So few values take less time in any kernel than a way out of the region and back does."""
+_LONG = 256
+"""What a free size other than the batch counts as."""
 _LARGE_FLOATS = 1 << 20
 """A float table or matrix of this size gains nothing, and may be tied to another that ONNX Runtime holds."""
 _MOST_WEIGHT_BYTES = 500 << 20
@@ -76,7 +77,7 @@ def _candidates(job: Job) -> set[ir.Node]:
             continue
         if op in ("Div", "Pow") and not is_float(node.outputs[0]) and node.outputs[0].shape not in ((), (1,)):
             continue
-        tensors = ((stored := stored_of(value)) and stored.tensor or tensor_of(value) for value in values)
+        tensors = (stored.tensor if (stored := stored_of(value)) else tensor_of(value) for value in values)
         weight_bytes += sum(tensor.nbytes for tensor in tensors if tensor is not None)
         if weight_bytes <= _MOST_WEIGHT_BYTES:
             found.add(node)
@@ -134,7 +135,8 @@ def _lowered(job: Job, nodes: list[ir.Node], outputs: list[ir.Value]) -> tuple[R
     report, count = job.editor.report, len(job.editor.report.rewrites)
     try:
         lowered = lower(job, nodes, CAPABILITIES, results=outputs, legalize=legalize)
-        names = {operator.node for operator in lowered.program.operators if _is_slower(operator)}
+        sizes = {name: _LONG if axis else 1 for name, (_, axis) in lowered.program.symbols.items()}
+        names = {operator.node for operator in lowered.program.operators if _is_slower(operator, sizes)}
         if not names and lowered.inputs and _gains(job, lowered.program):
             values = {name_of(value): value for node in job.model.graph for value in (*needs(node), *node.outputs)}
             inputs = [values[port.view.tensor.name] for port in lowered.inputs]
@@ -145,15 +147,15 @@ def _lowered(job: Job, nodes: list[ir.Node], outputs: list[ir.Value]) -> tuple[R
     return None, {node for node in nodes if name_of(node) in names} or set(nodes)
 
 
-def _is_slower(operator: Operator) -> bool:
+def _is_slower(operator: Operator, sizes: Mapping[str, int]) -> bool:
     (x, *others), result = operator.inputs, operator.outputs[0]
-    if max(typical(x.count), typical(result.count)) <= _FEW:
+    if max(evaluate(x.count, sizes), count := evaluate(result.count, sizes)) <= _FEW:
         return False
     if operator.kind in LAYERS:
         grouped = operator.kind == Kind.DEPTHWISE_CONV or others[0].shape[-1] != x.shape[-1]
         return x.is_float and (grouped or (others[0].is_float and others[0].size > _LARGE_FLOATS))
     if isinstance(operator.op, OnAxis) and operator.kind == Kind.GATHER:
-        singly = typical(product(x.shape[operator.op.axis + 1 :])) == 1 and typical(result.count) > _FEW
+        singly = product(x.shape[operator.op.axis + 1 :]) == 1 and count > _FEW
         return singly or (x.is_constant and x.is_float and x.size > _LARGE_FLOATS)
     if operator.kind == Kind.CAST:
         return x.dtype.itemsize > 2 or result.dtype != FLOAT

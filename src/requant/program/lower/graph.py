@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from requant.analysis.dynamic import MEASURES
+from requant.analysis.dynamic import MEASURES, PACKED_PRODUCT
 from requant.graph.constants import is_constant, stored_of
 from requant.graph.interface import fed_inputs
 from requant.graph.lifted import PAIR, grid_after, node_grid
@@ -26,7 +26,7 @@ from requant.program.lower import ports
 from requant.program.lower.families import TRANSLATORS
 from requant.program.lower.families.patterns import translate_pattern
 from requant.program.lower.families.pointwise import look_up, look_up_chain
-from requant.program.lower.families.transformers import PACKED_PRODUCT, translate_fused
+from requant.program.lower.families.transformers import translate_fused
 from requant.program.lower.refusals import Refusals
 from requant.program.lower.translation import Translation
 from requant.program.ops import CLAMPS, sizes_in

@@ -15,7 +15,7 @@ from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, dims, op_of, operand, optional_operand
 from requant.ops.geometry import Window
 from requant.program.builder import broadcast
-from requant.program.sizes import Formula, NeedsFixedSize, Shape, Size, ceil_div, larger, product, smaller
+from requant.program.sizes import Formula, NeedsFixedSize, Shape, Size, ceil_div, is_fixed, larger, product, smaller
 
 if TYPE_CHECKING:
     from requant.program.lower.translation import Translation
@@ -100,24 +100,24 @@ def _joined(t: Translation, node: ir.Node) -> list[Size]:
     return sizes
 
 
-def slice_ends(size: Size, cut: slice) -> tuple[Size, Size]:
-    """Where a forward slice starts and stops. A bound that is a formula must not be negative."""
-    if (cut.step or 1) < 0:
-        raise NeedsFixedSize
+def slice_span(size: Size, cut: slice) -> tuple[Size, Size]:
+    """A slice's first element, and how many it takes. A bound that is a formula must not be negative."""
+    if is_fixed((size, cut.start or 0, cut.stop or 0)):
+        return (kept := range(size)[cut]).start, len(kept)
+    step = cut.step or 1
+    least, most = (0, size) if step > 0 else (-1, size - 1)
 
-    def clipped(bound: Size) -> Size:
-        if isinstance(bound, int) and not 0 <= bound < _FAR:
-            return size if bound > 0 else larger(size + bound, 0) if bound > -_FAR else 0
-        return smaller(bound, size)
+    def clipped(bound: Size | None, otherwise: Size) -> Size:
+        if bound is None or (isinstance(bound, int) and abs(bound) >= _FAR):
+            return otherwise if bound is None else most if bound > 0 else least
+        if isinstance(bound, int) and bound <= 0:
+            return larger(size + bound, least) if bound else 0 if step > 0 else smaller(0, most)
+        return smaller(bound, most)
 
-    return clipped(cut.start) if cut.start else 0, size if cut.stop is None else clipped(cut.stop)
-
-
-def slice_count(size: Size, cut: slice) -> Size:
-    if not any(isinstance(part, Formula) for part in (size, cut.start, cut.stop)):
-        return len(range(size)[cut])
-    start, stop = slice_ends(size, cut)
-    return ceil_div(larger(stop - start, 0) if start else stop, cut.step or 1)
+    if step < 0:
+        return (start := clipped(cut.start, most)), ceil_div(larger(start - clipped(cut.stop, least), 0), -step)
+    start, stop = clipped(cut.start, least), clipped(cut.stop, most)
+    return start, ceil_div(larger(stop - start, 0) if start else stop, step)
 
 
 def slice_cuts(t: Translation, node: ir.Node, shape: Shape) -> list[slice]:
@@ -138,7 +138,8 @@ def _from_the_start(bound: Size, size: Size) -> Size:
 
 
 def _sliced(t: Translation, node: ir.Node) -> list[Size]:
-    return list(map(slice_count, before := _shape(t, node), slice_cuts(t, node, before)))
+    before = _shape(t, node)
+    return [slice_span(size, cut)[1] for size, cut in zip(before, slice_cuts(t, node, before), strict=True)]
 
 
 def _expanded(t: Translation, node: ir.Node) -> Shape:

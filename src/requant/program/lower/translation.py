@@ -4,8 +4,9 @@ Every choice here keeps the function. An op runs on codes where its operands and
 exists; codes change type without changing their step; and all else runs in float between DEQUANTIZE and QUANTIZE.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,10 +96,16 @@ class Translation(Builder):
         sizes = list[Size]()
         for axis, size in enumerate(value.shape):
             # Files often give height and width one name, and then take images that are not square.
-            name = "" if isinstance(size, int) or size.value in map(str, sizes) else size.value
+            name = "" if isinstance(size, int) or str(size.value) in map(str, sizes) else size.value
             usual = 1 if axis == 0 else _TYPICAL_SIDE if len(value.shape) == 4 else _TYPICAL_LENGTH
+            usual = max(self._sample[name_of(value)].shape[axis], 1) if value.name in self._sample else usual
             sizes.append(size if isinstance(size, int) else symbol(name or f"{value.name}[{axis}]", usual))
         return tuple(sizes)
+
+    @functools.cached_property
+    def _sample(self) -> Mapping[str, Array]:
+        """Its sizes are the typical ones."""
+        return self.job.samples.spread(1)[0] if self.job.samples and self.capabilities.size_formulas else {}
 
     def _derive_shape(self, value: ir.Value) -> None:
         node, declared = value.producer(), static_shape(value)

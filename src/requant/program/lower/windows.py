@@ -89,8 +89,9 @@ def slides(t: Translation, node: ir.Node) -> list[Slide]:
     sizes, counts, window = t.view(node.inputs[0]).shape[2:], t.shape_of(node.outputs[0])[2:], Window.of(node)
     found = [Slide(1, 1, 1, 1, 1, (0, 0))]
     for axis, size in enumerate(sizes):
-        # A pool that only looks for the largest value needs no count of what hangs over the edge.
-        overhangs = window.ceil_mode and not (t.capabilities.size_formulas and node.op_type == "MaxPool")
+        # Native pools skip what hangs over the edge, as they do padding.
+        skips = t.capabilities.size_formulas and not (window.counts_padding and any(window.pads))
+        overhangs = window.ceil_mode and not skips
         if isinstance(size, Formula) and (overhangs or window.same == "lower"):
             raise t.needs_sizes()
         pads = window.padding(axis, size) if isinstance(size, int) else None if window.same else window.padding(axis, 0)

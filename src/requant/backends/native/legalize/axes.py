@@ -10,7 +10,7 @@ from requant.grid import INT32
 from requant.program.builder import Builder, around
 from requant.program.ir import FLOAT, Operator, Program, Tensor
 from requant.program.ops import SEGMENTS, Kind, LocalResponseNorm, Pool, Reduce, Window
-from requant.program.sizes import product
+from requant.program.sizes import Formula, is_fixed, product
 from requant.program.substitute import Substitute, op_as
 
 _POOLED_CODES = (np.uint8, np.uint16)
@@ -33,7 +33,8 @@ def _sums_fit(x: Tensor, count: int) -> bool:
 
 def _average_pool(t: Builder, operator: Operator) -> Tensor | None:
     x, result = operator.inputs[0], operator.outputs[0]
-    source = x if _sums_fit(x, math.prod(op_as(operator, Pool).size)) else t.on_grid(x, None)
+    size = op_as(operator, Pool).size
+    source = x if not is_fixed(size) or _sums_fit(x, math.prod(size)) else t.on_grid(x, None)
     if source is x and result.is_float:
         return None
     return t.on_grid(t.add(operator.op, [source], result.shape, FLOAT), result.grid)
@@ -53,6 +54,21 @@ def _mean(t: Builder, operator: Operator) -> Tensor:
     if _are_neighbours(op.axes) and isinstance(count, int) and _sums_fit(x, count) and after not in (0, 1):
         pool, image = Pool(Kind.AVERAGE_POOL, Window(), (1, count)), t.reshape(x, (before, 1, count, after))
         return t.reshape(t.add(pool, [image], (before, 1, 1, after), result.grid or FLOAT), result.shape)
+    if (
+        _are_neighbours(op.axes)
+        and isinstance(count, Formula)
+        and x.dtype == np.uint8
+        and x.grid
+        and after not in (0, 1)
+    ):
+        # The sum of a whole image may pass int32, so only that along its last axis is made of codes.
+        before, length, _ = around(x.shape, op.axes[-1], op.axes[-1])
+        t.require(INT32.highest // 255 - length)
+        pool = Pool(Kind.AVERAGE_POOL, Window(), (1, length))  # type: ignore[arg-type]
+        means = t.add(pool, [t.reshape(x, (before, 1, length, after))], (before, 1, 1, after), FLOAT)
+        means = t.reshape(means, tuple(1 if axis == op.axes[-1] else size for axis, size in enumerate(x.shape)))
+        means = t.reduce(Kind.MEAN, means, op.axes[:-1]) if op.axes[1:] else means
+        return t.on_grid(t.reshape(means, result.shape), result.grid)
     real = t.on_grid(x, None)
     total = t.reduce(Kind.SUM, real if real.is_float else t.cast(real, LONG), op.axes, keep=op.keep)
     mean = t.binary(Kind.DIV, total, t.cast(t.reshape(t.size_vector([count]), ()), total.dtype))

@@ -25,9 +25,9 @@ def _elementwise(t: Builder, operator: Operator) -> Tensor | None:
     if not _has_stage_type(operator):
         made = t.add(operator.op, [t.cast(each, LONG) for each in operator.inputs], result.shape, _holds(operator))
         return t.cast(made, result.dtype)
-    if operator.kind == Kind.LOOK_UP or all(_repeats_simply(each, result) for each in operator.inputs):
+    if operator.kind == Kind.LOOK_UP or image_axes(operator) is not None:
         return None
-    inputs = [each if _repeats_simply(each, result) else broadcast(t, each, result.shape) for each in operator.inputs]
+    inputs = [each if _repeats(each, result, 0) else broadcast(t, each, result.shape) for each in operator.inputs]
     return t.add(operator.op, inputs, result.shape, result.grid or result.dtype)
 
 
@@ -42,9 +42,19 @@ def _has_stage_type(operator: Operator) -> bool:
     return x.dtype in (FLOAT, LONG) or operator.kind in _KEEP_TYPES or (on_codes and x.dtype == np.uint8)
 
 
-def _repeats_simply(x: Tensor, result: Tensor) -> bool:
-    """A stage can repeat one row, one value in each row, or both."""
-    return product(x.shape[:-1]) in (1, product(result.shape[:-1])) or not result.count
+def image_axes(operator: Operator) -> int | None:
+    """How many leading axes a stage must count as images, or None if no number will do."""
+    result = operator.outputs[0]
+    if operator.kind not in ELEMENTWISE - {Kind.LOOK_UP} or not result.count:
+        return 0
+    choices = range(max(len(result.shape) - 1, 1))
+    return next((n for n in choices if all(_repeats(x, result, n) for x in operator.inputs)), None)
+
+
+def _repeats(x: Tensor, result: Tensor, images: int) -> bool:
+    """A stage can repeat one image, one row of each image, one value of each row, or several of these."""
+    shape = (1,) * (len(result.shape) - len(x.shape)) + x.shape
+    return all(product(shape[axes]) in (1, product(result.shape[axes])) for axes in (slice(images), slice(images, -1)))
 
 
 def broadcast(t: Builder, x: Tensor, sizes: Shape) -> Tensor:

@@ -10,7 +10,7 @@ from requant.grid import INT8, INT32, UINT16, Array
 from requant.program.builder import Builder
 from requant.program.ir import FLOAT, Operator, Program, Tensor
 from requant.program.ops import LAYERS, Conv, Kind, MatMul, Pad, TransposedConv, Window
-from requant.program.sizes import Formula, NeedsFixedSize, ceil_div, typical
+from requant.program.sizes import Formula, NeedsFixedSize, ceil_div, is_fixed, typical
 from requant.program.substitute import Substitute, op_as
 
 _LONGEST_PRODUCT = INT32.highest // 255**2
@@ -130,18 +130,20 @@ def _matmul(t: Builder, operator: Operator) -> Tensor | None:
         op_as(operator, MatMul).transposes,
     )
     turn, batch = (*range(len(left.shape) - 2), len(left.shape) - 1, len(left.shape) - 2), result.shape[:-2]
-    if t.fixed(right.shape[-2:])[-1 if right_turned else -2] > _LONGEST_PRODUCT:
+    is_free = not is_fixed(right.shape[-2:])
+    if is_free or right.shape[-1 if right_turned else -2] > _LONGEST_PRODUCT:
         left, right = t.on_grid(left, None), t.on_grid(right, None)
     if right.grid is not None and right.grid.storage != INT8:
         right = t.on_grid(right, right.grid.shifted(INT8, INT8.lowest))
-    left, right = t.transpose(left, turn) if left_turned else left, right if right_turned else t.transpose(right, turn)
-    t.require_equal(left.shape[-1], right.shape[-1])
+    left = t.transpose(left, turn) if left_turned else left
+    right = t.transpose(right, turn) if right_turned == is_free else right
+    t.require_equal(left.shape[-1], right.shape[-2 if is_free else -1])
     left = broadcast(t, t.conformed(left, shape := (*batch, *left.shape[-2:])), shape)
     if not set(right.shape[:-2]) <= {1}:
         right = broadcast(t, t.conformed(right, shape := (*batch, *right.shape[-2:])), shape)
-    return (
-        None if [left, right] == operator.inputs else t.add(MatMul((False, True)), [left, right], result.shape, FLOAT)
-    )
+    if [left, right] == operator.inputs and not is_free:
+        return None
+    return t.add(Kind.FREE_PRODUCT if is_free else MatMul((False, True)), [left, right], result.shape, FLOAT)
 
 
 def round_before_moving(program: Program) -> None:

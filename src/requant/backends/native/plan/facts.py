@@ -4,7 +4,7 @@ from requant.backends.native.plan.groups import PRODUCTS
 from requant.program.ir import Program, Tensor
 from requant.program.ops import KEEP_GRID, Kind
 
-_SUMS = {*PRODUCTS, Kind.ATTENTION, Kind.BLOCK_PRODUCT, Kind.STANDARDIZE}
+_SUMS = {*PRODUCTS, Kind.ATTENTION, Kind.FREE_PRODUCT, Kind.BLOCK_PRODUCT, Kind.STANDARDIZE}
 
 
 class Facts:

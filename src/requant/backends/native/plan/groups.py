@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from requant.backends.native.legalize.elementwise import image_axes
 from requant.backends.native.plan.epilogues import Epilogue, as_clamp, epilogue_of
 from requant.backends.native.plan.steps import Style
 from requant.program.ir import Operator, Program, Tensor
@@ -31,6 +32,10 @@ class Group:
     @property
     def takes_stages(self) -> bool:
         return self.head is None or self.head.kind in {*PRODUCTS, *POOLS, Kind.BLOCK_PRODUCT}
+
+    @property
+    def image_axes(self) -> int:
+        return max((image_axes(stage) or 0 for stage in self.stages), default=0)
 
     @property
     def needs_whole_rows(self) -> bool:
@@ -121,4 +126,6 @@ def _can_join(group: Group, operator: Operator) -> bool:
     shape, head = operator.outputs[0].shape, group.head
     fits = group.takes_stages and group.results[0].shape == shape
     has_bands = head is not None and head.kind == Kind.DENSE and bounds(product(shape[:-1]))[0] >= _MANY_ROWS
+    if (axes := image_axes(operator)) and (head is not None or group.image_axes not in (0, axes)):
+        return False
     return fits and (operator.kind not in ON_ROWS or head is None or has_bands)

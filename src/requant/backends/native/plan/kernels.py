@@ -20,7 +20,7 @@ from requant.program.builder import around
 from requant.program.footprint import products_in
 from requant.program.ir import FLOAT, INDEX, Operator, Tensor
 from requant.program.ops import SEGMENTS, CumSum, Kind, OnAxis, Pool, Reduce, Resize
-from requant.program.sizes import Formula, flag, larger, product, smaller
+from requant.program.sizes import Formula, flag, larger, smaller
 
 _BLOCK_VALUES, _FIRMWARE_BLOCK_VALUES = 2048, 128
 _FLOAT_BLOCK_VALUES = 12 << 10
@@ -88,9 +88,10 @@ def _blocked_step(
     elif isinstance(first.op, Pool):
         step = _pool(first, first.op, operand(first.inputs[0]), operand(result))
     else:
-        step = Step(first.node, first.node_type, rows=product(result.shape[:-1]), channels=row_length(result))
+        images, rows, _ = around(result.shape, group.image_axes, len(result.shape) - 2)
+        step = Step(first.node, first.node_type, images=images, rows=rows, channels=row_length(result))
     step.stages = [stage_of(stage, operand, facts.inexact) for stage in group.stages]
-    if group.head is None and not group.needs_whole_rows:
+    if group.head is None and not group.needs_whole_rows and not group.image_axes:
         _flatten(step)
     if not (style.tuned and (group.epilogue or first.kind == Kind.BLOCK_PRODUCT)):
         most = _PART_VALUES if not blocks else _BLOCK_VALUES if style.tuned else _FIRMWARE_BLOCK_VALUES

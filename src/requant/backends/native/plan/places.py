@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from requant.backends.native.plan.groups import PRODUCTS, Group, keeps_bytes
 from requant.backends.native.plan.steps import Base, Buffer, Operand, Style
 from requant.program.ir import Operator, Program, Tensor
-from requant.program.lower.size_rules import slice_ends
+from requant.program.lower.size_rules import slice_span
 from requant.program.ops import Kind, OnAxis, Slice
-from requant.program.sizes import NeedsFixedSize, Size, is_fixed, product
+from requant.program.sizes import Size, is_fixed, product
 from requant.program.substitute import op_as
 from requant.support.errors import InputError
 
@@ -25,11 +25,8 @@ def row_length(x: Tensor) -> Size:
 
 def slice_starts(operator: Operator) -> list[tuple[Size, int]]:
     """For each axis of a Slice, its first element and its step."""
-    found = list[tuple[Size, int]]()
-    for size, cut in zip(operator.inputs[0].shape, op_as(operator, Slice).cuts, strict=True):
-        fixed = is_fixed((size, cut.start or 0, cut.stop or 0))
-        found.append((range(size)[cut].start if fixed else slice_ends(size, cut)[0], cut.step or 1))
-    return found
+    axes = zip(operator.inputs[0].shape, op_as(operator, Slice).cuts, strict=True)
+    return [(slice_span(size, cut)[0], cut.step or 1) for size, cut in axes]
 
 
 @dataclass(eq=False)
@@ -123,10 +120,7 @@ class Places:
         if group.first.kind != Kind.SLICE:
             return
         x, result = group.first.inputs[0], group.first.outputs[0]
-        try:
-            starts = slice_starts(group.first)
-        except NeedsFixedSize:  # its copy will say so
-            return
+        starts = slice_starts(group.first)
         axis, *others = [at for at, way in enumerate(starts) if way != (0, 1) or x.shape[at] != result.shape[at]] or [0]
         if not others and starts and starts[axis][1] == 1 and self._embed(result, x, axis, starts[axis][0]):
             self._store(x).overread |= self._store(result).overread

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from requant.backends.native.legalize.elementwise import image_axes
 from requant.backends.native.plan.epilogues import as_clamp
 from requant.backends.native.plan.places import row_length
 from requant.backends.native.plan.steps import Operand, Stage
 from requant.grid import Grid
 from requant.program.ir import Operator, Tensor
 from requant.program.ops import Kind, Standardize
-from requant.program.sizes import typical
+from requant.program.sizes import product, typical
 
 _KERNELS = {
     Kind.ADD: "add",
@@ -52,14 +53,19 @@ def stage_of(operator: Operator, operand: Callable[[Tensor], Operand], inexact: 
     if operator.kind in (Kind.LOOK_UP, Kind.QUANTIZE_MEASURED):
         table = [replace(operand(inputs[1]), pitch=0, step=0)] if kernel != "clamp_u8" else []
         return Stage(kernel, [operand(inputs[0]), *table], operand(result), settings)
-    return Stage(kernel, [_repeated(operand(x), x, result) for x in inputs], operand(result), settings)
+    return Stage(
+        kernel, [_repeated(operand(x), x, result, image_axes(operator) or 0) for x in inputs], operand(result), settings
+    )
 
 
-def _repeated(operand: Operand, x: Tensor, result: Tensor) -> Operand:
+def _repeated(operand: Operand, x: Tensor, result: Tensor, images: int) -> Operand:
     if x.count == result.count:
         return operand
-    one_row, one_column = x.count == row_length(x), row_length(x) == 1
-    return replace(operand, pitch=0 if one_row else operand.pitch, step=0 if one_column else operand.step)
+    shape = (1,) * (len(result.shape) - len(x.shape)) + x.shape
+    rows, all_rows = product(shape[images:-1]), product(result.shape[images:-1])
+    pitch = 0 if rows == 1 else operand.pitch
+    image = rows * operand.pitch * (product(shape[:images]) != 1) - all_rows * pitch if images else 0
+    return replace(operand, pitch=pitch, step=0 if row_length(x) == 1 else operand.step, image=image)
 
 
 def _kernel(operator: Operator, inexact: bool) -> tuple[str, dict[str, Any]]:

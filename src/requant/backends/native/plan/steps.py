@@ -41,6 +41,7 @@ class Operand:
     buffer: Buffer | None = None
     constant: Array | None = None
     port: int = 0
+    image: Size = 0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""The steps of attention, of rounding at run time and of products with 4-bit blocks."""
+"""The steps of attention, of products of free sizes or with 4-bit blocks, and of rounding at run time."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,18 @@ def _round_blocks(operator: Operator, places: Places, style: Style) -> Iterator[
     yield step
 
 
+def _free_product(operator: Operator, places: Places, style: Style) -> Iterator[Step]:
+    (left, right), result = operator.inputs, operator.outputs[0]
+    length, inner = right.shape[-2:]
+    matrices = replace(places.operand(right), pitch=4 * length * inner * (product(right.shape[:-2]) != 1))
+    step = Step(
+        operator.node, operator.node_type, "free_product", Struct("rq_axis", {"length": length, "inner": inner})
+    )
+    step.inputs, step.output = [places.operand(left), matrices], places.operand(result)
+    step.images, step.rows, step.band = product(result.shape[:-2]), result.shape[-2], 16
+    yield step
+
+
 def _write_sizes(operator: Operator, places: Places, style: Style) -> Iterator[Step]:
     values = list(op_as(operator, Sizes).values)
     settings = Struct("rq_numbers", {"length": len(values), "values": values})
@@ -125,6 +138,7 @@ def block_product_step(
 
 OWN_STEPS: dict[Kind, Callable[[Operator, Places, Style], Iterator[Step]]] = {
     Kind.ATTENTION: _attend,
+    Kind.FREE_PRODUCT: _free_product,
     Kind.MEASURE: _measure,
     Kind.ROUND_BLOCKS: _round_blocks,
     Kind.SIZES: _write_sizes,

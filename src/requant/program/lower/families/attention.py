@@ -41,8 +41,7 @@ def translate_attention(t: Translation, last: ir.Node) -> bool:
     on_codes = _bytes(t, q) and _bytes(t, k) and q.shape[3] <= _LONGEST_HEAD
     # The weights of a row sum to 1, and rounding at most doubles each.
     sums_fit = found.rounding and _counts(found.rounding) <= 255 and 2 / found.rounding.step * 255 < INT32.highest
-    grids = [_bytes(t, q), _bytes(t, k)] if on_codes else [None, None]
-    grids.append(_bytes(t, v) if sums_fit else None)
+    grids = [_bytes(t, view) if fits else None for view, fits in ((q, on_codes), (k, on_codes), (v, sums_fit))]
     placed = [_rows(t, view, grid) for view, grid in zip((q, k, v), grids, strict=True)]
     steps = [ScoreStep(factor=key_factor)] * (key_factor != 1) + steps
     op = Attention(
@@ -110,7 +109,7 @@ def _fit(q: View, k: View, v: View, masks: list[View]) -> bool:
     enlarges = any(
         full == 1 != size and is_fixed([size]) for m in masks for size, full in zip(m.shape, scores, strict=True)
     )
-    return q.shape[1] % k.shape[1] == 0 and not enlarges
+    return int(q.shape[1]) % int(k.shape[1]) == 0 and not enlarges
 
 
 def _counts(grid: Grid) -> int:

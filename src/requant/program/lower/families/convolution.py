@@ -51,7 +51,7 @@ def _conv_transpose(t: Translation, node: ir.Node) -> None:
     more = (made - counts).tolist()
     uncropped = layout.arranged(*declared[:2], *(size + n for size, n in zip(shape[spatial], more, strict=True)))
     if all(isinstance(size, int) for size in x.shape):
-        output_shape = t.indices(uncropped)
+        output_shape = t.indices(t.fixed(uncropped))
     else:
         offsets = layout.arranged(0, *t.fixed(declared[1:2]), *(made - sizes * strides).tolist())
         output_shape = t.stretched(x, layout.arranged(1, 0, *strides), offsets)

@@ -29,22 +29,25 @@ def resize_at_run_time(t: Translation, node: ir.Node) -> None:
         order = channels_last(4)
         inputs = [t.place(t.operand(source, None), order), t.slice(given, [slice(len(axes) - 2, len(axes))])]
         return t.give(node, t.add(Resize(Kind.RESIZE_LINEAR, placing), inputs, ordered(after, order)), order)
-    x = t.place(t.operand(source, None) if linear else t.shared(Kind.GATHER, source)[0])
-    for axis in moved:
+    view = t.operand(source, None) if linear else t.shared(Kind.GATHER, source)[0]
+    order = view.order if t.capabilities.size_formulas else tuple(range(view.rank))
+    x = t.place(view, order)
+    for moving in moved:
+        axis = order.index(moving)
         size, entry = (
             t.cast(t.sizes([x.shape[axis]], x), FLOAT),
-            t.slice(given, [slice(at := axes.index(axis), at + 1)]),
+            t.slice(given, [slice(at := axes.index(moving), at + 1)]),
         )
         count = t.unary(Kind.FLOOR, t.binary(Kind.MUL, size, entry)) if scales else t.cast(entry, FLOAT)
         scale = entry if scales else t.binary(Kind.DIV, count, size)
-        places = _places(t, placing, size, count, scale, after[axis])
+        places = _places(t, placing, size, count, scale, after[moving])
         places = t.binary(Kind.MINIMUM, t.binary(Kind.MAXIMUM, places, [0]), t.binary(Kind.SUB, size, [1]))
         if linear:
             x = _blended(t, x, places, axis)
         else:
             picks = _rounded(t, places, attribute(node, "nearest_mode", "round_prefer_floor"))
             x = t.gather(x, t.cast(picks, INDEX), axis)
-    t.give(node, x, None)
+    t.give(node, x, order)
 
 
 def _places(t: Translation, placing: str, size: Tensor, count: Tensor, scale: Tensor, length: Size) -> Tensor:

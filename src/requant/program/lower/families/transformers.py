@@ -5,21 +5,15 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.dynamic import MEASURES, has_run_time_scale
+from requant.analysis.dynamic import MEASURES, has_run_time_scale, multiplies_blocks
 from requant.graph.constants import array_of
-from requant.graph.nodes import CONTRIB, attribute, op_of, operand, optional_operand, produced_by, rank
+from requant.graph.nodes import attribute, op_of, operand, optional_operand, produced_by, rank
 from requant.grid import UINT8
 from requant.ops.geometry import reduced_axes, reduced_count
 from requant.program.ir import FLOAT
 from requant.program.lower.families.attention import translate_attention
 from requant.program.lower.translation import UNIT_CODES, Translation
 from requant.program.ops import BLOCK_END_BYTES, Kind, RoundBlocks, Standardize
-
-PACKED_PRODUCT = f"{CONTRIB}.MatMulNBits"
-FUSED_OPS = (MEASURES, "DequantizeLinear", PACKED_PRODUCT)
-"""The ops that have no translation but here."""
-_INT8_PRODUCTS = 4
-"""The `accuracy_level` at which MatMulNBits rounds its input."""
 
 
 def translate_fused(t: Translation, node: ir.Node) -> bool:
@@ -64,29 +58,13 @@ def _averages_rows(total: ir.Node, weight: float) -> bool:
     return reduced_axes(total) == [(rank(operand(total)) or 0) - 1] and math.isclose(weight * reduced_count(total), 1)
 
 
-def multiplies_blocks(node: ir.Node) -> bool:
-    """Whether a MatMulNBits has the form that the kernel takes."""
-    if op_of(node) != PACKED_PRODUCT:
-        return False
-    size, zeros = attribute(node, "block_size"), optional_operand(node, 3)
-    constants = [value for value in node.inputs[1:] if value is not None]
-    return (
-        (attribute(node, "bits", 4), attribute(node, "accuracy_level", 0)) == (4, _INT8_PRODUCTS)
-        and size % 32 == attribute(node, "K") % size == 0 < attribute(node, "K")
-        and operand(node, 2).dtype == ir.DataType.FLOAT
-        and (zeros is None or zeros.dtype == ir.DataType.UINT8)
-        and optional_operand(node, 4) is None
-        and all(value.const_value is not None and not value.is_graph_input() for value in constants)
-    )
-
-
 def _block_product(t: Translation, node: ir.Node) -> None:
     size, outputs = attribute(node, "block_size"), attribute(node, "N")
     x, count = t.place(t.operand(operand(node), None)), attribute(node, "K") // size
     t.require_equal(x.shape[-1], size * count)
     rounded = t.shared_result(RoundBlocks(size), x, (*x.shape[:-1], count * (size + BLOCK_END_BYTES)), UINT8.dtype)
-    codes = t.weight(lambda: np.reshape(array_of(node.inputs[1]), (outputs, count, size // 2)))
-    constants = [codes, t.constant(np.reshape(array_of(node.inputs[2]), (outputs, count)), role="scales")]
+    codes = t.weight(lambda: np.asarray(array_of(node.inputs[1])).reshape(outputs, count, size // 2))
+    constants = [codes, t.constant(np.asarray(array_of(node.inputs[2])).reshape(outputs, count), role="scales")]
     if (zeros := array_of(optional_operand(node, 3))) is not None:
         halves = np.stack([zeros & 15, zeros >> 4], -1).reshape(outputs, -1)
         constants.append(t.constant(halves[:, :count], role="zeros"))

@@ -7,6 +7,7 @@
     X(conv_u8) X(conv_u16) X(conv_f32_i8) X(conv_f32) X(depthwise_u8) X(depthwise_u16) X(depthwise_f32) \
     X(max_pool_u8) X(max_pool_u16) X(max_pool) X(average_pool_u8) X(average_pool_u16) X(average_pool) \
     X(copy) X(gather) X(blend) X(write_numbers) X(ranges) X(measure) X(round_blocks) X(block_product) X(attend) \
+    X(free_product) \
     X(sum) X(product) X(largest) X(least) X(sum_i64) X(product_i64) X(largest_i64) X(least_i64) \
     X(segment_sum) X(segment_product) X(segment_largest) X(segment_least) \
     X(segment_sum_i64) X(segment_product_i64) X(segment_largest_i64) X(segment_least_i64) \

@@ -40,7 +40,7 @@ RQ_STATIC void rq_open_tile(rq_tile *tile, const rq_step *step, const rq_context
 }
 
 #define RQ_EACH_SCORE(hint, statement) \
-    for (size_t key = 0; key < count; key++) { \
+    RQ_SCALAR for (size_t key = 0; key < count; key++) { \
         float *restrict s = scores + key * width; \
         hint for (size_t lane = 0; lane < width; lane++) statement; \
     }
@@ -63,9 +63,9 @@ RQ_INLINE void rq_shape_scores(const rq_tile *tile, size_t width, float *scores,
         } else if (step.kind == RQ_ADD_MASK) {
             RQ_EACH_SCORE(RQ_SCALAR, s[lane] += RQ_MASK(float, lane))
         } else if (tile->one_mask_row[step.mask]) {
-            RQ_EACH_SCORE(RQ_VECTORIZE, s[lane] = !RQ_MASK(uint8_t, 0) == step.kept ? step.value : s[lane])
+            RQ_EACH_SCORE(RQ_VECTORIZE, s[lane] = (RQ_MASK(uint8_t, 0) != 0) != step.kept ? step.value : s[lane])
         } else {
-            RQ_EACH_SCORE(RQ_SCALAR, s[lane] = !RQ_MASK(uint8_t, lane) == step.kept ? step.value : s[lane])
+            RQ_EACH_SCORE(RQ_SCALAR, s[lane] = (RQ_MASK(uint8_t, lane) != 0) != step.kept ? step.value : s[lane])
         }
     }
     RQ_EACH_SCORE(RQ_VECTORIZE, tops[lane] = RQ_MAX(s[lane], tops[lane]))

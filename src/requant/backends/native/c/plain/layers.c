@@ -66,6 +66,20 @@ RQ_CONV(conv_u16, RQ_SCALAR, RQ_ADD_PRODUCT, uint16_t, int8_t, int32_t, int64_t)
 RQ_CONV(conv_f32_i8, RQ_SCALAR, rq_fma, float, int8_t, float, float)
 RQ_CONV(conv_f32, RQ_SCALAR, rq_fma, float, float, float, float)
 
+/* A product of float matrices whose sizes are free. Each image has a right operand of `length` by `inner` values. */
+RQ_STATIC int rq_free_product(const rq_step *step, const rq_context *context, const rq_block *block) {
+    const rq_axis axis = *(const rq_axis *)step->settings;
+    const float *right = (const float *)(const void *)rq_weights_of(step, context, block);
+    for (size_t row = block->row; row < block->row + block->rows; row++) {
+        const float *left = (const float *)(void *)rq_start(&step->in[0], context) + row * axis.length;
+        float *y = (float *)(void *)rq_start(&step->out, context) + row * axis.inner;
+        RQ_VECTORIZE for (size_t i = 0; i < axis.inner; i++) y[i] = 0;
+        for (size_t at = 0; at < axis.length; at++)
+            RQ_VECTORIZE for (size_t i = 0; i < axis.inner; i++) y[i] = rq_fma(left[at], right[at * axis.inner + i], y[i]);
+    }
+    return RQ_OK;
+}
+
 /* Python has proved that int32 holds the sums of 16-bit inputs too. */
 #define RQ_DEPTHWISE(name, In, Weight, Sum) \
     RQ_STATIC int rq_##name(const rq_step *step, const rq_context *context, const rq_block *block) { \

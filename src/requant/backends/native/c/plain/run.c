@@ -23,6 +23,7 @@ RQ_STATIC int rq_run_parts(const rq_step *step, const rq_context *context, size_
         size_t taken = RQ_MIN(shares - share, last - first);
         if (step->widest) taken = RQ_MIN(taken, step->widest);
         rq_block block;
+        block.image = image;
         block.row = image * step->rows + row;
         block.rows = RQ_MIN(step->band, step->rows - row);
         block.channel = share * step->share;

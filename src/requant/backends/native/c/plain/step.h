@@ -58,10 +58,12 @@ typedef struct {
     size_t pitch; /* bytes between rows; 0 repeats one row */
     size_t offset;
     const void *constant;
+    ptrdiff_t image; /* bytes that each image adds, for an operand that repeats within an image or across images */
 } rq_operand;
 
 typedef struct {
     size_t row, rows, channel, channels;
+    size_t image; /* `row` counts on through all images */
 } rq_block;
 
 /* A block of an operand. */
@@ -131,7 +133,9 @@ RQ_INLINE uint8_t *rq_start(const rq_operand *operand, const rq_context *context
 RQ_INLINE rq_rows rq_rows_of(const rq_operand *operand, const rq_context *context, const rq_block *block) {
     rq_rows rows = {rq_start(operand, context), operand->pitch, operand->step};
     if (operand->base == RQ_BLOCK) rows.pitch = block->channels * operand->step;
-    else if (rows.at) rows.at += block->row * operand->pitch + block->channel * operand->step;
+    else if (rows.at)
+        rows.at += (ptrdiff_t)(block->row * operand->pitch + block->channel * operand->step) +
+                   (ptrdiff_t)block->image * operand->image;
     return rows;
 }
 

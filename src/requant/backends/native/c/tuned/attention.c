@@ -14,7 +14,7 @@ typedef struct {
     size_t pitch;            /* between the inputs of two rows */
     const ptrdiff_t *offsets; /* of each step's input */
     const vbytes *factors;   /* for each step, the vectors of the tile */
-    size_t steps;
+    size_t steps, chunk_bytes;
     vsums *out;
     float scale;                        /* of scores */
     const vsums *query_terms;           /* what zero points add to the scores of codes */
@@ -33,8 +33,11 @@ RQ_INLINE void multiply_rows(int form, int are_scores, int rows, int vectors, co
                                             : (vsums){0};
     const vbytes *factors = p->factors;
     const ptrdiff_t *offsets = p->offsets, *end = offsets + p->steps;
+    /* Few queries wait for their cache to come from memory, where each chunk of it follows the last. */
+    uintptr_t ahead = (uintptr_t)p->input + p->chunk_bytes + 4 * first * p->steps;
     RQ_SCALAR do {
         vbytes w[4];
+        if (vectors == 1) __builtin_prefetch((const void *)(ahead += 4 * (size_t)rows), 0, 2);
         UNROLL for (int v = 0; v < vectors; v++) w[v] = factors[v];
         UNROLL for (int row = 0; row < rows; row++) {
             vbytes x = form == PAIRS ? load_pair(inputs[row] + *offsets) : load_repeated(inputs[row] + *offsets);
@@ -115,7 +118,7 @@ static void pack_values(const rq_tile *tile, const attention_room *room) {
     }
 }
 
-static void pack_queries(int form, const rq_tile *tile, size_t vectors, vbytes *to, vsums *terms) {
+__attribute__((noinline)) static void pack_queries(int form, const rq_tile *tile, size_t vectors, vbytes *to, vsums *terms) {
     const rq_attention a = *tile->settings;
     if (form != FLOATS) memset(to + a.depth / DEPTH_OF(form) * vectors, 0, vectors * VECTOR_BYTES);
     for (size_t lane = 0; lane < vectors * LANES; lane++) {
@@ -158,12 +161,15 @@ RQ_INLINE size_t weights_to_steps(int form, int vectors, vbytes *weights, size_t
             any |= step;
         }
         offsets[steps] = (ptrdiff_t)(key / DEPTH_OF(form) * pitch);
-        steps += __builtin_reduce_or(any) != 0;
+        steps += __builtin_reduce_or(any != 0) != 0;
     }
     return steps;
 }
 
-RQ_INLINE void score_tile(int form, int vectors, const rq_tile *tile, const attention_room *room, float *tops) {
+typedef void score_shaper(const rq_tile *tile, float *scores, size_t first, size_t count, float *tops);
+
+RQ_INLINE void score_tile(int form, int vectors, const rq_tile *tile, const attention_room *room, score_shaper *shape,
+                          float *tops) {
     const rq_attention *a = tile->settings;
     const size_t width = (size_t)vectors * LANES;
     vsums query_terms[4];
@@ -177,9 +183,10 @@ RQ_INLINE void score_tile(int form, int vectors, const rq_tile *tile, const atte
     for (size_t first = 0; first < a->keys; first += KEY_CHUNK) {
         const size_t count = RQ_MIN(KEY_CHUNK, a->keys - first);
         p.input = (form == FLOATS ? tile->keys : room->keys) + first * p.pitch;
+        p.chunk_bytes = KEY_CHUNK * p.pitch;
         p.out = (vsums *)(room->scores + first * width), p.key_terms = room->key_terms + first;
         multiply(form, 1, vectors, &p, count);
-        rq_shape_scores(tile, width, (float *)p.out, first, count, tops);
+        shape(tile, (float *)p.out, first, count, tops);
     }
 }
 
@@ -188,7 +195,7 @@ RQ_INLINE void sum_values(int form, int vectors, const rq_tile *tile, const atte
     const size_t width = (size_t)vectors * LANES, pitch = form == FLOATS ? a->strides[2].row : 4 * a->value_depth;
     ptrdiff_t offsets[KEY_CHUNK];
     vsums totals[4] = {0};
-    tile_product p = {.pitch = 4, .offsets = offsets, .out = room->sums};
+    tile_product p = {.pitch = 4, .offsets = offsets, .chunk_bytes = KEY_CHUNK * pitch, .out = room->sums};
     RQ_SCALAR for (size_t i = 0; i < a->value_depth * vectors; i++) store(room->sums + i, (vbytes){0});
     for (size_t first = 0; first < a->keys; first += KEY_CHUNK) {
         const size_t count = RQ_MIN(KEY_CHUNK, a->keys - first);
@@ -205,13 +212,13 @@ RQ_INLINE void sum_values(int form, int vectors, const rq_tile *tile, const atte
 }
 
 RQ_INLINE void attend_tile(int vectors, const rq_step *step, const rq_tile *tile, const attention_room *room,
-                           size_t count) {
+                           score_shaper *shape, size_t count) {
     const rq_attention *a = tile->settings;
     const size_t width = (size_t)vectors * LANES, channels = a->value_depth;
     _Alignas(64) float tops[RQ_MOST_QUERIES], shares[RQ_MOST_QUERIES];
     for (size_t lane = 0; lane < width; lane++) tops[lane] = -RQ_INFINITY;
-    if (step->in[0].type == RQ_U8) score_tile(KEY_FORM, vectors, tile, room, tops);
-    else score_tile(FLOATS, vectors, tile, room, tops);
+    if (step->in[0].type == RQ_U8) score_tile(KEY_FORM, vectors, tile, room, shape, tops);
+    else score_tile(FLOATS, vectors, tile, room, shape, tops);
     rq_weigh(a, width, room->scores, tops, shares);
     if (step->in[2].type == RQ_U8) sum_values(VALUE_FORM, vectors, tile, room, shares);
     else sum_values(FLOATS, vectors, tile, room, shares);
@@ -222,6 +229,18 @@ RQ_INLINE void attend_tile(int vectors, const rq_step *step, const rq_tile *tile
     }
 }
 
+#define ATTEND(unused, vectors) \
+    __attribute__((noinline)) static void shape_##vectors(const rq_tile *tile, float *scores, size_t first, size_t count, float *tops) { \
+        rq_shape_scores(tile, (vectors) * LANES, scores, first, count, tops); \
+    } \
+    static void attend_##vectors(const rq_step *step, const rq_tile *tile, const attention_room *room, size_t count) { \
+        attend_tile(vectors, step, tile, room, shape_##vectors, count); \
+    }
+#define ATTEND_NAME(unused, vectors) attend_##vectors,
+
+EACH_WIDTH(ATTEND, )
+static void (*const tile_attenders[])(const rq_step *, const rq_tile *, const attention_room *, size_t) = {EACH_WIDTH(ATTEND_NAME, )};
+
 static int tuned_attend(const rq_step *step, const rq_context *context, const rq_block *block) {
     const attention_room room = room_for(step->settings, context->scratch + step->scratch);
     for (size_t done = 0; done < block->rows; done += TILE_VECTORS * LANES) {
@@ -230,12 +249,7 @@ static int tuned_attend(const rq_step *step, const rq_context *context, const rq
         rq_open_tile(&tile, step, context, block->row + done, count, vectors * LANES);
         if (!done && step->in[1].type == RQ_U8) pack_keys(&tile, &room);
         if (!done && step->in[2].type == RQ_U8) pack_values(&tile, &room);
-        if (vectors == 1) attend_tile(1, step, &tile, &room, count);
-        if (vectors == 2) attend_tile(2, step, &tile, &room, count);
-#if TILE_VECTORS == 4
-        if (vectors == 3) attend_tile(3, step, &tile, &room, count);
-        if (vectors == 4) attend_tile(4, step, &tile, &room, count);
-#endif
+        tile_attenders[vectors - 1](step, &tile, &room, count);
     }
     return RQ_OK;
 }

@@ -102,6 +102,12 @@ RQ_INLINE void rq_copy_bytes(void *target, const void *source, size_t count) {
         copy_short(to, from, count);
         return;
     }
+#if defined(__x86_64__)
+    if (count >= 1 << 16) { /* this way does not first read the lines that it overwrites */
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(count) : : "memory");
+        return;
+    }
+#endif
     RQ_SCALAR for (size_t i = 0; i + VECTOR_BYTES < count; i += VECTOR_BYTES) store(to + i, load(from + i));
     store(to + count - VECTOR_BYTES, load(from + count - VECTOR_BYTES));
 }
