@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 from graphs import codes, graph, grid
-from repositories import text_encoder, write_tokenizer
+from repositories import write_tokenizer
+from transformer_cases import encoder
 
 from requant.demo import demo_network
 
@@ -48,7 +49,7 @@ def _save_recordings(folder):
 
 def _save_repository(folder):
     (folder / "onnx").mkdir(parents=True)
-    onnx.save(text_encoder(), folder / "onnx/model_quantized.onnx")
+    onnx.save(encoder(words=5000), folder / "onnx/model_quantized.onnx")
     write_tokenizer(folder)
 
 

@@ -80,6 +80,15 @@ def layer_model(layer, weights, zero=7, tail="y = Identity(r)", output="float", 
     return onnx.shape_inference.infer_shapes(model)
 
 
+def free_layer_model(layer, weights):
+    model = layer_model(layer, weights)
+    del model.graph.value_info[:]
+    for port in (*model.graph.input, *model.graph.output):
+        for axis in (0, 2, 3):
+            port.type.tensor_type.shape.dim[axis].dim_param = f"{port.name}{axis}"
+    return model
+
+
 def rounded_layer_model(layer, leaky):
     weights = weights_of(layer, extreme=False)
     step = np.abs(exact_sums(layer, weights, worst_inputs(layer, weights)[1])).mean() / 30

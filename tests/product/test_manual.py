@@ -50,6 +50,8 @@ def test_examples_run(page, tmp_path):
     for language, file_name, text in examples(page):
         if any(word in text and not find_spec(module) for word, module in OPTIONAL.items()):
             continue
+        if any(name not in os.environ for name in re.findall(r"\$(ONNXRUNTIME_\w+)", text)):
+            continue
         if file_name:
             (tmp_path / file_name).write_text(text)
             continue

@@ -115,6 +115,13 @@ class Profiled(Protocol):
     def time_steps(self, feed: Feed, seconds: float) -> list[StepTime]: ...
 
 
+@runtime_checkable
+class Accompanied(Protocol):
+    """An artifact that runs only with a library."""
+
+    def library_beside(self, path: Path) -> Path: ...
+
+
 Emitter = Callable[[Job, Interface], Artifact]
 
 

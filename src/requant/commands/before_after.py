@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from requant.backends.backend import Profiled
+from requant.backends.backend import Accompanied, Profiled
 from requant.backends.registry import find_format, find_runtime, load_backend
 from requant.commands.speedup import speedup_of
 from requant.execution.session import time_interleaved
@@ -82,6 +82,10 @@ def surveying(
         _show_layers(report, report.after)
     report.after.name = output.name
     report.after.file_bytes, data = _size_on_disk(output) if is_onnx else (output.stat().st_size, [])
+    if isinstance(result.artifact, Accompanied):
+        library = result.artifact.library_beside(output)
+        report.after.file_bytes += library.stat().st_size
+        report.notes.append(f"register {library.name} in the session's options before you load {output.name}")
     if data != [f"{output.name}.data"] and set(data) != set(usual := usual_names(output.name, len(data))):
         report.notes.append(
             f"the weights are in {', '.join(data)}, so that {usual[0]} is not overwritten. "
@@ -95,7 +99,7 @@ def _size_on_disk(path: Path) -> tuple[int, list[str]]:
         return 0, []
     if not may_have_external_data(path):
         return path.stat().st_size, []
-    model = load(path)
+    model = load(path, with_kernels=True)
     return file_bytes(path, model), sorted(file.name for file in model.meta["data_files"])
 
 

@@ -17,7 +17,7 @@ from requant.frontend.vendors import define_vendor_ops
 from requant.graph.data_files import usual_names
 from requant.graph.maps import hide_maps
 from requant.graph.names import name_nodes, name_values
-from requant.graph.nodes import name_of, nodes_of
+from requant.graph.nodes import NATIVE_KERNELS, name_of, nodes_of
 from requant.graph.opset import strip_weights
 from requant.graph.save import serialize
 from requant.ops.weight_choice import read_choices
@@ -26,9 +26,9 @@ from requant.support.errors import InputError, RequantError, RunError
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 
-def load(source: ModelSource) -> ir.Model:
+def load(source: ModelSource, *, with_kernels: bool = False) -> ir.Model:
     """A sorted model with named nodes, in a form that ONNX Runtime can run as the reference. It shares nothing that
-    requant changes with `source`."""
+    requant changes with `source`. A file that calls requant's custom ops is refused, unless `with_kernels`."""
     misfits: dict[tuple[str, ...], int] = {}
     if isinstance(source, ir.Model):
         check_versions(source.ir_version, source.opset_imports)
@@ -45,6 +45,12 @@ def load(source: ModelSource) -> ir.Model:
         model, misfits = _from_proto(proto, None)
     elif isinstance(source, str | os.PathLike):
         model, misfits = _from_proto(parse(Path(source)), Path(source).absolute())
+        if not with_kernels and any(domain.startswith(NATIVE_KERNELS) for domain in model.opset_imports):
+            raise InputError(
+                f"{Path(source).name} is a result for ort-native, and runs only with its library",
+                f"give {Path(source).stem}.kernels.so (.dylib, .dll) to bench, eval or verify, and the original model to "
+                "other commands",
+            )
     else:
         raise InputError(f"a {type(source).__name__} is not a model", "pass a path, a ModelProto or an onnx_ir.Model")
     _check_connections(model)

@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 LIFTED = "requant"
 CONTRIB = "com.microsoft"
+NATIVE_KERNELS = "requant.kernels_"
+"""How the domain of a library of requant's custom ops starts."""
 SIZE_OPS = ("Shape", "Size")
 """They read no element of their input."""
 _OWN = frozenset({"", LIFTED})

@@ -1,6 +1,7 @@
 /* Run a library once alone and once with helpers, with a guard page at one end of each buffer.
  * Arguments: the path, the bytes of the workspace and of a helper's scratch, the number of inputs, and each port's
- * bytes. It reads the inputs from stdin, and writes the number of the path and then the outputs to stdout. */
+ * bytes. It reads the inputs and then eight free sizes from stdin, and writes the number of the path and then the
+ * outputs to stdout. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -40,6 +41,9 @@ int main(int count, char **arguments) {
         if (port < inputs && fread(buffers[0][port], 1, size, stdin) != size) return 3;
         if (port < inputs) memcpy(buffers[1][port], buffers[0][port], size);
     }
+    int64_t sizes[8];
+    if (fread(sizes, sizeof sizes, 1, stdin) != 1) return 3;
+    buffers[0][ports] = buffers[1][ports] = sizes;
     if (requant_run_v1(NULL, guarded((size_t)atol(arguments[2]), 1), buffers[1])) return 4;
     pthread_t helpers[2];
     for (int i = 0; i < 2; i++) pthread_create(&helpers[i], NULL, help, guarded((size_t)atol(arguments[3]), 1));

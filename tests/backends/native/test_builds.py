@@ -5,13 +5,16 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
+import transformer_cases as transformers
 from flat_cases import CASES, build
-from graphs import feeds
+from graphs import feeds, floats
 from native_cases import (
     LAYERS,
     block_model,
     compiled,
+    free_layer_model,
     layer_model,
     on_each_path,
     rounded_layer_model,
@@ -42,6 +45,15 @@ def cases(every_op=0):
         weights = weights_of(layer, extreme=True)
         yield layer_model(layer, weights), {"x": worst_inputs(layer, weights)[2]}
         yield rounded_layer_model(layer, leaky=position % 2), {"x": worst_inputs(layer, weights)[1]}
+    for name in ("first", "winograd", "depthwise, flat and strided", "16 bits"):
+        layer, weights = LAYERS[name], weights_of(LAYERS[name], extreme=False)
+        yield free_layer_model(layer, weights), {"x": worst_inputs(layer._replace(size=(7, 41)), weights)[1]}
+    for name in ("a row for each query", "kept, then biased", "quantized keys", "quantized throughout"):
+        case = transformers.ATTENTIONS[name]
+        yield transformers.attention_model(case), transformers.attention_feed(case, 2, 35, 51)
+    yield transformers.encoder(), transformers.sentences(3, 150)
+    yield transformers.dynamic_conv(), {"x": floats(2, 6, 50)}
+    yield transformers.block_model(zeros=True), {"x": floats(13, 192)}
     yield block_model()
     yield block_model(width=70, side=14)
     for position, name in enumerate(list(CASES)[::every_op] if every_op else ()):
@@ -50,12 +62,10 @@ def cases(every_op=0):
 
 def check(command, result, feed, path=-1):
     """Run the harness, and give the number of the path that it took."""
-    plan, wanted = (
-        result.artifact.plan,
-        Library(result.artifact._twin, 1, "plain").run(None, feed),
-    )
-    sizes = [path, plan.workspace_bytes, plan.scratch_bytes, len(feed), *(x.nbytes for x in (*feed.values(), *wanted))]
-    given = b"".join(array.tobytes() for array in feed.values())
+    plan, library = result.artifact.plan, Library(result.artifact._twin, 1, "plain")
+    wanted, needs = library.run(None, feed), library._checked(feed)[1]
+    sizes = [path, needs.workspace_bytes, needs.helper_bytes, len(feed), *(x.nbytes for x in (*feed.values(), *wanted))]
+    given = b"".join(array.tobytes() for array in (*feed.values(), np.resize(needs.sizes[1], 8)))
     done = subprocess.run([*command, *map(str, sizes)], input=given, capture_output=True)
     assert done.returncode == 0, (path, plan.steps, done.stderr.decode()[:3000])
     assert done.stdout[1:] == b"".join(array.tobytes() for array in wanted), (path, plan.steps)

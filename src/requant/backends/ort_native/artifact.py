@@ -13,6 +13,7 @@ from requant.backends.native.checks import CodeChecks
 from requant.backends.native.linking import link_region
 from requant.backends.native.platforms import host
 from requant.backends.onnxruntime.overflow import ChoosingArtifact
+from requant.backends.ort_native import LIBRARY_ENDING
 from requant.backends.ort_native.library import GIVEN_BY_REGION, KernelLibrary, check_replaceable
 from requant.backends.ort_native.regions import Region
 from requant.execution.executable import Executable
@@ -46,9 +47,12 @@ class WithKernels:
     def load(self, runtime: Runtime) -> Executable | None:
         return self.onnx.load(runtime)
 
+    def library_beside(self, path: Path) -> Path:
+        return path.with_name(path.stem + LIBRARY_ENDING + self.library.platform.suffix)
+
     def save(self, path: Path) -> None:
         """The library is on the disk before the model is replaced, and takes its name right after."""
-        beside, platform = self.library.path_beside(path), self.library.platform
+        beside, platform = self.library_beside(path), self.library.platform
         check_destination(beside, [path])
         check_replaceable(beside)
         content = self.library.here if platform == host() else self.library.linked(platform)

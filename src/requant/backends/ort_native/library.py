@@ -18,10 +18,11 @@ from requant.backends.ort_native import LIBRARY_ENDING
 from requant.backends.ort_native.regions import Region
 from requant.execution import ort
 from requant.execution.executable import Executable
+from requant.frontend.load import load as load_model
 from requant.frontend.opening import open_model
 from requant.graph.edit import Edit
 from requant.graph.lifted import DEQUANTIZE, QUANTIZE
-from requant.graph.nodes import name_of
+from requant.graph.nodes import NATIVE_KERNELS, name_of
 from requant.passes.job import Job
 from requant.program.ir import Program
 from requant.program.lower.ports import Port
@@ -48,7 +49,7 @@ class KernelLibrary:
         self._tables = [Table(each.plan, self.constants, f"region_{at}") for at, each in enumerate(regions)]
         self.ops = [_custom_op(at, region.plan.program) for at, region in enumerate(regions)]
         # With a domain of its own, no other model's library can be taken for it, and both can be registered at once.
-        self.domain = f"requant.kernels_{hashlib.sha256(self._source('') + self.constants.content).hexdigest()[:16]}"
+        self.domain = NATIVE_KERNELS + hashlib.sha256(self._source("") + self.constants.content).hexdigest()[:16]
 
     def _source(self, domain: str) -> bytes:
         most_ports = max((len(op.ports) for op in self.ops), default=1)
@@ -64,9 +65,6 @@ class KernelLibrary:
     def here(self) -> bytes:
         """For this machine."""
         return self.linked(host())
-
-    def path_beside(self, model: Path) -> Path:
-        return model.with_name(model.stem + LIBRARY_ENDING + self.platform.suffix)
 
 
 def _custom_op(number: int, program: Program) -> _CustomOp:
@@ -129,5 +127,5 @@ def load(source: Path, like: ir.Model | None = None, threads: int = 0) -> Execut
     path = Path(source).with_name(Path(source).stem.removesuffix(LIBRARY_ENDING) + ".onnx")
     if not Path(source).is_file():
         raise InputError(f"there is no file {source}", "check the path")
-    model = open_model(path, None, skip_unknown=True)
+    model = open_model(load_model(path, with_kernels=True))
     return Executable(model, "onnxruntime", ort.load_file(path, threads, Path(source)))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from requant.graph.constants import values_of
 from requant.graph.nodes import attribute, op_of, operand
-from requant.ops import rule_of
+from requant.ops import before_moves, rule_of
 from requant.ops.dimensions import pad_widths
 from requant.program.ir import INDEX
 from requant.program.layout import ordered
@@ -38,6 +38,9 @@ def _concat(t: Translation, node: ir.Node) -> None:
     rank = views[0].rank
     orders = [view.order for view in views if not view.tensor.is_constant] or [views[0].order]
     order = max(orders, key=lambda order: (orders.count(order), order != tuple(range(rank))))
+    pasts = {past for past, _ in t.job.cache_ports}
+    if any(before_moves(value) in pasts for value in filled if value is not None):  # a cache is too large to move
+        order = tuple(range(rank))
     tensors, axis = [t.place(view, order) for view in views], order.index(attribute(node, "axis") % rank)
     shape = ordered(t.shape_of(node.outputs[0]), order)
     t.give(node, t.concat(tensors, axis, shape), order)

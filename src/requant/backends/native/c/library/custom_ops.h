@@ -148,7 +148,9 @@ static int as_usual(const ort_op *op, size_t index) { return (void)op, (void)ind
 
 static size_t input_count(const ort_op *op) { return ((const rq_region *)op)->input_count; }
 
-static size_t output_count(const ort_op *op) { return ((const rq_region *)op)->model->port_count + 1 - input_count(op); }
+static size_t output_count(const ort_op *op) {
+    return ((const rq_region *)op)->model->port_count + 1 - input_count(op);
+}
 
 static int input_type(const ort_op *op, size_t index) { return ((const rq_region *)op)->ports[index].type; }
 

@@ -64,10 +64,11 @@ int requant_prepare_v1(int path) {
 
 static void point_at_table(rq_run *run, const rq_model *model, void *workspace, void *const *ports) {
     const rq_table *table = model->own_bytes ? workspace : model->table;
-    *run = (rq_run){paths[requant_prepare_v1(-1)],
-                    table->steps,
-                    model->step_count,
-                    {(uint8_t *)workspace + model->own_bytes, ports, (uint8_t *)workspace + table->scratch, model->packed}};
+    *run = (rq_run){
+        paths[requant_prepare_v1(-1)],
+        table->steps,
+        model->step_count,
+        {(uint8_t *)workspace + model->own_bytes, ports, (uint8_t *)workspace + table->scratch, model->packed}};
 }
 
 int rq_open_run(rq_run *run, const rq_model *model, void *workspace, void *const *ports) {

@@ -31,7 +31,8 @@ enum { RQ_STAGE_KERNELS(RQ_NUMBER) RQ_STAGE_KERNEL_COUNT };
 #define RQ_KERNEL(name) RQ_NUMBER_##name
 
 #define RQ_VECTORIZE _Pragma("clang loop vectorize(assume_safety) interleave_count(1) unroll(disable)")
-#define RQ_SHORT_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1) unroll(disable)")
+#define RQ_SHORT_VECTORS \
+    _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave_count(1) unroll(disable)")
 #define RQ_SCALAR _Pragma("clang loop vectorize(disable) interleave(disable) unroll(disable)")
 #define RQ_UNROLL _Pragma("clang loop unroll(full)")
 

@@ -31,7 +31,8 @@ typedef struct ort_op ort_op;
     X(99, ReleaseTensorTypeAndShapeInfo, void, (void *info)) \
     X(101, ReleaseCustomOpDomain, void, (void *domain)) \
     X(132, ReleaseAllocator, void, (void *allocator)) \
-    X(274, KernelContext_ParallelFor, ort_status, (const void *, void (*task)(void *, size_t), size_t, size_t, void *)) \
+    X(274, KernelContext_ParallelFor, ort_status, \
+      (const void *, void (*task)(void *, size_t), size_t, size_t, void *)) \
     X(278, KernelInfoGetAllocator, ort_status, (const void *info, int memory_type, void **allocator))
 
 typedef void (*ort_function)(void);

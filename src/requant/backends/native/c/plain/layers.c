@@ -2,12 +2,13 @@
 #include "layer.h"
 
 /* Write the sums of `count` channels, from channel `first` on. */
-RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const float *sums, size_t first,
-                             size_t count, float factor) {
+RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const float *sums, size_t first, size_t count,
+                             float factor) {
     const float *scales = layer->scales + first;
     if (type == RQ_F32) {
         const float *offsets = layer->offsets + first;
-        RQ_VECTORIZE for (size_t i = 0; i < count; i++)((float *)out)[i] = rq_fma(sums[i], scales[i] * factor, offsets[i]);
+        RQ_VECTORIZE for (size_t i = 0; i < count; i++)((float *)out)[i] =
+            rq_fma(sums[i], scales[i] * factor, offsets[i]);
         return;
     }
     const float *negative = layer->negative_scales ? layer->negative_scales + first : scales;
@@ -50,7 +51,8 @@ RQ_STATIC void rq_write_sums(const rq_layer *layer, int type, void *out, const f
                     RQ_EACH_TAP (runs) { \
                         const In *x = (const In *)rq_tap(&runs, ky, kx) + start; \
                         const Weight *w = weights + n * length + (size_t)(ky * layer.window.x.taps + kx) * depth; \
-                        hint for (size_t i = 0; i < run; i++) sum = add((Term)(x[i] - zero), (Term)(w[i] - weight_zero), sum); \
+                        hint for (size_t i = 0; i < run; i++) sum = \
+                            add((Term)(x[i] - zero), (Term)(w[i] - weight_zero), sum); \
                     } \
                     sums[n - first] = (float)sum; \
                 } \
@@ -75,7 +77,8 @@ RQ_STATIC int rq_free_product(const rq_step *step, const rq_context *context, co
         float *y = (float *)(void *)rq_start(&step->out, context) + row * axis.inner;
         RQ_VECTORIZE for (size_t i = 0; i < axis.inner; i++) y[i] = 0;
         for (size_t at = 0; at < axis.length; at++)
-            RQ_VECTORIZE for (size_t i = 0; i < axis.inner; i++) y[i] = rq_fma(left[at], right[at * axis.inner + i], y[i]);
+            RQ_VECTORIZE for (size_t i = 0; i < axis.inner; i++) y[i] =
+                rq_fma(left[at], right[at * axis.inner + i], y[i]);
     }
     return RQ_OK;
 }
@@ -102,7 +105,8 @@ RQ_STATIC int rq_free_product(const rq_step *step, const rq_context *context, co
                         (x[i] - (Sum)layer.input_zero) * (Sum)(w[i] - zeros[i]); \
                 } \
                 RQ_VECTORIZE for (size_t i = 0; i < count; i++) sums[i] = (float)totals[i]; \
-                rq_write_sums(&layer, step->out.type, out.at + row * out.pitch + done * out.step, sums, first, count, 1); \
+                rq_write_sums(&layer, step->out.type, out.at + row * out.pitch + done * out.step, sums, first, count, \
+                              1); \
             } \
         } \
         return RQ_OK; \

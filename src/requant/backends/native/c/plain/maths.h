@@ -92,7 +92,8 @@ RQ_INLINE float rq_expf(float x) {
 RQ_INLINE float rq_exp2f(float x) {
     float shifted = x + 12582912.0f, rest = x - (rq_from_bits(rq_bits(shifted)) - 12582912.0f);
     float tail = rq_fma(rq_fma(1.3264739e-03f, rest, 9.671517e-03f), rest, 5.5507336e-02f);
-    return rq_fma(rq_fma(rq_fma(tail, rest, 2.4022242e-01f), rest, 6.93147e-01f), rest, 1) * rq_from_bits((rq_bits(shifted) + 127) << 23);
+    return rq_fma(rq_fma(rq_fma(tail, rest, 2.4022242e-01f), rest, 6.93147e-01f), rest, 1) *
+           rq_from_bits((rq_bits(shifted) + 127) << 23);
 }
 
 /* e^x for x up to 0. Under 1e-26 it is 0, so that no product with it is a slow subnormal number. */

@@ -33,7 +33,7 @@ typedef struct {
     size_t highest_input;
     int padded;     /* whether it has padding at any size of the image */
     int free_width; /* whether the width changes between runs */
-    int winograd; /* whether that gives exact sums, and has room */
+    int winograd;   /* whether that gives exact sums, and has room */
 } rq_layer;
 
 typedef struct {

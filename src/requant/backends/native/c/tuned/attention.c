@@ -11,13 +11,13 @@
 /* A product whose result has a row for each key, or for each channel of the values. */
 typedef struct {
     const uint8_t *input;
-    size_t pitch;            /* between the inputs of two rows */
+    size_t pitch;             /* between the inputs of two rows */
     const ptrdiff_t *offsets; /* of each step's input */
-    const vbytes *factors;   /* for each step, the vectors of the tile */
+    const vbytes *factors;    /* for each step, the vectors of the tile */
     size_t steps, chunk_bytes;
     vsums *out;
-    float scale;                        /* of scores */
-    const vsums *query_terms;           /* what zero points add to the scores of codes */
+    float scale;              /* of scores */
+    const vsums *query_terms; /* what zero points add to the scores of codes */
     const int32_t *key_terms;
 } tile_product;
 
@@ -118,7 +118,8 @@ static void pack_values(const rq_tile *tile, const attention_room *room) {
     }
 }
 
-__attribute__((noinline)) static void pack_queries(int form, const rq_tile *tile, size_t vectors, vbytes *to, vsums *terms) {
+__attribute__((noinline)) static void pack_queries(int form, const rq_tile *tile, size_t vectors, vbytes *to,
+                                                   vsums *terms) {
     const rq_attention a = *tile->settings;
     if (form != FLOATS) memset(to + a.depth / DEPTH_OF(form) * vectors, 0, vectors * VECTOR_BYTES);
     for (size_t lane = 0; lane < vectors * LANES; lane++) {
@@ -127,15 +128,16 @@ __attribute__((noinline)) static void pack_queries(int form, const rq_tile *tile
         if (form == FLOATS) {
             RQ_SCALAR for (size_t i = 0; i < a.depth; i++) memcpy(words + i * vectors * LANES, query + 4 * i, 4);
         } else if (form == PAIRS) {
-            RQ_SCALAR for (size_t i = 0; i < a.depth; i++)(
-                (int16_t *)&to[i / 2 * vectors + lane / LANES])[PAIR_PLACE(lane % LANES, i % 2)] =
+            RQ_SCALAR for (size_t i = 0; i < a.depth;
+                           i++)((int16_t *)&to[i / 2 * vectors + lane / LANES])[PAIR_PLACE(lane % LANES, i % 2)] =
                 (int16_t)(query[i] - a.zeros[0]);
         } else {
             int32_t sum = -128 * (int32_t)a.depth;
             size_t i = 0;
             RQ_SHORT_VECTORS for (size_t n = 0; n < a.depth; n++) sum += query[n];
             RQ_SCALAR for (uint32_t word; i + 4 <= a.depth; i += 4, words += vectors * LANES)
-                memcpy(&word, query + i, 4), *words = word ^ 0x80808080u;
+                memcpy(&word, query + i, 4),
+                *words = word ^ 0x80808080u;
             RQ_SCALAR for (; i < a.depth; i++)((uint8_t *)words)[i % 4] = query[i] ^ 128;
             ((int32_t *)terms)[lane] = (QUAD_SHIFT - a.zeros[1]) * sum;
         }
@@ -230,7 +232,8 @@ RQ_INLINE void attend_tile(int vectors, const rq_step *step, const rq_tile *tile
 }
 
 #define ATTEND(unused, vectors) \
-    __attribute__((noinline)) static void shape_##vectors(const rq_tile *tile, float *scores, size_t first, size_t count, float *tops) { \
+    __attribute__((noinline)) static void shape_##vectors(const rq_tile *tile, float *scores, size_t first, \
+                                                          size_t count, float *tops) { \
         rq_shape_scores(tile, (vectors) * LANES, scores, first, count, tops); \
     } \
     static void attend_##vectors(const rq_step *step, const rq_tile *tile, const attention_room *room, size_t count) { \
@@ -239,7 +242,8 @@ RQ_INLINE void attend_tile(int vectors, const rq_step *step, const rq_tile *tile
 #define ATTEND_NAME(unused, vectors) attend_##vectors,
 
 EACH_WIDTH(ATTEND, )
-static void (*const tile_attenders[])(const rq_step *, const rq_tile *, const attention_room *, size_t) = {EACH_WIDTH(ATTEND_NAME, )};
+static void (*const tile_attenders[])(const rq_step *, const rq_tile *, const attention_room *,
+                                      size_t) = {EACH_WIDTH(ATTEND_NAME, )};
 
 static int tuned_attend(const rq_step *step, const rq_context *context, const rq_block *block) {
     const attention_room room = room_for(step->settings, context->scratch + step->scratch);

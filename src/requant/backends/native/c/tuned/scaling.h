@@ -36,7 +36,8 @@ RQ_INLINE vbytes codes_of(const scaling *s, vfloats a, vfloats b, vfloats c, vfl
 }
 
 RQ_INLINE vfloats real_values(const scaling *s, size_t vector, vsums sums, int are_floats) {
-    return __builtin_elementwise_fma(are_floats ? (vfloats)sums : as_floats(sums), s->scales[vector], s->others[vector]);
+    return __builtin_elementwise_fma(are_floats ? (vfloats)sums : as_floats(sums), s->scales[vector],
+                                     s->others[vector]);
 }
 
 /* Write `channels` floats from the sums of one pixel. */
