@@ -47,7 +47,8 @@ def attention_model(case):
     return graph(
         f"""({ports}, float[{case.mask}] m, bool[{case.mask}] b) => (float[n,{heads},u,{depth}] y) {{
             {rounded}   q = Transpose<perm=[0,2,1,3]>(q0)   k1 = {repeat.format("k")}   v = {repeat.format("v")}
-            k = Transpose<perm=[0,1,3,2]>(k1)   p = MatMul(q, k)   {case.scores}   {case.weights}   y = MatMul(w, v) }}""",
+            k = Transpose<perm=[0,1,3,2]>(k1)   p = MatMul(q, k)   {case.scores}   {case.weights}
+            y = MatMul(w, v) }}""",
         gq=grid(1 / 32, 120), gk=grid(1 / 32, 140), gv=grid(1 / 32, 7, np.int8), wide=grid(0.3, 131),
         shares=grid(1 / 255), repeats=np.arange(shared).repeat(heads // shared), factor=0.4, zero=0.0,
         lowest=LOWEST, never=-np.inf,
@@ -140,5 +141,6 @@ def dynamic_conv(groups=1, channels=6):
         f"""(float[n,{channels},t] x) => (float[n,18,?] y) {{
             q, s, z = DynamicQuantizeLinear(x)   i = ConvInteger<pads=[4,4], dilations=[2], group={groups}>(q, w, z, wz)
             f = Cast<to=1>(i)   u = Mul(s, ws)   p = Mul(f, u)   y = Add(p, b) }}""",
-        w=codes(18, channels // groups, 5, low=0, high=255, dtype=np.uint8), wz=np.uint8(131), ws=0.004, b=floats(18, 1),
+        w=codes(18, channels // groups, 5, low=0, high=255, dtype=np.uint8), wz=np.uint8(131), ws=0.004,
+        b=floats(18, 1),
     )  # fmt: skip

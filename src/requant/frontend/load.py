@@ -48,8 +48,8 @@ def load(source: ModelSource, *, with_kernels: bool = False) -> ir.Model:
         if not with_kernels and any(domain.startswith(NATIVE_KERNELS) for domain in model.opset_imports):
             raise InputError(
                 f"{Path(source).name} is a result for ort-native, and runs only with its library",
-                f"give {Path(source).stem}.kernels.so (.dylib, .dll) to bench, eval or verify, and the original model to "
-                "other commands",
+                f"give {Path(source).stem}.kernels.so (.dylib, .dll) to bench, eval or verify, "
+                "and the original model to other commands",
             )
     else:
         raise InputError(f"a {type(source).__name__} is not a model", "pass a path, a ModelProto or an onnx_ir.Model")

@@ -42,7 +42,8 @@ OPS = {
     "transposed": "k = Weight(c, gw)   y = ConvTranspose<strides=[2,3], pads=[1,0,0,1], output_padding=[1,0]>(a, k)",
     "overhanging pool": "y = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(a)",
     "gate": "m = GlobalAveragePool(a)   s = Sigmoid(m)   y = Mul(a, s)",
-    "doubled": 'y = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(a, , twice)',
+    "doubled": """y = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">(
+        a, , twice)""",
     "resized to another's size": """p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)   s = Shape(a)
         r = Resize<mode="linear">(p, , , s)   y = Add(r, a)""",
     "reflected": 'y = Pad<mode="reflect">(a, widths)',

@@ -116,7 +116,8 @@ BETWEEN = {
     ),
     "control flow": (
         """s = ReduceSum<keepdims=0>(p)   t = Greater(s, zero)
-        m = If<then_branch = one () => (float[n,64] r) { r = Relu(p) }, else_branch = two () => (float[n,64] g) { g = Neg(p) }>(t)""",
+        m = If<then_branch = one () => (float[n,64] r) { r = Relu(p) },
+               else_branch = two () => (float[n,64] g) { g = Neg(p) }>(t)""",
         {"If": 1},
     ),
 }
