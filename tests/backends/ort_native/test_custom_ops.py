@@ -107,6 +107,14 @@ def test_a_library_serves_only_its_own_model_and_two_can_be_registered(embedder,
     assert session(other, foreign, own).run(None, {"x": floats(3, 192)})[0].shape == (3, 75)
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "blocks"])
+def test_weights_that_are_made_on_demand_are_verified(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("requant.program.builder._LAZY_FROM", 1)
+    model, feed = (encoder(), sentences(2, 5)) if kind == "dynamic" else (block_model(), {"x": floats(3, 192)})
+    assert saved(model, path := tmp_path / "m.onnx").report.verification.passed
+    assert regions(path) == 1 and closeness(model, path, [feed]) > 40
+
+
 BETWEEN = {
     "an op that has no kernel": ("m = Hardmax(p)", {"Hardmax": 1}),
     "a size that depends on the data": ("t = Greater(x0, zero)   m = Compress<axis=0>(p, t)", {"Compress": 1}),

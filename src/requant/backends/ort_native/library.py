@@ -80,6 +80,9 @@ def put_custom_ops(job: Job, library: KernelLibrary) -> None:
     """Put a node in the place of each region. Its ports hold codes wherever the graph has a grid."""
     graph, names = job.model.graph, {value: name_of(value) for each in library.regions for value in each.outputs}
     for region, op in reversed(list(zip(library.regions, library.ops, strict=True))):
+        # Large weights are made from the nodes each time that they are read, and verification outlasts the nodes.
+        for x in {x for operator in region.lowered.program.operators for x in operator.inputs if x.is_constant}:
+            x.content = x.data
         layers = [name for name in map(name_of, region.nodes) if name in job.layers.decided]
         edit = job.editor.bounded("native-region", region.nodes[0], f"{len(region.nodes)} nodes, as one custom op")
         assert edit is not None
