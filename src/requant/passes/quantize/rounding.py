@@ -40,7 +40,7 @@ class Rounding:
             return edit.constant(rounded, f"{self.tensor}_rounded")
         if not self.by_row:
             return edit.pair(value, self.grid, Origin("calibrated"))
-        scaled, peaks = _scaled_rows(edit, value)
+        scaled, peaks = scaled_rows(edit, value)
         return edit.at().Mul(edit.pair(scaled, self.grid, Origin("calibrated")), peaks, like=value)
 
     def readers(self, value: ir.Value) -> list[ir.Node]:
@@ -58,7 +58,7 @@ class Rounding:
     def scale_rows(self, edit: Edit, value: ir.Value) -> ir.Value:
         """Divide the layers' input by its rows' peaks, and multiply their products by them."""
         layers = self.readers(value)
-        scaled, peaks = _scaled_rows(edit, value)
+        scaled, peaks = scaled_rows(edit, value)
         for node in layers:
             result, at = node.outputs[0], edit.at(node, hint=name_of(node))
             product = at.MatMul(scaled, node.inputs[1], like=result)
@@ -67,10 +67,13 @@ class Rounding:
         return scaled
 
 
-def _scaled_rows(edit: Edit, value: ir.Value) -> tuple[ir.Value, ir.Value]:
+def scaled_rows(edit: Edit, value: ir.Value, axis: int = -1) -> tuple[ir.Value, ir.Value]:
+    """The value over its peaks along the axis, and those peaks."""
     at, sizes = edit.at(hint=name_of(value)), dims(value)
-    largest = at.reduce("ReduceMax", at.Abs(value, like=value), [-1])
-    largest.shape = None if sizes is None else ir.Shape([*sizes[:-1], 1])
+    largest = at.reduce("ReduceMax", at.Abs(value, like=value), [axis])
+    if sizes is not None:
+        sizes[axis] = 1
+        largest.shape = ir.Shape(sizes)
     peaks = at.Max(largest, _TINY, like=largest)
     # A node stands after its first input, and this one must wait for its second.
     scaled = at.Div(peaks, peaks, like=value)
