@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from requant.analysis.coordinates import coordinate_values
 from requant.analysis.integer_paths import on_integer_paths
 from requant.analysis.support import KernelSupport, takes_weight
 from requant.graph.constants import is_constant
@@ -76,6 +77,8 @@ def tensors_to_quantize(
     `ports` says that the model's inputs and outputs are to be codes.
     """
     target, fused = support.target, _inside_kernels(model, support)
+    as_codes = {*fed_inputs(model), *model.graph.outputs} if ports else set()
+    refused = {*refused, *(coordinate_values(model) - as_codes)}
     if target.complete == "all":
         # Squares need twice the bits of their input. On a grid a small variance is 0, and then it is divided by.
         fused |= {
@@ -94,7 +97,7 @@ def tensors_to_quantize(
         wanted = on_integer_paths(model, layers, ports=ports) | set(outputs)
     else:
         wanted = {*inputs, *outputs, *(_between(model, outputs, inputs) - _silu_gates(model))}
-        wanted |= {*fed_inputs(model), *model.graph.outputs} if ports else set()
+        wanted |= as_codes
     wanted = {value for value in wanted - fused if is_unquantized(value) and value not in refused}
     return [value for value in unquantized_tensors(model) if value in wanted] if wanted else []
 
