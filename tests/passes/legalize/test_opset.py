@@ -52,3 +52,27 @@ def test_what_no_older_opset_has_is_an_error(tmp_path):
 def test_a_cap_is_a_number_from_13_up(tmp_path, opset):
     with pytest.raises(requant.InputError, match="from 13 up"):
         optimized(model_of("y = Sin(a)"), target=capped(tmp_path, opset))
+
+
+@pytest.mark.parametrize(
+    ("base", "options"),
+    [
+        ("onnx-integer", {"format": "integer"}),
+        ("onnx-integer", {"format": "integer", "integer_io": True}),
+        ("onnx-integer", {"format": "integer", "standard_ops": True}),
+        ("generic", {"format": "primitives"}),
+    ],
+)
+def test_a_cap_binds_the_other_onnx_formats(tmp_path, base, options):
+    (path := tmp_path / "chip.toml").write_text(f'extends = "{base}"\nmax_opset = 17')
+    nodes = "w = Weight(c, gw)  r = Conv(a, w)  b = Pair(r, g)  m = ReduceMean(b, axes)  y = Pair(m, g)"
+    model = model_of(nodes, c=codes(4, 4, 1, 1), gw=grid(0.01, 0, np.int8))
+    result, report = optimized(model, target=str(path), **options)
+    assert result.opset_import[0].version <= 17 and report.verification.passed
+    with pytest.raises(requant.VerificationError, match=r"needs opset.*no such Pad"):
+        optimized(model_of('p = Pad<mode="wrap">(a, pads) y = Pair(p, g)'), target=str(path), **options)
+
+
+def test_float16_pairs_need_opset_19(tmp_path):
+    with pytest.raises(requant.VerificationError, match=r"needs opset 19.*no such DequantizeLinear"):
+        optimized(model_of("y = Sin(a)"), target=capped(tmp_path, 17), format="float16")

@@ -21,6 +21,7 @@ from requant.graph.interface import Interface
 from requant.graph.lower import lower
 from requant.graph.nodes import name_of
 from requant.passes.job import Job
+from requant.passes.legalize.opset import cap_opset
 from requant.passes.simplify.constants import fold_constants
 from requant.record import Verification
 from requant.support import progress
@@ -41,6 +42,7 @@ def emit(job: Job, interface: Interface) -> Artifact:
     edit = job.editor.respell()
     lower(edit)
     interface.restore(edit)
+    cap_opset(job)
     return Float16Artifact(job.model, conversion)
 
 

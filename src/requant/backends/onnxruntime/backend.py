@@ -32,7 +32,7 @@ from requant.graph.interface import Interface
 from requant.grid import Grid
 from requant.passes.job import Job
 from requant.passes.legalize.operands import encode_operands
-from requant.passes.legalize.opset import lower_opset, report_new_opset
+from requant.passes.legalize.opset import cap_opset
 from requant.passes.legalize.regrid import recenter_activations, regrid_activations
 from requant.passes.legalize.unmet import report_unmet_limits
 from requant.passes.legalize.weight_codes import encode_weights
@@ -74,9 +74,7 @@ class OnnxRuntime(Backend):
     def emit(self, job: Job, interface: Interface) -> Artifact:
         PassManager(job).run(EMIT)
         interface.restore(job.editor.respell())
-        if job.target.max_opset:  # else its fusions decide which opset is best
-            lower_opset(job)
-            report_new_opset(job)
+        cap_opset(job)  # with no cap, its fusions decide which opset is best
         report_version(job)
         if job.target.wrapping_pairs:
             integer_layers = {name for name, (_, cause) in job.layers.decided.items() if cause is None}

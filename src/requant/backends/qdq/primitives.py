@@ -15,6 +15,7 @@ from requant.graph.nodes import name_of, nodes_of
 from requant.ops.qoperators import multiplies_codes
 from requant.passes.dialects import spell_out_measuring
 from requant.passes.job import Job
+from requant.passes.legalize.opset import cap_opset
 from requant.record import Finding, Verification
 from requant.verification.baseline import Baseline
 
@@ -35,6 +36,7 @@ def emit(job: Job, interface: Interface) -> Artifact:
             message = f"{node.op_type} `{node.name}` is a quantized op that is no Q or DQ, and stays"
             editor.find(Finding("quantized-op", "warning", message, name_of(node), help="export the model as QDQ"))
     interface.restore(editor.respell())
+    cap_opset(job)
     return _ExactArtifact(job.model)
 
 

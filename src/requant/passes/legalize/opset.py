@@ -36,6 +36,13 @@ def lower_opset(job: Job) -> None:
         tidy(model)
 
 
+def cap_opset(job: Job) -> None:
+    """For a format that keeps its opset unless the target has a cap."""
+    if job.target.max_opset:
+        lower_opset(job)
+        report_new_opset(job)
+
+
 def report_new_opset(job: Job) -> None:
     own, cap = opset_of(job.model), job.target.max_opset
     if 0 < cap < own:

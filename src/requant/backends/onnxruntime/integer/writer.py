@@ -29,6 +29,7 @@ from requant.graph.nodes import SIZE_OPS, bodies, is_float, name_of, nodes_of, o
 from requant.grid import Grid
 from requant.kernels.layer import LAYER_OPS
 from requant.passes.job import Job
+from requant.passes.legalize.opset import cap_opset
 from requant.passes.manager import Pass, PassManager, Step, editing, respelling
 from requant.passes.stages import Stage
 from requant.record import Finding, Verification
@@ -84,6 +85,7 @@ def _finished(edit: Edit, job: Job, interface: Interface) -> ir.Model:
             message = f"{op_of(node)} `{node.name}` came with the model, and is not a standard op"
             raise InputError(message, "export the model with standard ops, or leave out `--standard-ops`")
     if edit.model is job.model:
+        cap_opset(job)
         report_version(job)
     return edit.model
 
