@@ -7,6 +7,7 @@ import pytest
 from graphs import codes, floats, graph, grid, largest_error, ops, optimized, rewrites, run
 
 from requant.backends.registry import find_runtime
+from requant.execution.metrics import sqnr_db
 
 pytest.importorskip("openvino")
 
@@ -229,3 +230,60 @@ def test_attention_on_an_int8_cache_is_spelled_out(kind, scale):
         x for x in report.findings if x.severity != "note" and x.code != "no-input-grid"
     ]
     assert largest_error(model, result) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("conv", "width"),
+    [
+        ("Conv<strides=[1,3], pads=[1,1,1,1]>(a, w)", "W"),
+        ("Conv<strides=[1,3], pads=[1,1,1,1]>(a, w)", 3),
+        ('Conv<strides=[1,2], auto_pad="SAME_LOWER">(a, w)', "W"),
+        ('Conv<strides=[1,3], auto_pad="SAME_UPPER">(a, w)', "W"),
+    ],
+)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_conv_of_single_channels_may_write_one_column(conv, width, groups):
+    conv = conv.replace("<", f"<group={groups}, ")
+    text = f"""(float[1,{groups},12,{width}] x) => (float[?,?,?,?] y) {{
+        a = Pair(x, g) w = Weight(c, plain) r = {conv} y = Pair(r, h) }}"""
+    model = graph(text, c=codes(4, 1, 3, 3), **CONSTANTS)
+    result, report = optimized(model, target="openvino")
+    assert rewrites(report)["spare-column"] == 1
+    session = find_runtime("openvino").load(ir.from_proto(result), 1)
+    inputs = [{"x": floats(1, groups, 12, size)} for size in (range(1, 8) if width == "W" else [width])]
+    for feed, (want,) in zip(inputs, run(model, inputs), strict=True):
+        np.testing.assert_allclose(session(feed)[0], want, atol=STEP * 1.01)
+
+
+def perceptron(product, rows="T", reach=60):
+    """Two layers with a SiLU between them. `product` spells one from its input, its weight and its result."""
+    text = f"""(float[N,{rows},128] x) => (float[N,{rows},128] y) {{ {product.format(x="x", w="up", y="p")}
+        b = Add(p, bias) s = Sigmoid(b) m = Mul(b, s) {product.format(x="m", w="down", y="r")} y = Add(r, x) }}"""
+    weights = {"up": codes(128, 512, low=-reach, high=reach), "down": codes(512, 128, low=-reach, high=reach)}
+    scales = {f"{name}_g": grid(np.linspace(1e-3, 2e-3, w.shape[1]), 0, np.int8) for name, w in weights.items()}
+    return graph(text, bias=floats(512), **weights, **scales, **CONSTANTS)
+
+
+STATIC = "{y}a = Pair({x}, g) {y}w = Weight<axis=1>({w}, {w}_g) {y} = MatMul({y}a, {y}w)"
+DYNAMIC = """{y}q, {y}s, {y}z = DynamicQuantizeLinear({x}) {y}u = Mul({y}s, {w}_g_s)
+    {y}i = MatMulInteger({y}q, {w}, {y}z, {w}_g_z) {y}f = Cast<to=1>({y}i) {y} = Mul({y}f, {y}u)"""
+
+
+@pytest.mark.parametrize(("product", "transposes", "floor"), [(STATIC, 4, 50), (DYNAMIC, 2, 35)])
+def test_products_of_a_sequence_run_as_convs(product, transposes, floor):
+    result, report = optimized(model := perceptron(product), target="openvino")
+    assert rewrites(report)["product-to-conv"] == 2 and all(layer.integer for layer in report.layers)
+    assert ops(result)["Transpose"] == transposes and "MatMul" not in ops(result)
+    session = find_runtime("openvino").load(ir.from_proto(result), 1)
+    inputs = [{"x": floats(2, 20, 128)}, {"x": floats(1, 1, 128)}, {"x": np.zeros((1, 3, 128), np.float32)}]
+    for feed, want in zip(inputs, run(model, inputs), strict=True):
+        assert sqnr_db(want, session(feed)) > floor
+
+
+@pytest.mark.parametrize(
+    "model",
+    [perceptron(STATIC, rows=1), perceptron(STATIC, reach=127), perceptron(DYNAMIC, reach=127)],
+    ids=["row", "heavy", "heavy dynamic"],
+)
+def test_products_that_would_gain_nothing_stay(model):
+    assert ops(optimized(model, target="openvino", verify=False)[0])["MatMul"] == 2

@@ -36,6 +36,7 @@ def drop_dynamic_rounding(job: Job) -> None:
         if (source := unrounded(node.outputs[0])) and (
             edit := job.editor.lossy(RewriteName.DROP_DYNAMIC, node, allow=allow)
         ):
+            job.once_dynamic.update(map(name_of, node.successors()))
             edit.replace(node.outputs[0], source)
 
 

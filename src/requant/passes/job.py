@@ -61,6 +61,9 @@ class Job:
     unfitted: set[str] = field(default_factory=set)
     """The pairs whose grids the target cannot take, and which were spared a new one."""
 
+    once_dynamic: set[str] = field(default_factory=set)
+    """The nodes that read a tensor which the model rounded on a scale found at run time, until that was dropped."""
+
     plan: tuple[Rounding, ...] | None = None
     """Under a budget, the roundings that take the place of the usual ones. No pass then backs off by itself."""
     scaled: dict[str, ir.Value] = field(default_factory=dict)

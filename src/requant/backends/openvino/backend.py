@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from requant.backends.backend import Backend
+from requant.backends.openvino.columns import widen_single_columns
 from requant.backends.openvino.emulation import protect_emulated_pairs
 from requant.backends.openvino.faults import (
     keep_dequantization_in_place,
@@ -15,6 +16,7 @@ from requant.backends.openvino.faults import (
     keep_weights_right,
 )
 from requant.backends.openvino.pair_sums import separate_products
+from requant.backends.openvino.products import products_to_convs, round_scaled_rows
 from requant.backends.openvino.resize import gather_nearest_samples
 from requant.graph.nodes import nodes_of
 from requant.ops.geometry import Window
@@ -25,7 +27,7 @@ from requant.passes.legalize.padding import (
     state_transposed_padding,
     trim_overhanging_windows,
 )
-from requant.passes.manager import Hook, Step
+from requant.passes.manager import Hook, Pass, Step
 
 KEYED: Step = (separate_products, protect_emulated_pairs)
 
@@ -42,7 +44,14 @@ def _avoid_ceil_mode(job: Job) -> None:
 class OpenVino(Backend):
     folds_constants = runs_what_it_loads = True
     hooks: ClassVar[Mapping[Hook, Step]] = {
-        Hook.START: (state_transposed_padding, trim_overhanging_windows, _avoid_ceil_mode, gather_nearest_samples),
+        Hook.START: (
+            state_transposed_padding,
+            trim_overhanging_windows,
+            _avoid_ceil_mode,
+            gather_nearest_samples,
+            widen_single_columns,
+        ),
+        Hook.COMPLETED: (products_to_convs, Pass(round_scaled_rows, lossy=True)),
         Hook.ENCODED: (
             keep_weights_right,
             keep_dequantization_in_place,
