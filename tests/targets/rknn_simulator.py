@@ -5,7 +5,7 @@ import numpy as np
 from rknn.api import RKNN
 
 toolkit = RKNN(verbose=True)
-toolkit.config(target_platform="rk3588")
+toolkit.config(target_platform="rk3588", disable_rules=["fuse_concat_conv"])
 assert toolkit.load_onnx("model.onnx") == 0
 assert toolkit.build(do_quantization=False) == 0
 assert toolkit.init_runtime() == 0

@@ -1,5 +1,6 @@
 """What the grids after a tensor can see of it."""
 
+import itertools
 import math
 from functools import reduce
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from requant.analysis.ranges import Ranges
 from requant.graph.lifted import PAIR, QUANTIZE, node_grid
 from requant.graph.nodes import op_of, operand, readers
-from requant.grid import Interval
+from requant.grid import Grid, Interval
 from requant.ops import affine_of, rule_of
 from requant.ops.intervals import Spans
 
@@ -38,6 +39,24 @@ def downstream_tolerance(
 def finest_step_after(value: ir.Value) -> float:
     """The slack that the next grids leave, whatever other readers do. Infinite if no grid follows."""
     return _tolerance(value, None, math.inf, DownstreamTolerance(Interval(), math.inf)).slack
+
+
+def is_coarse(grid: Grid) -> bool:
+    """Whether it has 5 bits or fewer. A step is then so large a share of the signal that moving some values by one,
+    in a few layers in a row, buries it."""
+    return grid.qmax - grid.qmin < 32
+
+
+def meets_coarse_grid(value: ir.Value) -> bool:
+    """Whether one of the next grids is coarse."""
+    values = [value]
+    for each in itertools.islice(values, _BUDGET):
+        for node in readers(each):
+            if op_of(node) not in (PAIR, QUANTIZE):
+                values += rule_of(node).data_outputs(node)
+            elif is_coarse(node_grid(node)):
+                return True
+    return False
 
 
 def _tolerance(

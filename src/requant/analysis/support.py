@@ -86,7 +86,9 @@ class KernelSupport:
 
     def fusions(self, layer: Layer) -> Fusion:
         """What its kernel for this layer can do to the sums."""
-        floats = layer.op in ("Gemm", "MatMul") or self.target.complete == "none"
+        # An integer-only target asks for the grid of a product's output here, unless it wants all grids anyway.
+        products = self.target.complete == "all" or not self.target.integer_only
+        floats = (products and layer.op in ("Gemm", "MatMul")) or self.target.complete == "none"
         return Fusion.FLOAT_OUTPUT if floats else Fusion.NONE
 
     def epilogue(self, layer: Layer) -> Epilogue:

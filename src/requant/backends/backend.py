@@ -23,6 +23,7 @@ from requant.graph.save import save
 from requant.grid import Grid
 from requant.passes.job import Job
 from requant.passes.legalize.opset import lower_opset, report_new_opset
+from requant.passes.legalize.twins import unshare_outputs
 from requant.passes.manager import Hook, Run, Step
 from requant.record import StepTime, Verification
 from requant.samples.samples import Samples
@@ -68,6 +69,7 @@ class Backend:
         interface.restore(edit)
         lower_opset(job)
         report_new_opset(job)
+        unshare_outputs(job)
         return OnnxArtifact(job.model)
 
     def guard(self, job: Job, artifact: OnnxArtifact) -> Artifact:

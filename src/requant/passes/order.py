@@ -23,6 +23,7 @@ from requant.passes.legalize.twins import keep_pairs_apart, unshare_codes
 from requant.passes.legalize.unmet import report_unmet_limits, require_static_shapes
 from requant.passes.legalize.weight_codes import encode_weights
 from requant.passes.legalize.weights import dequantize_biases, regrid_weights
+from requant.passes.legalize.zero_points import offset_activations, offset_constants
 from requant.passes.manager import Hook, Pass, Run, Step
 from requant.passes.quantize.borrowed import borrow_grids
 from requant.passes.quantize.caches import share_cache_grids
@@ -38,7 +39,7 @@ from requant.passes.simplify.constants import fold_constants
 from requant.passes.simplify.derive import derive_output_grids, derive_what_was_not_measured
 from requant.passes.simplify.fold import fold_into_float_layers, fold_into_layers, matmuls_to_gemms
 from requant.passes.simplify.idle import drop_empty_operands, drop_nan_guards, reshape_idle_gathers
-from requant.passes.simplify.leaky import split_leaky_relus
+from requant.passes.simplify.leaky import hoist_leaky_relus, split_leaky_relus
 from requant.passes.simplify.narrow_floats import read_narrow_floats
 from requant.passes.simplify.pairs import simplify_pairs
 from requant.passes.simplify.propagate import propagate
@@ -88,6 +89,7 @@ _SIMPLIFY: Step = (
     recover_weight_grids,
     simplify_pairs,
     _FOLD,
+    hoist_leaky_relus,
     propagate,
     Pass(Hook.PROPAGATED, then=propagate),
     _DERIVE,
@@ -122,6 +124,7 @@ _COMPLETE: Step = (
     _lossy(meet_kernel_grids, then=(propagate, _lossy(meet_kernel_grids))),
     _lossy(grid_operands),
     _lossy(grid_skips),
+    _lossy(offset_activations),
     Hook.COMPLETED,
 )
 COMPLETE = Pass(_COMPLETE, needs=Stage.SIMPLIFIED, gives=Stage.COMPLETED)
@@ -151,6 +154,7 @@ _FIT: Step = (
     Hook.BIASED,
     prevent_saturation,
     Pass(_decide_layers, gives=Stage.LAYERS_DECIDED),
+    offset_constants,
     Pass(Hook.DECIDED, needs=Stage.LAYERS_DECIDED),
 )
 FIT = Pass(_FIT, needs=Stage.COMPLETED)

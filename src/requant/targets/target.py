@@ -62,6 +62,8 @@ class Target:
     """Whether a Clip can read codes. If not, a narrow range of codes is written as a Relu or Clip of real values."""
     merges_pairs: bool = False
     """Whether the runtime replaces two pairs in a row with one on a third grid."""
+    rescales_symmetric: bool = False
+    """Whether its compiler changes the scale of an 8-bit tensor whose zero points all lie in the middle of the type."""
     fused_skips: bool = False
     """Whether a layer and the Add after it are one kernel, which wants a grid on the skip and none between them."""
     missing_ops: tuple[str, ...] = ()

@@ -24,6 +24,8 @@ class Dialect(Capabilities):
     """Whether convolutions on signed codes must repeat a scale that all channels share."""
     reshapes_to_scalars: bool = True
     """Whether RESHAPE can have an empty shape. TICO takes a constant with no data for one that is never made."""
+    lifts_ties: bool = False
+    """Whether its layers round ties to even, but its other kernels round them up."""
     spellings: Mapping[str, str] = field(default_factory=dict)
     """The options that it names otherwise than TFLite does."""
 
@@ -68,6 +70,7 @@ TFLITE = Dialect(
     narrow_accumulators=True,
     fine_softmax=True,
     leaky_softmax=True,
+    lifts_ties=True,
     missing_casts=frozenset({("int8", "int16"), ("uint8", "int16"), ("int16", "uint8")}),
     kind_names=NAMES,
     unsupported_help="cut before this node with `--outputs`, or replace it with an op of requant's docs/tflite.md",
@@ -97,6 +100,7 @@ MICRO = replace(
     TFLITE,
     name="TFLite for TFLite Micro",
     narrow_accumulators=False,
+    lifts_ties=False,
     kernels={**_LITERT_KERNELS, **_on("EXP GELU RELU_N1_TO_1"), **_on("DEPTH_TO_SPACE SPACE_TO_DEPTH", *_CODES)},
     operators=_MICRO_OPERATORS,
     missing_casts=frozenset({("uint8", "int16"), ("int16", "uint8"), ("uint8", "uint8")}),
@@ -138,6 +142,7 @@ CIRCLE = replace(
     sums_saturate=False,
     fine_softmax=False,
     leaky_softmax=False,
+    lifts_ties=False,
     casts_codes=False,
     reshapes_to_scalars=False,
     missing_casts=frozenset({("uint8", "uint8")}),

@@ -1,7 +1,8 @@
 """Round as ONNX does, on kernels that round twice and take ties away from zero.
 
 Where scales are powers of two, many results lie halfway between two codes. ONNX takes the even code. TFLite Micro's
-kernels take the other one half of the time, and that bias adds up from layer to layer.
+kernels take the other one half of the time, and that bias adds up from layer to layer. LiteRT's layers round
+as ONNX does, so there only the other operators are rewritten, and only where they write a coarse grid.
 """
 
 import math
@@ -9,7 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
+from requant.analysis.downstream_tolerance import is_coarse, meets_coarse_grid
+from requant.backends.tflite.dialect import Dialect
+from requant.graph.lifted import PAIR, node_grid
+from requant.graph.nodes import op_of
 from requant.grid import INT8, INT16, INT32, Array, Grid
 from requant.program.builder import Builder
 from requant.program.ir import Operator, Tensor
@@ -30,20 +36,29 @@ _NUDGE = 1 + 2**-9
 
 
 def round_ties_to_even(t: Translation) -> None:
-    if t.job.target.ties != "away":
+    everywhere = t.job.target.ties == "away"
+    if not everywhere and not (isinstance(t.capabilities, Dialect) and t.capabilities.lifts_ties):
         return
     nodes, operators, rewritten = {node.name: node for node in t.job.model.graph}, [], set()
     for operator in t.program.operators[:]:
-        rewrite = _rewrite_for(t, operator) if operator.node in nodes else None
+        node = nodes.get(operator.node)
+        wanted = node is not None and (everywhere or (operator.kind not in LAYERS and _is_coarse(node)))
+        rewrite = _rewrite_for(t, operator) if wanted else None
         operators += (rewrite and substituted(t, operator, rewrite)) or [operator]
         if rewrite and operator.node not in rewritten:
             rewritten.add(operator.node)
             t.job.editor.exact("ties-to-even", nodes[operator.node])
     t.program.operators = operators
-    if rewritten:
+    if rewritten and everywhere:
         message = f"{len(rewritten)} nodes with power-of-two scales now round as ONNX does, and their layers run twice"
         remedy = 'to keep the speed instead, use a target file that `extends` this target and sets `ties = "even"`'
         t.job.editor.find(Finding("tie-rounding", "note", message, help=remedy))
+
+
+def _is_coarse(node: ir.Node) -> bool:
+    if op_of(node) == PAIR:
+        return is_coarse(node_grid(node))
+    return meets_coarse_grid(node.outputs[0])
 
 
 def _rewrite_for(t: Translation, operator: Operator) -> Callable[[Builder, Operator], Tensor] | None:

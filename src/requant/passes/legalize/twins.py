@@ -22,6 +22,16 @@ def unshare_codes(job: Job) -> None:
             edit.set_input(node, 0, copy)
 
 
+def unshare_outputs(job: Job) -> None:
+    """Of a lowered graph. An NPU's importer may crash on a DequantizeLinear that serves both an output and a node."""
+    for output in job.model.graph.outputs if job.target.integer_only else ():
+        if (node := produced_by(output, "DequantizeLinear")) is not None and output.uses():
+            edit = job.editor.respell()
+            inner = edit.at(node).DequantizeLinear(*node.inputs, like=output, **node.attributes)
+            for reader, index in output.uses():
+                edit.set_input(reader, index, inner)
+
+
 def keep_pairs_apart(job: Job) -> None:
     """A product with 1 costs what a conversion does, and no optimizer takes it for nothing."""
     for pair in nodes_of(job.model, PAIR) if job.target.merges_pairs else ():

@@ -1,6 +1,6 @@
 """Give a layer's output a grid that covers the only range that the grids after it can see."""
 
-from requant.analysis.downstream_tolerance import downstream_tolerance
+from requant.analysis.downstream_tolerance import downstream_tolerance, meets_coarse_grid
 from requant.analysis.facts import fit_like
 from requant.analysis.ranges import Ranges
 from requant.analysis.support import takes_weight
@@ -8,6 +8,7 @@ from requant.graph.lifted import PAIR, Origin
 from requant.graph.nodes import name_of, op_of, readers
 from requant.kernels.layer import layers_of
 from requant.passes.job import Job
+from requant.passes.simplify.leaky import leak_after
 from requant.record import RewriteName
 
 
@@ -18,12 +19,16 @@ def derive_output_grids(job: Job, *, last_chance: bool = False) -> None:
         return
     ranges = None
     # A matrix product is faster and more precise with a float output, where the target permits one.
-    for layer in layers_of(job.model, *(("Conv",) if job.target.complete != "all" else ())):
+    for layer in layers_of(job.model, *(() if job.target.complete == "all" or job.target.integer_only else ("Conv",))):
         grid, output = layer.input_grid, layer.output
         nodes = readers(output)
         if grid is None or not takes_weight(layer, job.target) or not job.target.takes_activation(grid):
             continue
         if not nodes or (len(nodes) == 1 and op_of(nodes[0]) == PAIR):
+            continue
+        if leak_after(job, layer):  # splitting it rounds once, as the model does
+            continue
+        if not job.target.integer_only and meets_coarse_grid(output):  # float is slower, but right
             continue
         ranges = ranges or Ranges(job.model)
         window, slack = downstream_tolerance(output, ranges)

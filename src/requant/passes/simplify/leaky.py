@@ -18,6 +18,22 @@ from requant.passes.job import Job
 from requant.passes.layer_edits import set_bias
 
 
+def hoist_leaky_relus(job: Job) -> None:
+    """A network with its channels last has a Transpose between each Conv and its activation. Swap the two."""
+    for layer in layers_of(job.model, "Conv"):
+        move = sole_reader(layer.output, "Transpose")
+        node = move and sole_reader(move.outputs[0], "LeakyRelu", "PRelu")
+        if move is None or node is None or layer.stored is None or not (perm := attribute(move, "perm")):
+            continue
+        slopes = [values_of(value) for value in node.inputs[1:]]
+        if any(each is None or each.ndim > len(perm) for each in slopes):
+            continue
+        edit = job.editor.exact("hoist-activation", node, f"before `{move.name}`")
+        moved = [np.transpose(np.array(each, ndmin=len(perm)), np.argsort(perm)) for each in slopes]
+        early = edit.at(node)[node.op_type](layer.output, *moved, like=layer.output, **node.attributes)
+        edit.supersede(node.outputs[0], edit.at(node).Transpose(early, perm=perm, like=node.outputs[0]))
+
+
 def split_leaky_relus(job: Job) -> None:
     for layer in layers_of(job.model, "Conv"):
         if leak := leak_after(job, layer):
