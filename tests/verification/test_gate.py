@@ -5,6 +5,8 @@ import pytest
 from graphs import codes, finding_codes, floats, graph, grid, largest_error, optimized, run
 
 import requant
+from requant.frontend.load import load
+from requant.verification.rounding_noise import RoundingNoise
 
 G, W = grid(0.03, 128), grid(0.01, 0, np.int8)
 JOINS = {
@@ -173,3 +175,14 @@ def test_one_lost_detection_among_faint_scores_is_ruin():
     (x := floats(2, 4, 4096))[:, 0, 0] = 10
     record = requant.verify(faint_scores("scores = Identity(s)"), faint_scores("scores = Pair(s, coarse)"), {"x": x})
     assert "`scores`, a part of the output `y`, is noise" in record.failure
+
+
+def test_the_own_noise_of_one_number_is_not_left_to_one_draw():
+    text = "(float[1,64] x) => (float[1,1] y) { a = Pair(x, g)   y = MatMul(a, w) }"
+    model = graph(text, g=grid(0.05, 128), w=np.ones((64, 1), np.float32))
+    steady, single = [], []
+    for feeds in ([{"x": floats(1, 64, seed=seed)}] for seed in range(20)):
+        noise, want = RoundingNoise(load(model), feeds), run(model, feeds)[0][0]
+        steady.append(abs(noise.dithered[0][0] - want).item())
+        single.append(abs(noise.dithered_session()(feeds[0])[0] - want).item())
+    assert np.std(steady) < 0.7 * np.std(single) and min(steady) > 0.04

@@ -1,11 +1,12 @@
 """How much of a model's outputs is its own rounding noise."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
 
+from requant.execution.metrics import sqnr_db
 from requant.execution.session import Feed, Session, run_all
 from requant.execution.stepper import reference_session
 from requant.frontend.lift import RAW_OPS, read_grid
@@ -24,6 +25,8 @@ ROUNDING_OPS = (
     *(f"{CONTRIB}.{op}" for op in ("QuantizeLinear", "DynamicQuantizeMatMul")),
 )
 _FLOAT_NOISE = 2.0**-22
+_FEW = 64
+_DRAWS = 7
 _SCORE_STEP = 2.0**-8
 _BOUNDED_OPS = ("Sigmoid", "HardSigmoid", "Softmax", "Tanh")
 
@@ -42,11 +45,19 @@ class RoundingNoise:
     @cached_property
     def dithered(self) -> list[Column] | None:
         """The outputs when every value is moved by up to half a step before it is rounded: another rounding, as
-        right as the model's own."""
+        right as the model's own. The noise of a few numbers swings by 20 dB, so then it is the median of several."""
         try:
-            return run_all(self.dithered_session(), self._feeds)
+            draws = [run_all(session := self.dithered_session(), self._feeds)]
+            if not any(map(_is_few_floats, draws[0])):
+                return draws[0]
+            draws += [run_all(session, self._feeds) for _ in range(_DRAWS - 1)]
+            wants = run_all(reference_session(self._model), self._feeds)
         except RunError:
             return None
+        return [
+            sorted(columns, key=partial(sqnr_db, want))[_DRAWS // 2] if _is_few_floats(want) else columns[0]
+            for want, *columns in zip(wants, *draws, strict=True)
+        ]
 
     def dithered_session(self) -> Session:
         """A session that gives `dithered` for any feed."""
@@ -71,6 +82,11 @@ class RoundingNoise:
     @cached_property
     def _values(self) -> dict[str, ir.Value]:
         return values_by_name(self._model)
+
+
+def _is_few_floats(column: Column) -> bool:
+    arrays = list(map(np.asarray, column))
+    return all(array.dtype.kind == "f" for array in arrays) and sum(array.size for array in arrays) < _FEW
 
 
 def _is_score(value: ir.Value) -> bool:
