@@ -99,3 +99,13 @@ def test_one_model_is_compared_with_its_reference():
     scores = requant.evaluate([classifier()], {"x": floats(3, 3, 4, 4)}, metrics="cosine").scores
     assert [score.runtime for score in scores] == ["onnxruntime-reference", "onnxruntime"]
     assert scores[1].value == pytest.approx(1)
+
+
+def test_a_translator_is_scored_on_its_decoders_tokens():
+    text = """(int64[1,6] source, int64[1,6] target) => (float[1,6,9] logits) {
+        memory = Gather(table, source)   h = Gather(table, target)   keys = Transpose<perm=[0,2,1]>(memory)
+        s = MatMul(h, keys)   p = Softmax(s)   mixed = MatMul(p, memory)   faint = Mul(mixed, little)
+        sum = Add(h, faint)   logits = MatMul(sum, next) }"""
+    model = graph(text, table=np.eye(9), next=np.roll(np.eye(9), 1, 1) * 20, little=0.01)
+    feed = {"source": np.full((1, 6), 4), "target": np.arange(6)[None]}
+    assert requant.evaluate(model, [feed], metrics="perplexity").scores[0].value == pytest.approx(1, abs=1e-3)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from requant.decoders.attention import FUSED, is_product, keys_of
+from requant.decoders.attention import FUSED, factors_of, is_product, keys_of
 from requant.decoders.caches import Cache, find_caches, recurrent_states
 from requant.decoders.input_uses import Use, Uses, uses_of
 from requant.graph.interface import fed_inputs
@@ -52,7 +52,8 @@ class Roles:
         """The ids that pick from the largest table. With no table, the embeddings that a cache is computed from."""
         ids = [x for x in self._integers if self._uses(x).has(Use.LOOKUP) and (rank(x) or 2) > 1]
         if ids:
-            return max(ids, key=lambda value: self._uses(value).table)
+            own = [value for value in ids if len(ids) > 1 and self._has_rows_in_output(value)]
+            return max(own or ids, key=lambda value: self._uses(value).table)
         taken = {*(cache.past for cache in self.caches), *self.additive_masks}
         presents = [self._model.graph.outputs[cache.place] for cache in self.caches if cache.grows]
         floats = [value for value in self._inputs if is_float(value) and value not in taken and (rank(value) or 0) > 1]
@@ -131,6 +132,15 @@ class Roles:
         ids = [name for name in unused if not re.search("mask|position|type|segment", name.lower())]
         masks = [name for name in unused if "mask" in name.lower()]
         return TokenInputs(_first(self.tokens, ids[-1:]), _first(mask or next(weights, None), masks))
+
+    def _has_rows_in_output(self, ids: ir.Value) -> bool:
+        """Whether they reach the first output around attention. An encoder's reach a decoder only through it."""
+        reached = {ids}
+        for node in nodes_of(self._model):
+            attends = is_product(node) and self._activations.issuperset(factors_of(node))
+            if not (attends or op_of(node) in (*SIZE_OPS, *FUSED) or reached.isdisjoint(needs(node))):
+                reached.update(node.outputs)
+        return not reached.isdisjoint(self._model.graph.outputs[:1])
 
     def _has_one_for_each_token(self, value: ir.Value) -> bool:
         if self.tokens is None or not self.tokens.shape or not value.shape or not self.caches:
