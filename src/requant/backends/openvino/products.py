@@ -18,7 +18,7 @@ from requant.grid import INT8, UINT8, Grid
 from requant.kernels.layer import Layer, layers_of
 from requant.ops import Trait, has_trait
 from requant.passes.job import Job
-from requant.passes.quantize.rounding import scaled_rows
+from requant.passes.row_scales import scaled_rows
 
 _SWAP = [0, 2, 1]
 _FEWEST_ROWS = 16

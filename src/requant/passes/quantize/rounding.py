@@ -8,11 +8,8 @@ import onnx_ir as ir
 from requant.graph.constants import computed, read, shape_of, tensor_of
 from requant.graph.edit import Edit
 from requant.graph.lifted import Origin
-from requant.graph.nodes import dims, name_of, producer_of
 from requant.grid import Array, Grid
-
-_TINY = 1e-20
-"""The peak of a row of zeros."""
+from requant.passes.row_scales import row_peaks, scale_products, scaled_rows
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Rounding:
     def __call__(self, array: Array) -> Array:
         if not self.by_row:
             return self.grid.round(array)
-        peaks = np.abs(array).max(-1, keepdims=True, initial=_TINY)
+        peaks = row_peaks(array)
         return np.asarray(self.grid.round(array / peaks) * peaks)
 
     def __str__(self) -> str:
@@ -57,25 +54,4 @@ class Rounding:
 
     def scale_rows(self, edit: Edit, value: ir.Value) -> ir.Value:
         """Divide the layers' input by its rows' peaks, and multiply their products by them."""
-        layers = self.readers(value)
-        scaled, peaks = scaled_rows(edit, value)
-        for node in layers:
-            result, at = node.outputs[0], edit.at(node, hint=name_of(node))
-            product = at.MatMul(scaled, node.inputs[1], like=result)
-            producer_of(product).name = node.name
-            edit.supersede(result, at.Mul(product, peaks, like=result))
-        return scaled
-
-
-def scaled_rows(edit: Edit, value: ir.Value, axis: int = -1) -> tuple[ir.Value, ir.Value]:
-    """The value over its peaks along the axis, and those peaks."""
-    at, sizes = edit.at(hint=name_of(value)), dims(value)
-    largest = at.reduce("ReduceMax", at.Abs(value, like=value), [axis])
-    if sizes is not None:
-        sizes[axis] = 1
-        largest.shape = ir.Shape(sizes)
-    peaks = at.Max(largest, _TINY, like=largest)
-    # A node stands after its first input, and this one must wait for its second.
-    scaled = at.Div(peaks, peaks, like=value)
-    producer_of(scaled).replace_input_with(0, value)
-    return scaled, peaks
+        return scale_products(edit, value, self.readers(value))
