@@ -5,6 +5,7 @@ from requant.backends.onnxruntime.attention import speed_up_attention
 from requant.backends.onnxruntime.attention_tiles import tile_attention
 from requant.backends.onnxruntime.broadcasts import lengthen_broadcasts
 from requant.backends.onnxruntime.channel_factors import fold_channel_factors
+from requant.backends.onnxruntime.dynamic_weights import sign_dynamic_weights
 from requant.backends.onnxruntime.float_ops import add_masks_as_biases, shape_float_ops
 from requant.backends.onnxruntime.floats import prepare_float_ops
 from requant.backends.onnxruntime.integer.embeddings import gather_before_dequantizing
@@ -79,6 +80,7 @@ EMIT: Step = (
         needs=_WRITTEN,
         precedes=_LOWERED,
     ),
+    Pass(sign_dynamic_weights, precedes=_LOWERED),
     Pass(prepare_float_ops, needs=_WRITTEN, precedes=_LOWERED),
     Pass(_lower, gives=_LOWERED),
     Pass((respelling(sink_clips), _serve_oldest), needs=_LOWERED),
