@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from requant.analysis.dynamic import dynamic_convolutions
+from requant.analysis.dynamic import batch_dependence, dynamic_convolutions
 from requant.analysis.ruin import evident_ruin
 from requant.analysis.unquantized import describe_unquantized, unquantized_tensors
 from requant.backends.backend import Backend
@@ -159,6 +159,7 @@ def _other_findings(model: ir.Model, job: Job, backend: Backend, kernels: Kernel
     yield from waste.requantizations(lifted, backend)
     yield from evident_ruin(lifted)
     yield from dynamic_convolutions(model, "requant optimize")
+    yield from batch_dependence(model)
     yield from waste.unrounded_weights(model, lifting)
     if kernels is not None:
         yield from waste.dequantized_tables(lifted, kernels, set(map(name_of, nodes_of(model))))

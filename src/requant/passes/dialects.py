@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from requant.analysis.dynamic import MEASURES, dynamic_convolutions, unrounded
+from requant.analysis.dynamic import MEASURES, batch_dependence, dynamic_convolutions, unrounded
 from requant.analysis.support import KernelSupport
 from requant.frontend.dialects import READERS, standardize, why_unread
 from requant.frontend.lift import RAW_OPS
@@ -56,6 +56,8 @@ def spell_out_measuring(editor: Editor) -> None:
 
 
 def fit_leftovers(job: Job) -> None:
+    for finding in batch_dependence(job.model):
+        job.editor.find(finding)
     if job.support.takes_any_grid:
         spell_out_measuring(job.editor)
     for finding in dynamic_convolutions(job.model):
