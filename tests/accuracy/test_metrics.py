@@ -126,3 +126,44 @@ def test_any_output_is_scored_or_refused(shape):
                 tally = tallied(metric, outputs, inputs=inputs)
                 score = tally.score("", "", tally)
                 assert not score.difference and figure(score.value, score.unit)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "agreement", "kl"])
+def test_the_worst_output_gives_the_figure(metric):
+    want = {"first": floats(9, 6), "second": floats(9, 4, seed=1), "present": floats(9, 6, seed=2)}
+    got = want | {"second": floats(9, 4, seed=3), "present": -want["present"]}
+    both = Tally(METRICS[metric], [METRICS[metric].tally(Run({}, got, want, fed_back=frozenset({"present"})))])
+    assert both.value() == tallied(metric, got["second"], want["second"]).value() != tallied(metric, want).value()
+
+
+def _anchors(count=84):
+    """Boxes by centre and size, and scores, with an object at every 21st anchor."""
+    centres = np.hstack([np.abs(floats(count, 2, spread=8)) + 20, np.full((count, 2), 16.0)])
+    return centres, np.where(np.arange(count) % 21, 0.01, 0.9)[:, None] * np.eye(4)[np.arange(count) % 4]
+
+
+def _with_details(form, harm):
+    """`harm` is applied to the part that the form is named for."""
+    boxes, scores = _anchors()
+    points = np.dstack([boxes[:, :2, None].swapaxes(1, 2) + floats(84, 5, 2), np.full((84, 5), 0.9)])
+    coefficients, prototypes = floats(84, 8), floats(8, 16, 16, seed=1)
+    moved = np.dstack([boxes[:, None, :2] + 5 * (harm(floats(84, 5, 2)) - floats(84, 5, 2)), np.zeros((84, 5))])
+    moved[..., :2] += points[..., :2] - boxes[:, None, :2]
+    moved[..., 2] = 0.9
+    forms = {
+        "offsets": {"boxes": harm(floats(84, 4)), "scores": scores},
+        "landmarks": {"boxes": floats(84, 4), "scores": scores, "marks": harm(floats(84, 10))},
+        "keypoints": {"y": np.hstack([boxes, scores, moved.reshape(84, -1)]).T},
+        "coefficients": {"y": np.hstack([boxes, scores, harm(coefficients)]).T, "masks": prototypes},
+        "prototypes": {"y": np.hstack([boxes, scores, coefficients]).T, "masks": harm(prototypes)},
+        "cells": {"y": np.hstack([harm(floats(84, 4)), scores.max(1, keepdims=True), scores.clip(0.3)])},
+    }
+    return {name: array[None].astype(np.float32) for name, array in forms[form].items()}
+
+
+@pytest.mark.parametrize("form", ["offsets", "landmarks", "keypoints", "coefficients", "prototypes", "cells"])
+def test_detections_are_wrong_if_any_part_of_them_is(form):
+    want, inputs = _with_details(form, lambda x: x), {"image": floats(1, 3, 64, 64)}
+    assert fitting_metric(Run(inputs, want, want)).name == "detections"
+    assert tallied("detections", _with_details(form, lambda x: x + 0.02), want, inputs).value() == 1
+    assert tallied("detections", _with_details(form, lambda x: -x), want, inputs).value() < 0.3

@@ -1,151 +1,128 @@
-"""Read a detector's outputs as boxes, and match them with another's."""
-
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+"""Compare what two versions of a detector find in one image."""
 
 import numpy as np
 
-from requant.accuracy.outputs import are_probabilities, log_probabilities
-from requant.execution.executable import Outputs
+from requant.accuracy.detector_outputs import CONFIDENT, Candidates
 from requant.grid import Array
 
-_CONFIDENT = 0.25
 _SAME_OBJECT = 0.5
-"""Intersection over union, for suppression and for matching."""
+"""Intersection over union, for suppression and for matching. Masks, keypoints and offsets must be as much alike."""
+_FAINT, _FAINTEST = 0.1, 0.02
+"""The scores from which `noise` counts an object, and looks for its partner."""
+_OTHER_CLASS = 0.6
+"""What a box of another class is worth as a partner. Two classes often score nearly alike."""
 _MOST = 1000
+_KEYPOINT_SPREAD = 0.14
+"""Over the root of the box's area: about the mean of the constants in COCO's keypoint similarity."""
 
 
-class Candidates(NamedTuple):
-    """The boxes, scores and classes that a detector proposes for one image."""
+class Comparison:
+    """`image` is the input's height and width, if they are known."""
 
-    boxes: Array
-    scores: Array
-    classes: Array
+    def __init__(self, want: Candidates, got: Candidates, image: tuple[int, ...] = ()) -> None:
+        shown = want.boxes[_best(want, CONFIDENT)]
+        shown = shown if shown.size else got.boxes[_best(got, CONFIDENT)]
+        are_corners = _share_ordered(shown, strictly=True) >= 0.98 and _share_ordered(want.boxes) >= 0.9
+        # Offsets are from anchors that only the application knows. A box can then be compared only at its own anchor.
+        self._are_offsets = not are_corners and not (want.boxes[:, 2:] >= 0).all()
+        if not are_corners and not self._are_offsets:
+            want, got = (each._replace(boxes=_corners(each.boxes)) for each in (want, got))
+        self._want, self._got, self._image = want, got, image
 
+    def matches(self) -> tuple[int, int]:
+        """How many detections of both have a partner, and how many there are."""
+        want, got = self._want, self._got
+        theirs, ours = _best(want, CONFIDENT), _best(got, CONFIDENT)
+        if self._are_offsets:
+            same = (at for at in np.intersect1d(theirs, ours) if want.classes[at] == got.classes[at])
+            return 2 * sum(self._likeness(at, at) >= _SAME_OBJECT for at in same), theirs.size + ours.size
+        theirs, ours = self._suppressed(want, theirs), self._suppressed(got, ours)
+        overlaps, pairs = self._overlaps(want, theirs, got, ours), 0
+        for at, row in zip(theirs, overlaps, strict=True) if ours.size else ():
+            if row[best := row.argmax()] >= _SAME_OBJECT and self._likeness(at, ours[best]) >= _SAME_OBJECT:
+                overlaps[:, best], pairs = 0, pairs + 1
+        return 2 * pairs, theirs.size + ours.size
 
-@dataclass(frozen=True)
-class Layout:
-    """How a model writes its detections. It is read from the reference's outputs, and serves for all models."""
+    def noise(self) -> tuple[float, float]:
+        """The squared errors of the objects' scores and shapes, and their squared scores. Unlike a count of matches,
+        it does not jump where a score crosses a threshold. Duplicates that suppression would drop do not count."""
+        want, got = self._want, self._got
+        objects, found = (self._suppressed(each, _best(each, _FAINT)) for each in (want, got))
+        (scores, _), (seen, partners) = (self._seen_as(want, objects, each) for each in (want, got))
+        errors = np.square(scores - seen).sum()
+        for at, score, partner in zip(objects, scores, partners, strict=True):
+            errors += (score * (1 - self._likeness(at, partner))) ** 2 if partner >= 0 else 0
+        spurious = found[~(self._overlaps(got, found, want, objects) >= _SAME_OBJECT).any(1)]
+        errors += np.square((got.scores[spurious] - self._seen_as(got, spurious, want)[0]).clip(0)).sum()
+        return float(errors), float(np.square(scores).sum())
 
-    kind: Literal["separate", "listed", "rows", "joined", "objectness"]
-    names: tuple[str, ...]
-    transposed: bool = False
-    activation: Literal["", "sigmoid", "softmax"] = ""
-    background: int | None = None
+    def _seen_as(self, first: Candidates, objects: Array, second: Candidates) -> tuple[Array, Array]:
+        """The score that the second model gives each object, and its closest box or else -1."""
+        if not (others := _best(second, _FAINTEST)).size:
+            return np.zeros(objects.size), np.full(objects.size, -1)
+        if self._are_offsets:
+            overlaps = np.maximum(self._overlaps(first, objects, second, others) / 2, objects[:, None] == others)
+        else:
+            overlaps = _overlaps(first.boxes[objects], second.boxes[others])
+        weights = np.where(first.classes[objects][:, None] == second.classes[others], 1.0, _OTHER_CLASS)
+        scores = (second.scores[others] * weights * (overlaps >= _SAME_OBJECT)).max(1)
+        closest = objects if self._are_offsets else others[overlaps.argmax(1)]
+        return scores, np.where((scores > 0) & (closest < len(second.scores)), closest, -1)
 
-    def candidates(self, outputs: Outputs) -> Iterator[Candidates]:
-        first, *others = (np.nan_to_num(outputs[name].astype(np.float32)) for name in self.names)
-        first = first.swapaxes(-1, -2) if self.transposed else first
-        batched = first.ndim == 3
-        for at, table in enumerate(first if batched else [first]):
-            rest = [each[at] if batched else each for each in others]
-            if self.kind == "rows":
-                yield Candidates(table[:, :4], table[:, 4], table[:, 5])
-            elif self.kind == "listed":
-                yield Candidates(table, rest[0], rest[1] if len(rest) > 1 else np.zeros(len(table)))
+    def _overlaps(self, first: Candidates, rows: Array, second: Candidates, columns: Array) -> Array:
+        """Of boxes of one class. Where places are not known, all of a class count as one object."""
+        alike = first.classes[rows][:, None] == second.classes[columns]
+        return np.asarray(alike * (1.0 if self._are_offsets else _overlaps(first.boxes[rows], second.boxes[columns])))
+
+    def _suppressed(self, each: Candidates, ranked: Array) -> Array:
+        """Non-maximum suppression."""
+        rivals, kept = self._overlaps(each, ranked, each, ranked) > _SAME_OBJECT, np.ones(len(ranked), bool)
+        for at in range(len(ranked)):
+            if kept[at]:
+                kept[at + 1 :] &= ~rivals[at, at + 1 :]
+        return np.asarray(ranked[kept])
+
+    def _likeness(self, theirs: int, ours: int) -> float:
+        """From 0 to 1, for the least alike of two detections' boxes and details."""
+        want, got = self._want, self._got
+        box = want.boxes[theirs]
+        if self._are_offsets:
+            found = [_closeness(want.boxes, theirs, got.boxes[ours])]
+        else:
+            found = [float(_overlaps(box[None], got.boxes[ours][None])[0, 0])]
+        for place, (table, other) in enumerate(zip(want.details, got.details, strict=True)):
+            if not place and want.prototypes is not None and got.prototypes is not None:
+                masks = np.tensordot(table[theirs], want.prototypes, 1), np.tensordot(other[ours], got.prototypes, 1)
+                found.append(_mask_overlap(*(self._inside(mask, box) > 0 for mask in masks)))
+            elif not self._are_offsets and _are_keypoints(table):
+                found.append(_keypoint_similarity(table[theirs], other[ours], box))
             else:
-                scores = self._activated(rest[0] if rest else table[:, 4:])
-                scores = scores[:, :1] * scores[:, 1:] if self.kind == "objectness" else scores
-                scores = scores if self.background is None else np.delete(scores, self.background, -1)
-                yield Candidates(table[:, :4], scores.max(-1), scores.argmax(-1))
+                found.append(_closeness(table, theirs, other[ours]))
+        return min(found)
 
-    def _activated(self, scores: Array) -> Array:
-        if self.activation == "softmax":
-            return np.exp(log_probabilities(scores, normalized=False))
-        return np.asarray(1 / (1 + np.exp(-scores.clip(-60, 60)))) if self.activation else scores
-
-
-def layout_of(outputs: Outputs) -> Layout | None:
-    tables = {name: array for name, array in outputs.items() if array.ndim in (2, 3) and array.dtype.kind == "f"}
-    # With three classes and a background, scores have four columns too.
-    for name in sorted(tables, key=lambda key: (not re.search("box|loc", key.lower()), are_probabilities(tables[key]))):
-        if tables[name].shape[-1] == 4 and (found := _beside(name, outputs)) is not None:
-            return found
-    for name, table in tables.items():
-        if table.shape[-1] == 6 and _are_shares(table[..., 4]) and _are_whole(table[..., 5]):
-            return Layout("rows", (name,))
-        rows = table.swapaxes(-1, -2) if (transposed := table.shape[-2] < table.shape[-1]) else table
-        if rows.ndim == 3 and rows.shape[-1] > 4 and _are_shares(rows[..., 4:]) and not are_probabilities(table):
-            # Beside an objectness, class scores are conditional, and so are high even on the background.
-            gated = rows.shape[-1] > 5 and not transposed and np.median(rows[..., 5:].max(-1)) > 0.1
-            return Layout("objectness" if gated else "joined", (name,), transposed)
-    return None
+    def _inside(self, mask: Array, box: Array) -> Array:
+        """The part of a mask that its box covers. Nothing has trained the rest."""
+        if self._are_offsets or not self._image:
+            return mask
+        whole = self._image if np.abs(self._want.boxes).max() > 4 else (1, 1)  # boxes are in pixels or in shares
+        (left, top), (right, bottom) = (box.reshape(2, 2) * np.divide(mask.shape, whole)[::-1]).clip(0, 1e6)
+        return mask[int(top) : int(bottom) + 1, int(left) : int(right) + 1]
 
 
-def look_like_detections(outputs: Outputs) -> bool:
-    """Any table of values from 0 to 1 could be scores beside boxes, but most of a detector's anchors see nothing."""
-    if (layout := layout_of(outputs)) is None or layout.kind not in ("joined", "objectness"):
-        return layout is not None
-    scores = [image.scores for image in layout.candidates(outputs) if image.scores.size]
-    return any(each.any() and np.mean(each >= _CONFIDENT) < 0.5 for each in scores)
+def _best(each: Candidates, least: float) -> Array:
+    """In falling order of their scores."""
+    chosen = np.flatnonzero(each.scores >= least)
+    return chosen[np.argsort(-each.scores[chosen], kind="stable")[:_MOST]]
 
 
-def _beside(name: str, outputs: Outputs) -> Layout | None:
-    """For boxes that have an output of their own."""
-    places = outputs[name].shape[:-1]
-    columns = {other: array for other, array in outputs.items() if array.shape == places}
-    classes = [other for other, array in columns.items() if _are_whole(array) and "score" not in other.lower()]
-    if scores := [other for other, array in columns.items() if other not in classes[:1] and _are_shares(array)]:
-        return Layout("listed", (name, scores[0], *classes[:1]))
-    tables = {
-        other: each for other, each in outputs.items() if other != name and each.size and each.shape[:-1] == places
-    }
-    if not tables or len(places) < 2:
-        return None
-    # Landmarks have as many rows, but no background to make most of them alike.
-    other = max(tables, key=lambda key: (_are_shares(tables[key]), np.bincount(tables[key].argmax(-1).ravel()).max()))
-    table, commonest = tables[other], int(np.bincount(tables[other].argmax(-1).ravel()).argmax())
-    if _are_shares(table):
-        exclusive = table.shape[-1] > 1 and np.allclose(table.sum(-1), 1, atol=0.1)
-        return Layout("separate", (name, other), background=commonest if exclusive else None)
-    if table.shape[-1] == 1 or np.median(table.max(-1)) < 0:
-        return Layout("separate", (name, other), activation="sigmoid")
-    return Layout("separate", (name, other), activation="softmax", background=commonest)
+def _share_ordered(boxes: Array, *, strictly: bool = False) -> float:
+    ordered = boxes[:, 2:] > boxes[:, :2] if strictly else boxes[:, 2:] >= boxes[:, :2]
+    return float(ordered.mean()) if boxes.size else 1.0
 
 
-def _are_shares(array: Array) -> bool:
-    return bool(array.dtype.kind == "f" and ((array >= 0) & (array <= 1.01)).all())
-
-
-def _are_whole(array: Array) -> bool:
-    return bool(array.dtype.kind in "fiu" and (array == np.rint(array)).all())
-
-
-def matches(want: Candidates, got: Candidates) -> tuple[int, int]:
-    """How many detections of both have a partner, and how many there are."""
-    sure, found = (np.argsort(-each.scores, kind="stable")[:_MOST] for each in (want, got))
-    sure, found = sure[want.scores[sure] >= _CONFIDENT], found[got.scores[found] >= _CONFIDENT]
-    shown = want.boxes[sure] if sure.size else got.boxes[found]
-    if np.mean(shown[:, 2:] > shown[:, :2] if shown.size else 1) >= 0.98 and _mostly_ordered(want.boxes):
-        corners = [want.boxes[sure], got.boxes[found]]
-    elif (want.boxes[:, 2:] >= 0).all():
-        corners = [
-            np.hstack([b[:, :2] - b[:, 2:] / 2, b[:, :2] + b[:, 2:] / 2]) for b in (want.boxes[sure], got.boxes[found])
-        ]
-    else:  # offsets from anchors that only the application knows: a detection is then an anchor and a class
-        both = np.intersect1d(sure, found)
-        return 2 * int((want.classes[both] == got.classes[both]).sum()), sure.size + found.size
-    (theirs, their_classes), (ours, our_classes) = map(_suppressed, corners, (want.classes[sure], got.classes[found]))
-    overlaps, pairs = _overlaps(theirs, ours) * (their_classes[:, None] == our_classes), 0
-    for row in overlaps if ours.size else ():
-        if row[best := row.argmax()] >= _SAME_OBJECT:
-            overlaps[:, best], pairs = 0, pairs + 1
-    return 2 * pairs, len(theirs) + len(ours)
-
-
-def _mostly_ordered(boxes: Array) -> bool:
-    return not boxes.size or bool(np.mean(boxes[:, 2:] >= boxes[:, :2]) >= 0.9)
-
-
-def _suppressed(boxes: Array, classes: Array) -> tuple[Array, Array]:
-    """Non-maximum suppression, of boxes in falling order of their scores."""
-    rivals, kept = (_overlaps(boxes, boxes) > _SAME_OBJECT) & (classes[:, None] == classes), np.ones(len(boxes), bool)
-    for at in range(len(boxes)):
-        if kept[at]:
-            kept[at + 1 :] &= ~rivals[at, at + 1 :]
-    return boxes[kept], classes[kept]
+def _corners(boxes: Array) -> Array:
+    """From centres and sizes."""
+    return np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
 
 
 def _overlaps(first: Array, second: Array) -> Array:
@@ -153,3 +130,29 @@ def _overlaps(first: Array, second: Array) -> Array:
     shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
     areas = sum((each[..., 2:] - each[..., :2]).clip(0).prod(-1) for each in (a, b))
     return np.where((a == b).all(-1), 1.0, shared / np.maximum(areas - shared, 1e-30))
+
+
+def _closeness(table: Array, at: int, row: Array) -> float:
+    """One less the error of a row, in units of the spread of its table's columns."""
+    sampled = table[:: len(table) // _MOST + 1].astype(np.float64)
+    spread = max(sampled.var(0).mean(), np.square(sampled).mean() / 100, 1e-30)
+    return max(0.0, 1 - float(np.sqrt(np.square(row - table[at].astype(np.float64)).mean() / spread)))
+
+
+def _mask_overlap(want: Array, got: Array) -> float:
+    return float((want & got).sum() / either) if (either := (want | got).sum()) else 1.0
+
+
+def _are_keypoints(table: Array) -> bool:
+    """Triples of x, y and how visible the point is."""
+    if table.shape[1] % 3:
+        return False
+    return bool(0 <= table[:, 2::3].min() <= table[:, 2::3].max() <= 1.01 and not 0 <= table.min() <= table.max() <= 1)
+
+
+def _keypoint_similarity(want: Array, got: Array, box: Array) -> float:
+    want, got = (each.reshape(-1, 3).astype(np.float64) for each in (want, got))
+    area = max(float((box[2:] - box[:2]).astype(np.float64).prod()), 1e-30)
+    near = np.exp(-np.square(want[:, :2] - got[:, :2]).sum(1) / (2 * area * _KEYPOINT_SPREAD**2))
+    shared, either = np.minimum(want[:, 2], got[:, 2]).clip(0), np.maximum(want[:, 2], got[:, 2])
+    return float((near * shared).sum() / either.sum()) if either.sum() >= CONFIDENT else 1.0

@@ -1,14 +1,16 @@
 """The metrics. Each tallies a few sums for each row of a batch, and makes its figure from their totals."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from requant.accuracy import MetricSource, detections
+from requant.accuracy import MetricSource
+from requant.accuracy.detections import Comparison
+from requant.accuracy.detector_outputs import Layout, layout_of, look_like_detections
 from requant.accuracy.outputs import (
     Run,
     are_probabilities,
@@ -32,6 +34,19 @@ def _ratio(sums: Array) -> Array:
     return np.asarray(sums[..., 0] / sums[..., 1])
 
 
+def _worst_ratio(sign: int, sums: Array) -> Array:
+    """From a sum and a count for each output. One with no count is left out."""
+    return np.asarray(sign * np.fmin.reduce(sign * sums[..., ::2] / sums[..., 1::2], -1))
+
+
+def _every_output(run: Run) -> Collection[str]:
+    return run.reference
+
+
+def _main_output(run: Run) -> Collection[str]:
+    return [main_name(run.reference)]
+
+
 @dataclass(frozen=True)
 class Metric:
     name: str
@@ -44,6 +59,8 @@ class Metric:
     """-1 where less is better."""
     compares: bool = True
     """Whether it needs the first model's outputs."""
+    reads: Callable[[Run], Collection[str]] = _every_output
+    """The outputs that it judges."""
 
 
 def _summed(values: Array, counted: Array | None = None) -> Array:
@@ -129,12 +146,64 @@ def _cosine(run: Run) -> Array:
     return _summed(np.where((a == b).all(1), 1.0, (a * b).sum(1) / lengths.clip(1e-300))[:, None])
 
 
-def _detections(run: Run) -> Array:
-    if (layout := detections.layout_of(run.reference)) is None:
+def _of_each_output(
+    name: str, tally: Callable[[Run], Array], suits: Callable[[Run, str], bool], unit: Unit = "number", sign: int = 1
+) -> Metric:
+    """A metric that is taken on the main output and on each other that it `suits`. Its figure is the worst one's."""
+
+    def reads(run: Run) -> list[str]:
+        main = main_name(run.reference)
+        others = (x for x, want in run.reference.items() if want.dtype.kind in "fiub" and want.size and x != main)
+        return [main, *(x for x in others if x not in run.fed_back and _has_one_shape(run, x) and suits(run, x))]
+
+    def tally_each(run: Run) -> Array:
+        sums = {output: tally(run.only(output)) for output in reads(run)}
+        rows = len(sums[main_name(run.reference)])
+        columns = (sums.get(output, np.zeros((rows, 2))) for output in run.reference if output not in run.fed_back)
+        shared = [each if len(each) == rows else np.tile(each.sum(0) / rows, (rows, 1)) for each in columns]
+        return np.hstack(shared) if shared else sums[main_name(run.reference)]
+
+    return Metric(name, tally_each, partial(_worst_ratio, sign), unit, sign, reads=reads)
+
+
+def _has_one_shape(run: Run, output: str) -> bool:
+    return run.reference[output].shape == run.outputs[output].shape
+
+
+def _holds_vectors(run: Run, output: str) -> bool:
+    want = np.atleast_2d(run.reference[output])
+    return not holds_classes(want) and want[0].size > 1
+
+
+def _holds_scores(run: Run, output: str) -> bool:
+    """Where nothing shows what an output holds, it is taken for a second head if it is laid out as the main one is."""
+    want, main = run.reference[output], run.reference[main_name(run.reference)]
+    if holds_classes(want):
+        return False
+    fitting = fitting_metric(run.only(output)).name
+    is_twin = want.shape[:-1] == main.shape[:-1] and class_scores(want).shape[-1] > 1
+    return fitting == "agreement" or (fitting == "sqnr" and is_twin)
+
+
+def _picks_classes(run: Run, output: str) -> bool:
+    return holds_classes(run.reference[output]) or _holds_scores(run, output)
+
+
+def _detector_layout(run: Run) -> Layout:
+    if (layout := layout_of(run.reference, run.inputs)) is None:
         remedy = "give your own metric as `--metric module:function`; requant's docs/accuracy.md lists what is read"
         raise InputError("`detections` finds no boxes and scores in the outputs", remedy)
-    images = zip(layout.candidates(run.reference), layout.candidates(run.outputs), strict=True)
-    return np.array([detections.matches(want, got) for want, got in images], np.float64)
+    return layout
+
+
+def compared_images(run: Run) -> Iterator[Comparison]:
+    layout = _detector_layout(run)
+    for want, got in zip(layout.candidates(run.reference), layout.candidates(run.outputs), strict=True):
+        yield Comparison(want, got, layout.image)
+
+
+def _detections(run: Run) -> Array:
+    return np.array([image.matches() for image in compared_images(run)], np.float64).reshape(-1, 2)
 
 
 def _powers(run: Run) -> Array:
@@ -157,13 +226,13 @@ def _worst_decibels(sums: Array) -> Array:
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("top1", partial(_top, 1), unit="share", compares=False),
-        Metric("top5", partial(_top, 5), unit="share", compares=False),
-        Metric("perplexity", _perplexity, lambda sums: np.exp(_ratio(sums)), sign=-1, compares=False),
-        Metric("agreement", _agreement, unit="share"),
-        Metric("cosine", _cosine),
-        Metric("kl", _kl, sign=-1),
-        Metric("detections", _detections, unit="share"),
+        Metric("top1", partial(_top, 1), unit="share", compares=False, reads=_main_output),
+        Metric("top5", partial(_top, 5), unit="share", compares=False, reads=_main_output),
+        Metric("perplexity", _perplexity, lambda x: np.exp(_ratio(x)), sign=-1, compares=False, reads=_main_output),
+        _of_each_output("agreement", _agreement, _picks_classes, "share"),
+        _of_each_output("cosine", _cosine, _holds_vectors),
+        _of_each_output("kl", _kl, _holds_scores, sign=-1),
+        Metric("detections", _detections, unit="share", reads=lambda run: _detector_layout(run).outputs),
         Metric("sqnr", _powers, _worst_decibels, unit="dB"),
     )
 }
@@ -191,7 +260,7 @@ def _users_own(name: str, function: Callable[..., Any], run: Run) -> Array:
 
 def fitting_metric(run: Run) -> Metric:
     """The one that needs no labels and suits what the reference's outputs look like."""
-    if detections.look_like_detections(run.reference):
+    if look_like_detections(run.reference, run.inputs):
         return METRICS["detections"]
     want = run.reference[name := main_name(run.reference)]
     if want.dtype.kind not in "fiub" or not want.size:

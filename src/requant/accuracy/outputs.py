@@ -1,12 +1,14 @@
 """Read a model's outputs as class scores, token scores or embeddings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
-from requant.decoders.roles import TokenInputs
+from requant.decoders.roles import Roles, TokenInputs
 from requant.execution.executable import Outputs
 from requant.execution.session import Feed
+from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.support.errors import InputError
 
@@ -24,6 +26,12 @@ class Run:
     labels: Array | None = None
     """One for each row of the batch."""
     tokens: TokenInputs = TokenInputs()
+    fed_back: frozenset[str] = frozenset()
+    """The outputs that are caches or states. They are no answers of the model."""
+
+    def only(self, name: str) -> "Run":
+        """As if the models had this output alone."""
+        return replace(self, outputs={name: self.outputs[name]}, reference={name: self.reference[name]})
 
     def main(self, metric: str) -> tuple[Array, Array]:
         """The main output, of the reference and of the model."""
@@ -35,6 +43,12 @@ class Run:
             message = f"`{name}` is {list(got.shape)}, and {list(want.shape)} in the first model"
             raise InputError(message, f"`{metric}` compares outputs of one shape")
         return want, got
+
+
+def fed_back_outputs(model: ir.Model) -> frozenset[str]:
+    roles = Roles(model)
+    places = [*(cache.place for cache in roles.caches), *roles.states.values()]
+    return frozenset(name_of(model.graph.outputs[place]) for place in places)
 
 
 def main_name(outputs: Outputs) -> str:

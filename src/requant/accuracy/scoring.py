@@ -64,19 +64,23 @@ def tally(
     samples: Samples,
     labels: Mapping[int, Array] | None,
     tokens: TokenInputs,
+    fed_back: frozenset[str] = frozenset(),
+    watch: Callable[[Run, Metric], None] = lambda run, metric: None,
 ) -> list[list[Tally]]:
-    """By model, and then by metric. With no metrics, the one that fits the first model's outputs is taken."""
+    """By model, and then by metric. With no metrics, the one that fits the first model's outputs is taken.
+    `watch` sees each run of the last model, with the first metric."""
     tallies: list[list[Tally]] = []
     for done, (position, feed) in enumerate(zip(samples.positions, samples, strict=True)):
         progress.step(f"scoring sample {done + 1} of {len(samples)}")
         images = len(samples.files_of(position))
         outputs = [_first_rows(predict(position, feed), images, feed) for predict in predictors]
         truth = None if labels is None else labels[position]
-        runs = [Run(feed, each, outputs[0], truth, tokens) for each in outputs]
+        runs = [Run(feed, each, outputs[0], truth, tokens, fed_back) for each in outputs]
         tallies = tallies or [[Tally(metric) for metric in metrics or [fitting_metric(runs[0])]] for _ in runs]
         for run, own in zip(runs, tallies, strict=True):
             for each in own:
                 each.parts.append(each.metric.tally(run))
+        watch(runs[-1], tallies[0][0].metric)
     return tallies
 
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from requant.accuracy import LabelSource, MetricSource
+from requant.accuracy.chance import at_chance
 from requant.accuracy.labels import read_labels
 from requant.accuracy.metrics import METRICS, Metric, find_metric, fitting_metric
-from requant.accuracy.outputs import Run, main_name, token_ids
+from requant.accuracy.outputs import Run, fed_back_outputs, main_name, token_ids
 from requant.accuracy.scoring import Predictor, labels_by_sample, tally
 from requant.backends.registry import engine_of_file
 from requant.commands.loading import load_executable, runtime_for_onnx
@@ -87,13 +88,14 @@ def evaluate(
         names.insert(0, "reference")
         loaded.insert(0, load_executable(sources[0], REFERENCE, input_shapes))
     predictors = [_predictor(name, each, feeds, first) for name, each in zip(names, loaded, strict=True)]
-    tallies = tally(predictors, chosen, feeds, by_sample, tokens)
+    tallies = tally(predictors, chosen, feeds, by_sample, tokens, fed_back_outputs(loaded[0].model))
     report = Report(names[0], command="eval", findings=list(feeds.findings(labels)))
     for position, (name, model, own) in enumerate(zip(names, loaded, tallies, strict=True)):
         report.scores += [
             ours.score(name, model.runtime, theirs if position else None)
             for ours, theirs in zip(own, tallies[0], strict=True)
         ]
+    report.findings += filter(None, (at_chance(each, first, names[0]) for each in tallies[0]))
     empty = dict.fromkeys(score.metric for score in report.scores if math.isnan(score.value))
     report.notes += [f"the samples give `{metric}` nothing to count" for metric in empty]
     return report

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from requant.accuracy.fixed_noise import with_fixed_noise
 from requant.backends.registry import ENGINES, engine_of_file, find_runtime
 from requant.execution.executable import Executable
 from requant.frontend.load import ModelSource
@@ -28,11 +29,13 @@ def load_own_file(source: object, threads: int = 0) -> Executable | None:
 
 
 def load_executable(source: ModelSource | bytes, runtime: Runtime, shapes: Shapes | None = None) -> Executable:
+    """For comparing outputs: any random ops draw the same noise in each model."""
     if (own := load_own_file(source)) is not None:
         return own
     if isinstance(source, bytes):
         raise InputError("the bytes are not a TFLite model, nor a native library", "convert or copy it again")
-    return load_onnx(source, open_model(source, shapes, skip_unknown=True), runtime, 0)
+    steady = with_fixed_noise(model := open_model(source, shapes, skip_unknown=True))
+    return load_onnx(source if steady is model else steady, steady, runtime, 0)
 
 
 def load_onnx(source: ModelSource, model: ir.Model, runtime: Runtime, threads: int) -> Executable:
