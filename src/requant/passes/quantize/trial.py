@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from requant.accuracy.fixed_noise import with_fixed_noise
 from requant.execution.metrics import sqnr_db
 from requant.execution.ort import load_reference, open_session
 from requant.execution.ort_child import Settings
@@ -55,8 +56,9 @@ class Trial:
     """What new pairs do to the signal to noise of the outputs."""
 
     def __init__(self, model: ir.Model, grids: Mapping[ir.Value, Grid], feeds: Sequence[Feed]) -> None:
+        steady = with_fixed_noise(model)
         self._roundings = {value: Rounding(name_of(value), grid) for value, grid in grids.items()}
-        self._switchable, self._feeds = SwitchableModel(model, self._roundings.values(), quick=False), feeds
+        self._switchable, self._feeds = SwitchableModel(steady, self._roundings.values(), quick=False), feeds
         self._reference = self._switchable.run((), feeds)
 
     def decibels(self, rounded: Collection[ir.Value], count: int | None = None) -> float:
