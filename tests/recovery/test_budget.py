@@ -139,3 +139,40 @@ def test_a_budget_holds_in_tflite():
 def test_a_budget_that_makes_no_sense_is_refused(options, cause):
     with pytest.raises(requant.InputError, match=cause):
         requant.optimize(delicate("token"), **{"samples": samples(2)} | options)
+
+
+def two_heads():
+    """The second head reads a tensor with one loud channel, which it ignores."""
+    weights = {name: floats(32, 32, spread=0.2, seed=seed) for seed, name in enumerate(("w", "v", "w2", "v2"))}
+    weights["w2"][:, 0] *= 150
+    weights["v2"][0] = 0
+    text = """(float[n,32] x) => (float[n,32] first, float[n,32] second) {
+        a = MatMul(x, w)   b = Relu(a)   first = MatMul(b, v)
+        c = MatMul(x, w2)   d = Relu(c)   second = MatMul(d, v2) }"""
+    return graph(text, **weights)
+
+
+@pytest.mark.parametrize(("metric", "budget"), [("cosine", 0.002), ("top1", 0.1)])
+def test_a_budget_covers_the_second_output(metric, budget):
+    model, feeds, unseen = two_heads(), {"x": floats(128, 32)}, [{"x": floats(200, 32, seed=9)}]
+    labels = run(model, [feeds])[0][0].argmax(1) if metric == "top1" else None
+    result, _ = optimized(model, samples=feeds, labels=labels, allow="all", metric=metric, max_drop=budget)
+    want, got = (run(each, unseen)[0][1] for each in (model, result))
+    assert np.square(want - got).mean() < 0.015 * want.var()
+
+
+def test_an_output_that_the_metric_does_not_read_is_not_given_up():
+    text = "(float[1,32] x) => (float[1,32] y, float[1,32] second) { y = Neg(x)  a = Mul(x, big)  second = Sin(a) }"
+    model, feeds = graph(text, big=5000.0), floats(16, 1, 32)
+    options = {"samples": feeds, "labels": feeds[:, 0].argmin(1), "metric": "top1", "max_drop": 0.2}
+    with pytest.raises(requant.VerificationError, match="second"):
+        requant.optimize(model, format="float16", **options)
+
+
+def test_a_baseline_at_chance_is_refused():
+    model, feeds = two_heads(), {"x": floats(128, 32)}
+    labels = (run(model, [feeds])[0][0].argmax(1) - 1) % 32
+    with pytest.raises(requant.InputError, match=r"no better than chance(.|\n)*background"):
+        requant.optimize(model, samples=feeds, labels=labels, allow="all", metric="top1", max_drop=0.02)
+    assert "baseline-at-chance" in finding_codes(requant.evaluate(model, feeds, labels=labels))
+    assert "baseline-at-chance" not in finding_codes(requant.evaluate(model, feeds, labels=(labels + 1) % 32))

@@ -24,12 +24,21 @@ _FEWEST_BRANCH_STEPS = 16
 
 def evident_ruin(model: ir.Model) -> Iterator[Finding]:
     """For a lifted model."""
+    return (finding for _, finding in _ruin(model))
+
+
+def ruinous_grids(model: ir.Model) -> dict[Grid, Finding]:
+    """The grids that those findings are about."""
+    return dict(reversed(list(_ruin(model))))
+
+
+def _ruin(model: ir.Model) -> Iterator[tuple[Grid, Finding]]:
     ranges = Ranges(model)
     yield from _flattened_branches(model, ranges)
     yield from _ruinous_scales(model, ranges)
 
 
-def _flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
+def _flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[tuple[Grid, Finding]]:
     for node in nodes_of(model, "Concat"):
         grid = _grid_after_moves(node.outputs[0])
         if grid is None or not grid.per_tensor or not grid.stable or grid.qmax - grid.qmin < 4 * _FEWEST_BRANCH_STEPS:
@@ -42,7 +51,7 @@ def _flattened_branches(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
                 message = f"Concat `{node.name}` flattens `{name_of(value)}`"
                 note = f"it spans {span.low:.3g} to {span.high:.3g}, which is {steps:.2g} quantization steps ({grid})"
                 remedy = "`requant optimize --repair --samples FILE` removes the Q/DQ pair; or export separate outputs"
-                yield Finding("flattened-branch", "warning", message, name_of(node), (note,), remedy)
+                yield grid, Finding("flattened-branch", "warning", message, name_of(node), (note,), remedy)
 
 
 def _grid_after_moves(value: ir.Value) -> Grid | None:
@@ -51,7 +60,7 @@ def _grid_after_moves(value: ir.Value) -> Grid | None:
     return grid_after(value)
 
 
-def _ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
+def _ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[tuple[Grid, Finding]]:
     """One finding for each grid, at the first place that shows it."""
     fixed, named = fixed_values(model), set[object]()
     for node in nodes_of(model, "Add", "Sub", "Sum", "Where", "Softmax", "LogSoftmax", PAIR):
@@ -80,4 +89,7 @@ def _ruinous_scales(model: ir.Model, ranges: Ranges) -> Iterator[Finding]:
             continue
         if fault and grid not in named:
             named.add(grid)
-            yield Finding("ruinous-grid", "warning", fault, name_of(node), (f"it is quantized as {grid}",), REMEDY)
+            yield (
+                grid,
+                Finding("ruinous-grid", "warning", fault, name_of(node), (f"it is quantized as {grid}",), REMEDY),
+            )

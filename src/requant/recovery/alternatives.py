@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from requant.accuracy.fixed_noise import with_fixed_noise
 from requant.analysis.unquantized import tensors_to_quantize
 from requant.costs import LAYER_TIMES, PRODUCTS_PER_FLOAT, WITHOUT_FLOAT_UNIT
 from requant.execution.observe import observe
@@ -25,15 +26,19 @@ from requant.passes.quantize.calibrate import measured_grids
 from requant.passes.quantize.fill import eight_bit_storage, usual_storage
 from requant.passes.quantize.rounding import Rounding
 from requant.passes.search import ScoredOption, Step, share_out
+from requant.recovery.dynamic import DynamicRounding
+from requant.recovery.head import with_fixed_decisions
 from requant.recovery.output_noise import OutputNoise
 from requant.samples.samples import Samples
 from requant.support import progress
 
 Kind = Literal["as it is", "refitted", "run-time scales", "16 bits", "float", "left out"]
-_MEASURED, _JUDGED, _RANKED = 32, 16, 4
+_MEASURED, JUDGED, _RANKED = 32, 16, 4
 """How many samples measure ranges, judge a plan, and rank the ways."""
 _MOST_BATCHES, _SPLITS = 64, 24
 _MOST_VALUES = 1 << 16
+_CLIPS = 1.5
+"""A range clips if the samples need one so many times as wide."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +73,12 @@ def roundings_of(plan: Plan) -> list[Rounding]:
     return [each for scored in plan.values() for each in scored.option.roundings]
 
 
+def trial_noise(model: ir.Model, roundings: Sequence[Rounding], feeds: Sequence[Feed]) -> OutputNoise:
+    """The means to try any of these roundings, with nothing else changing from run to run."""
+    steady, feeds = with_fixed_decisions(with_fixed_noise(model), {each.tensor for each in roundings}, feeds)
+    return OutputNoise(steady, roundings, feeds)
+
+
 class Alternatives:
     """`job` has a lifted model in which the groups are not rounded. No options are sought for the `fixed` layers.
     With `new`, the groups have grids that were placed because the target gains from them."""
@@ -86,12 +97,12 @@ class Alternatives:
         placed = (each.tensor for group in groups for each in group.roundings)
         self._wanted = set(placed if new else map(name_of, tensors_to_quantize(job.model, job.support)))
         self._work: dict[ir.Node, float] = {}
-        self._feeds = _most_varied_first(samples.spread(_JUDGED))
+        self._feeds = _most_varied_first(samples.spread(JUDGED))
         self.groups, self._storage = groups, eight_bit_storage(job.target) or usual_storage(job)
 
     def noise_as_it_is(self) -> float:
         roundings = [each for group in self.groups for each in group.roundings]
-        noise = OutputNoise(self._job.model, roundings, self._feeds)
+        noise = trial_noise(self._job.model, roundings, self._feeds)
         return noise(roundings) if noise.is_finite else math.nan
 
     def noisiest(self, count: int) -> list[TensorGroup]:
@@ -108,10 +119,8 @@ class Alternatives:
             [option for option in options if self._is_worth_trying(option, options[0], noises)] for options in offered
         ]
         tried = [option for options in options_by_group for option in options if option.roundings]
-        noise, done = (
-            OutputNoise(self._job.model, (each for option in tried for each in option.roundings), self._feeds),
-            [0],
-        )
+        noise = trial_noise(self._job.model, [each for option in tried for each in option.roundings], self._feeds)
+        done = [0]
 
         def measure(options: Sequence[Option]) -> float:
             done[0] += 1
@@ -190,7 +199,11 @@ class Alternatives:
     def _is_worth_trying(self, option: Option, first: Option, noises: dict[Option, float]) -> bool:
         """A new grid like the old one would only move the noise about, unless it spares other readers."""
         spares = any(0 < len(each.layers) < len(readers(self.values[each.tensor])) for each in option.roundings)
-        return option.kind != "refitted" or spares or noises[option] < noises[first] / 2
+        if option.kind != "refitted" or spares or noises[option] < noises[first] / 2:
+            return True
+        # A few clipped peaks hardly show in the mean over rows, and may be all that the model has found.
+        old, new = first.roundings[0], option.roundings[0]
+        return type(old) is Rounding and old.grid.per_tensor and _width(new.grid) > _CLIPS * _width(old.grid)
 
     def _local_noises(self, options: Sequence[Option]) -> tuple[dict[Option, float], dict[str, int]]:
         """What each way does to its own tensors; and the sizes of those, and of what layers read and write."""
@@ -237,6 +250,10 @@ class Alternatives:
             ]
         return {*makers, *(node for value in values for node in readers(value))} & self._layers.keys()
 
+    def in_float(self, option: Option) -> set[ir.Node]:
+        """The layers that an option takes off the integers."""
+        return self.served(option.group) if self._factor(option) == LAYER_TIMES["float"] else set()
+
     def _factor(self, option: Option) -> float:
         if option.kind == "16 bits" and not self._wide_storage(self._places(option.group)):
             return LAYER_TIMES["float"]
@@ -263,7 +280,7 @@ class Alternatives:
 
 def row_noise(array: Array, rounding: Rounding) -> float:
     """Noise over signal, as the mean over rows: one loud token must not hide what the others lose."""
-    rows = np.atleast_2d(array)
+    rows, rounding = np.atleast_2d(array), rounding.on(array) if isinstance(rounding, DynamicRounding) else rounding
     if rounding.grid.per_tensor and rows.size:
         rows = rows.reshape(-1, rows.shape[-1])
         rows = rows[:: (rows.size // _MOST_VALUES) | 1]
@@ -274,6 +291,10 @@ def row_noise(array: Array, rounding: Rounding) -> float:
         ratios = np.atleast_1d(errors / np.square(rows, dtype=np.float64).sum(-1))
     known = ratios[np.isfinite(ratios)]
     return float(known.clip(max=1).mean()) if known.size else 0.0
+
+
+def _width(grid: Grid) -> float:
+    return grid.bounds[1] - grid.bounds[0]
 
 
 def _source(value: ir.Value) -> ir.Value:

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import starmap
 
 import onnx_ir as ir
 
@@ -22,12 +21,13 @@ from requant.passes.search import ScoredOption, Step, shortest_prefix, steps_by_
 from requant.record import Budget, Finding, Report, RewriteName, Score, TradeOff
 from requant.recovery.alternatives import Alternatives, Kind, Option, Plan, TensorGroup, plan_after
 from requant.recovery.culprits import Culprit, most_harmful_first
-from requant.recovery.judging import Judge, as_reference, as_shipped
-from requant.report.units import count, drop
+from requant.recovery.judging import Judge, Judgement, as_reference, as_shipped
+from requant.report.units import count, drop, figure
 from requant.samples.samples import Samples
 from requant.support import progress
 from requant.support.errors import InputError
 from requant.verification.baseline import Baseline
+from requant.verification.gate import USABLE_DB
 
 _MOST_CALIBRATED = 64
 _LEAST_MARGIN, _MOST_MARGIN = 0.1, 0.25
@@ -37,6 +37,8 @@ _ROOM = 0.6
 _ENOUGH = 0.02
 _OTHERWISE: dict[str, Kind | None] = {RewriteName.CALIBRATE: None, RewriteName.NARROW_GRID: "16 bits"}
 """What a tensor has without a rewrite, where that is not float. None means that it has several options."""
+_OTHERS_DB = 20.0
+"""What the search leaves an output that the metric does not read. A cache or a state need only stay usable."""
 _FEWEST_FLIPS = 3
 """A share tells nothing of a drop that fewer rows than this would make."""
 
@@ -69,7 +71,29 @@ class AccuracyBudget:
         return self.drop(score) + margin * with_margin <= self.max_drop + 1e-9
 
     def test(self, judge: Judge) -> Callable[[ir.Model], bool]:
-        return lambda model: self.holds(judge.scores(as_reference(model), self.judging)[-1])
+        return lambda model: self.holds(judge.judge(as_reference(model), self.judging).scores[-1])
+
+    def check_baseline(self, judge: Judge) -> None:
+        """Refuse a budget that any result would keep."""
+        if self.metric.compares and self.metric.name != "detections":
+            return
+        judgement = judge.judge(None, self.judging)
+        (score,) = judgement.scores
+        if judgement.chance is not None:
+            cause, remedy = judgement.chance.message, judgement.chance.help
+        elif math.isnan(score.value):
+            cause, remedy = f"the samples give `{score.metric}` nothing to count", "give samples like real inputs"
+        elif score.unit == "share" and score.value <= self.max_drop:
+            cause, remedy = f"{score.metric} is only {figure(score.value, score.unit)}", "give a smaller budget"
+        else:
+            return
+        raise InputError(f"`--max-drop` cannot bound a loss: {cause}", remedy)
+
+
+def keeps_others(judgement: Judgement, judge: Judge) -> bool:
+    """Whether the outputs that the metric does not read are as good as a search should leave them."""
+    kept = judgement.others_db.items()
+    return all(decibels >= (USABLE_DB if name in judge.fed_back else _OTHERS_DB) for name, decibels in kept)
 
 
 def within_budget(
@@ -80,6 +104,7 @@ def within_budget(
     finish: Callable[[Exclusions], Attempt],
 ) -> Attempt:
     """`finish` compiles and verifies. If no plan holds, the attempt is the most careful one, and its budget says so."""
+    budget.check_baseline(judge)
     compilation.samples = budget.calibrating
     search = _Search(compilation, replace(start, plan=()), budget, judge)
     size, stride = search.fewest_steps(), 1
@@ -87,15 +112,26 @@ def within_budget(
         attempt = finish(search.exclusions(size))
         if not attempt.record.passed and (not attempt.record.losses or size == len(search.rank())):
             return attempt
-        scores = judge.scores(as_shipped(compilation, attempt), budget.judging, final=True)
+        judgement = judge.judge(as_shipped(compilation, attempt), budget.judging, final=True)
+        scores, lost = judgement.scores, list(_lost_outputs(judgement, attempt, compilation.options.accepts_loss))
         met = attempt.record.passed and budget.holds(scores[-1], with_margin=False)
-        if met or size == len(search.rank()):
+        if (met and not any(each.severity == "error" for each in lost)) or size == len(search.rank()):
             break
         # The runtime rounds a little otherwise than the reference did.
         size, stride = min(size + stride, len(search.steps)), 4 * stride
     attempt.report.scores, attempt.report.budget = scores, search.record(size, scores[-1], met)
-    attempt.report.findings += _doubts(budget, scores[-1])
+    attempt.report.findings += [*lost, *_doubts(budget, scores[-1])]
     return attempt
+
+
+def _lost_outputs(judgement: Judgement, attempt: Attempt, accepted: bool) -> Iterator[Finding]:
+    """The budget accepts no loss in an output that its metric does not read."""
+    losses, metric = {loss.output for loss in attempt.record.losses}, judgement.scores[-1].metric
+    for name, decibels in judgement.others_db.items():
+        if name in losses and decibels < USABLE_DB:
+            message = f"the output `{name}` keeps {decibels:.1f} dB, and a budget in `{metric}` does not cover it"
+            remedy = "`--allow loss` accepts the loss, and `--outputs` leaves the output out"
+            yield Finding("output-loss", "warning" if accepted else "error", message, name, help=remedy)
 
 
 class _Search:
@@ -104,7 +140,7 @@ class _Search:
         self._job, baseline = compilation.settle(start)
         assert baseline is not None
         self._baseline: Baseline = baseline
-        self._scores = {0: self._score(baseline)}
+        self._judged = {0: self._judgement(baseline)}
         self._options_by_group: list[list[ScoredOption[Option]]] = []
         self._zones: dict[TensorGroup, frozenset[str]] = {}
         self._earlier: list[TradeOff] = []
@@ -112,17 +148,17 @@ class _Search:
         self.steps: list[Step[Option]] = []
 
     def fewest_steps(self) -> int:
-        if self._budget.holds(self._scores[0]) or not self.rank():
+        if self._suffices(()) or not self.rank():
             return 0
         if not (size := shortest_prefix(self.steps, self._suffices)):
             return self._most_careful()
-        if size == 1 or self._budget.drop(self._scores[size]) > _ROOM * self._budget.max_drop:
+        if size == 1 or self._budget.drop(self._judged[size].scores[-1]) > _ROOM * self._budget.max_drop:
             return size
         # The last step was a long one. With it first, some of those before it may not be needed.
         last, group = self.steps[size - 1], self.steps[size - 1].after.option.group
         before = [step for step in self.steps[: size - 1] if step.after.option.group is not group]
-        self._earlier = [self._point(tried, score) for tried, score in self._scores.items() if tried != size]
-        self._scores = {len(before) + 1: self._scores[size]}
+        self._earlier = self._points(size)
+        self._judged = {len(before) + 1: self._judged[size]}
         self.steps = [last, *before, *self.steps[size:]]
         return shortest_prefix(self.steps[: len(before) + 1], self._suffices)
 
@@ -160,14 +196,18 @@ class _Search:
         )
 
     def record(self, size: int, score: Score, met: bool) -> Budget:
-        budget, others = self._budget, (each for each in self._scores.items() if each[0] != size)
-        points = [*self._earlier, *starmap(self._point, others), replace(self._point(size, score), chosen=True)]
+        budget = self._budget
+        points = [*self._earlier, *self._points(size), replace(self._point(size, score), chosen=True)]
         points.sort(key=lambda point: (point.time or 0, point.steps))
         options = Counter[str](
             scored.option.kind for scored in self._plan(size).values() if scored.option.kind != "as it is"
         )
         counts = len(budget.calibrating), len(budget.judging)
         return Budget(budget.max_drop, budget.drop(score), met, *counts, dict(options), points)
+
+    def _points(self, chosen: int) -> list[TradeOff]:
+        """The other plans that were tried."""
+        return [self._point(size, each.scores[-1]) for size, each in self._judged.items() if size != chosen]
 
     def _point(self, size: int, score: Score) -> TradeOff:
         time = self._alternatives.time_of(self._plan(size)) if self._alternatives else None
@@ -182,20 +222,26 @@ class _Search:
         return self._zones[option.group].union(map(name_of, layers))
 
     def _suffices(self, steps: Sequence[Step[Option]]) -> bool:
-        if len(steps) not in self._scores:
+        if len(steps) not in self._judged:
             progress.step(f"trying {count(len(steps), 'step')} back")
             _, baseline = self._compilation.settle(self.exclusions(len(steps)))
             assert baseline is not None
-            self._scores[len(steps)] = self._score(baseline)
-        return self._budget.holds(self._scores[len(steps)])
+            self._judged[len(steps)] = self._judgement(baseline)
+        judgement = self._judged[len(steps)]
+        return self._budget.holds(judgement.scores[-1]) and keeps_others(judgement, self._judge)
 
     def _most_careful(self) -> int:
-        """With no room for chance, a plan may still be within the budget."""
-        within = (size for size, score in self._scores.items() if self._budget.holds(score, with_margin=False))
+        """With no room for chance, a plan may still be within the budget, and leave the other outputs usable."""
+        within = (
+            size
+            for size, (scores, others_db, *_) in self._judged.items()
+            if self._budget.holds(scores[-1], with_margin=False)
+            and min(others_db.values(), default=math.inf) >= USABLE_DB
+        )
         return min(within, default=len(self.steps))
 
-    def _score(self, baseline: Baseline) -> Score:
-        return self._judge.scores(as_reference(baseline.intended), self._budget.judging)[-1]
+    def _judgement(self, baseline: Baseline) -> Judgement:
+        return self._judge.judge(as_reference(baseline.intended), self._budget.judging)
 
 
 def _tensor_groups(job: Job, lossless: ir.Model, culprits: Sequence[Culprit]) -> list[TensorGroup]:

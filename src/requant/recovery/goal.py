@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-import onnx_ir as ir
-
 from requant.accuracy import LabelSource, MetricSource
 from requant.backends.backend import Backend
 from requant.compilation import Attempt, Compilation, Exclusions
-from requant.frontend.load import ModelSource
+from requant.frontend.load import ModelSource, load
 from requant.frontend.opening import Shapes, open_model
+from requant.graph.interface import Interface, fix_input_shapes
 from requant.options import Options
 from requant.record import Report
 from requant.recovery.limits import within_limits
@@ -73,17 +72,16 @@ class AccuracyGoal:
     ) -> Repaired:
         if not self.repair or given is None:
             return Repaired(Report())
-        from requant.recovery.judging import Judge
-        from requant.recovery.repair import Accepts, RepairContext, repair_grids
+        from requant.recovery.repair_context import RepairContext
+        from requant.recovery.repair_task import repair_to_task
 
+        # Shape inference drops what the file declares of its outputs.
+        fix_input_shapes(declared := load(source), {name: tuple(shape) for name, shape in shapes.items()})
+        interface = Interface(declared, keep_output_shapes=not shapes)
         samples = Samples(given, model := open_model(source, shapes))
-        if (budget := self._budget(samples)) is None:
-            return repair_grids(RepairContext.of(model, backend, options, samples))
-
-        def test(reference: ir.Model) -> Accepts:
-            return budget.test(Judge(reference, samples, self.metric, self.labels))
-
-        return repair_grids(RepairContext.of(model, backend, options, budget.calibrating), test)
+        budget = self._budget(samples)
+        context = RepairContext(model, backend, options, budget.calibrating if budget else samples, interface)
+        return repair_to_task(context, options, samples, self.metric, self.labels, budget)
 
     def compile(self, compilation: Compilation, repaired: Repaired) -> Attempt:
         """The result, verified and mended; and with samples, scored."""

@@ -1,180 +1,187 @@
-"""`--repair`: find the stated grids that ruin a model, and replace or remove those."""
+"""`--repair`: find the stated grids that ruin a model, and replace or remove as few of them as will do."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from requant.backends.backend import Backend
-from requant.frontend.opening import lift_model
-from requant.graph.edit import Edit, copy_of
-from requant.graph.editor import Editor
-from requant.graph.interface import Interface
-from requant.graph.lower import lower
-from requant.graph.names import values_by_name
-from requant.graph.nodes import name_of, operand, produced_by, producer_of, readers
-from requant.ops.qoperators import is_layer
-from requant.options import Options
-from requant.passes.conservative import matching_nodes
-from requant.passes.dialects import standard_form
+from requant.kernels.layer import layers_of
 from requant.passes.search import ScoredOption, Step, fewest, steps_by_worth
-from requant.passes.simplify.constants import fold_constants
 from requant.record import Finding, Repair, Report
-from requant.recovery.alternatives import Alternatives, Option, Plan, plan_after, roundings_of
+from requant.recovery.alternatives import Alternatives, Option, Plan, TensorGroup, plan_after, roundings_of
+from requant.recovery.dynamic import DynamicRounding
+from requant.recovery.head import head_of, ruinous_in_head
+from requant.recovery.nested import nested_repairs
+from requant.recovery.output_noise import OutputNoise
+from requant.recovery.repair_context import RepairContext
 from requant.recovery.repaired import Repaired
-from requant.recovery.unrounded import Unrounded
 from requant.report.units import count
-from requant.samples.samples import Samples
 from requant.support import progress
-from requant.verification.gate import USABLE_DB
 
-RUINED = 10 ** (-USABLE_DB / 10)
-HEALTHY = 0.025
-"""Noise over signal: 16 dB."""
-_GOAL = 0.01
-"""Where many grids share the blame, what they may leave together."""
 _GROSS = 0.02
 """One grid that does this much harm is at fault, whatever the others do."""
 _CHANGE = 2e-5
 """What it costs to touch a stated grid at all, as a part of the run time."""
+_DYNAMIC_GOAL = 0.006
+"""A scale for each row keeps a dynamic layer on integers and costs little, so such a repair goes further."""
+_MOST_IN_FLOAT = 0.12
+"""The share of a detector's layers that may leave the integers, unless it is still ruined then."""
 
 Accepts = Callable[[ir.Model], bool]
+Steps = Sequence[Step[Option]]
 
 
-@dataclass
-class RepairContext:
-    """A model and its lifted copy, beside what it would compute with activations unrounded."""
+class Task(NamedTuple):
+    """Tests of a model in the user's metric."""
 
-    model: ir.Model
-    interface: Interface
-    editor: Editor
-    unrounded: Unrounded
-    options_by_group: Alternatives
-    noise: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.noise = self.options_by_group.noise_as_it_is() if self.unrounded.groups else 0.0
-
-    @staticmethod
-    def of(model: ir.Model, backend: Backend, options: Options, samples: Samples) -> "RepairContext":
-        progress.step("running the model with activations unrounded")
-        standard = standard_form(model, backend.kernel_support(backend.target), options, report := Report())
-        interface, editor = Interface(model), lift_model(copy_of(standard), options, report)
-        fold_constants(backend.job(editor))
-        unrounded, fixed = Unrounded(editor.model, samples.spread(4)), matching_nodes(editor)
-        job = backend.job(Editor(unrounded.model, options, Report()))
-        return RepairContext(model, interface, editor, unrounded, Alternatives(job, unrounded.groups, samples, fixed))
-
-    def lowered(self, model: ir.Model) -> ir.Model:
-        lower(edit := Edit(model), contrib=True)
-        self.interface.restore(edit)
-        return model
+    is_restored: Accepts | None = None
+    """A model that passes is good enough, however noisy its outputs are."""
+    keeps_budget: Accepts | None = None
+    """A repair goes on until it passes."""
 
 
-def repair_grids(context: RepairContext, judge: Callable[[ir.Model], Accepts] | None = None) -> Repaired:
-    """`judge` makes of the reference a further test that the repaired model must pass."""
-    if not context.noise > HEALTHY:
-        return _left_alone(context.noise)
-    options_by_group, noise = context.options_by_group.rank(_GROSS)
-    steps = steps_by_worth(
-        [first, *(_dearer(scored, first) for scored in others)] for first, *others in options_by_group
-    )
-    reference = context.lowered(copy_of(context.unrounded.model))
-    accepts, seen = judge(reference) if judge else None, dict[frozenset[Option], float]()
-
-    def harm(some: Sequence[Step[Option]]) -> float:
-        plan = plan_after(options_by_group, some)
-        if (key := frozenset(scored.option for scored in plan.values())) not in seen:
-            progress.step(f"trying {count(len(some), 'change')}")
-            seen[key] = noise(roundings_of(plan))
-        return seen[key]
-
-    def suffices(some: Sequence[Step[Option]], goal: float) -> bool:
-        return harm(some) <= goal and (
-            accepts is None or accepts(_applied(context, plan_after(options_by_group, some))[0])
-        )
-
-    gross = [step for step in steps if step.before.harm > _GROSS]
-    if not gross and context.noise <= RUINED:
-        return _left_alone(context.noise)
-    # If a few grids are to blame, the model is as good as its quantizer makes them once those are mended.
-    if gross and (harm(gross) <= HEALTHY or context.noise <= RUINED):
-        chosen = fewest(gross, lambda some: suffices(some, max(_GOAL, 1.1 * harm(gross))))
-    else:
-        chosen = []
-    ranked = [*gross, *(step for step in steps if step.before.harm <= _GROSS)]
-    chosen = chosen or fewest(ranked, lambda some: suffices(some, _GOAL)) or ranked
-    model, report, exact_only = _applied(context, plan := plan_after(options_by_group, chosen))
-    changed = [
-        (first, plan[first.option.group]) for first, *_ in options_by_group if plan[first.option.group] is not first
-    ]
-    report.repairs = [_record(*each) for each in sorted(changed, key=lambda each: -each[0].harm)]
-    message = f"{len(changed)} of the {count(len(options_by_group), 'Q/DQ pair')} did harm, and are replaced or removed"
-    note = f"against the same weights with activations unrounded, the outputs kept {decibels_of(context.noise):.1f} dB"
-    after = f"now they keep {decibels_of(harm(chosen)):.1f} dB" if harm(chosen) else "now they are the same"
-    report.findings.append(Finding("repaired", "note", message, notes=(f"{note}; {after}",)))
-    return Repaired(report, model, reference, context.model, exact_only)
+def repair_grids(context: RepairContext, task: Task) -> Repaired:
+    if math.isnan(context.noise):
+        message = "with activations unrounded, the model gives NaN on the samples"
+        return Repaired(Report(findings=[Finding("not-repaired", "error", message, help="check the samples")]))
+    search = _Search(context, task)
+    if context.objects:
+        search.mend_head()
+    if not search.is_healthy():
+        search.mend_body()
+    return search.result()
 
 
-def _dearer(scored: ScoredOption[Option], first: ScoredOption[Option]) -> ScoredOption[Option]:
-    return scored._replace(cost=max(scored.cost, first.cost) + _CHANGE)
+class _Search:
+    def __init__(self, context: RepairContext, task: Task) -> None:
+        self._context, self._task, self._levels = context, task, context.levels
+        self._layer_count = max(len(list(layers_of(context.lifted))), 1)
+        proved = ruinous_in_head(context.lifted)
+        groups = [x for x in context.unrounded.groups if any(each.tensor in proved for each in x.roundings)]
+        self._nested, self._harms = nested_repairs(context)
+        self._plan: Plan = self._nested | {group: ScoredOption(Option(group, "float"), 0, 0) for group in groups}
+        """The changes that are settled."""
+        self._trial: OutputNoise | None = None
+        self._noises: dict[frozenset[Option], float] = {frozenset(): context.noise}
 
+    def mend_head(self) -> None:
+        """A few trials find what ruins a head, and often spare the hundred that the layers before it would take."""
+        head = head_of(self._context.lifted)
+        if groups := [x for x in self._open_groups() if all(each.tensor in head for each in x.roundings)]:
+            gross = [step for step in self._ranked(self._context.alternatives(groups)) if step.before.harm > _GROSS]
+            self._plan = self._after(gross)
 
-def _left_alone(noise: float) -> Repaired:
-    if math.isnan(noise):
-        finding = Finding("not-repaired", "warning", "with activations unrounded, the model gives NaN on the samples")
-    else:
-        kept = (
-            f"its Q/DQ pairs leave the outputs {decibels_of(noise):.1f} dB"
-            if noise
-            else "rounding activations costs it nothing"
-        )
-        finding = Finding("not-repaired", "note", f"the model needs no repair: on the samples, {kept}")
-    return Repaired(Report(findings=[finding]))
+    def is_healthy(self) -> bool:
+        return self._is_within(self._levels.healthy, ())
 
+    def mend_body(self) -> None:
+        steps = self._ranked(alternatives := self._context.alternatives(self._open_groups()))
+        chosen = self._for_objects(steps, alternatives) if self._context.objects else self._for_outputs(steps)
+        self._plan = self._after(chosen)
 
-def _applied(context: RepairContext, plan: Plan) -> tuple[ir.Model, Report, frozenset[str]]:
-    """The model in plain ONNX, the record of the changes, and the names of what is left in float."""
-    editor = Editor(copy_of(context.editor.model), context.editor.options, Report())
-    editor.report.findings, editor.report.rewrites = (
-        list(context.editor.report.findings),
-        list(context.editor.report.rewrites),
-    )
-    values, exact_only, copies = values_by_name(editor.model), set[str](), list[ir.Value]()
-    changes = [scored.option for scored in plan.values() if scored.option.kind != "as it is"]
-    for option in changes:
-        pairs = [producer_of(values[each.tensor]) for each in option.group.roundings]
-        edit = editor.lossy("repair-grid", operand(pairs[0]), f"{option.group.roundings[0]} to {option}", allow="")
-        assert edit is not None
-        for pair in pairs:
-            name = name_of(pair.outputs[0])
-            values[name] = new = context.unrounded.unround(edit, pair)
-            copies.append(new)
-    edit = editor.respell()
-    for option in changes:
-        for each in option.roundings:
-            each.place(edit, each.scale_rows(edit, values[each.tensor]) if each.by_row else values[each.tensor])
-    for option in (option for option in changes if option.kind == "float"):
-        for value in (values[each.tensor] for each in option.group.roundings):
-            exact_only.update(map(name_of, [value, operand(producer_of(value))]))
-            exact_only.update(name_of(node) for node in readers(value) if is_layer(node.op_type))
-    for value in copies:
-        if (copy := produced_by(value, "Identity")) is not None and copy.graph is not None:
-            edit.replace(value, operand(copy))
-    exact_only.update(name for name, value in _outputs(context, editor.model).items() if value.name in exact_only)
-    return context.lowered(editor.model), editor.report, frozenset(exact_only)
+    def result(self) -> Repaired:
+        context, findings = self._context, list[Finding]()
+        if context.objects and not context.objects.has_objects:
+            message = "the model detects almost nothing in the samples, so they say little of its scales"
+            findings.append(Finding("too-few-samples", "warning", message, help="give samples that show its objects"))
+        what = "detections" if context.objects else "outputs"
+        if not self._plan:
+            kept = f"its activation scales leave the {what} {decibels_of(context.noise):.1f} dB"
+            if not context.noise or context.unrounded.nested_groups:
+                kept = "rounding activations costs it little"
+            findings.append(Finding("not-repaired", "note", f"the model needs no repair: on the samples, {kept}"))
+            return Repaired(Report(findings=findings))
+        model, report, exact_only = context.changed(self._plan)
+        report.repairs = sorted(map(self._record, self._plan), key=lambda repair: repair.alone_db)
+        total = len(context.unrounded.groups + context.unrounded.nested_groups)
+        message = f"{len(self._plan)} of the {count(total, 'activation scale')} did harm, and are replaced or removed"
+        before, noise = f"the {what} kept {decibels_of(context.noise):.1f} dB", self._noise(())
+        after = f"now they keep {decibels_of(noise):.1f} dB" if noise else "now they are the same"
+        # The figures leave out the scales inside branches and loops.
+        notes = () if self._nested else (f"against the same weights with activations unrounded, {before}; {after}",)
+        report.findings += [*findings, Finding("repaired", "note", message, notes=notes)]
+        if not self._is_within(self._levels.ruined, ()):
+            message = f"the repair did not work: the {what} still keep only {decibels_of(noise):.1f} dB"
+            report.findings.append(Finding("not-repaired", "error", message, help="quantize the float model again"))
+        return Repaired(report, model, context.reference, context.model, exact_only)
 
+    def _for_outputs(self, steps: Steps) -> Steps:
+        gross, (healthy, ruined, goal) = [step for step in steps if step.before.harm > _GROSS], self._levels
+        is_ruined = self._noise(()) > ruined
+        if not gross and not is_ruined:
+            return ()
+        ranked = [*gross, *(step for step in steps if step.before.harm <= _GROSS)]
+        if ranked and isinstance(ranked[0].before.option.roundings[0], DynamicRounding):
+            return self._fewest(ranked, _DYNAMIC_GOAL) or ranked
+        # If a few grids are to blame, the model is as good as its quantizer makes them once those are mended.
+        few_to_blame = gross and (not is_ruined or self._noise(gross) <= healthy)
+        chosen = self._fewest(gross, max(goal, 1.1 * self._noise(gross))) if few_to_blame else []
+        return chosen or self._fewest(ranked, goal) or ranked
 
-def _outputs(context: RepairContext, model: ir.Model) -> Mapping[str, ir.Value]:
-    """By the names that they will get back."""
-    return dict(zip(context.interface.output_names, model.graph.outputs, strict=True))
+    def _for_objects(self, steps: Steps, alternatives: Alternatives) -> Steps:
+        in_float, within, (healthy, ruined, goal) = set[ir.Node](), [], self._levels
+        for step in steps:
+            if len(more := in_float | alternatives.in_float(step.after.option)) <= _MOST_IN_FLOAT * self._layer_count:
+                in_float = more
+                within.append(step)
+        if (best := self._noise(within)) > ruined:
+            return self._fewest(steps, healthy) or steps
+        if self._noise(()) <= min(1.25 * best, ruined) and self._task.keeps_budget is None:
+            return ()
+        goal = min(max(goal, 1.1 * best), ruined)
+        return self._fewest(within, goal) or self._fewest(steps, goal) or steps
 
+    def _fewest(self, steps: Steps, goal: float) -> Steps:
+        def suffices(some: Steps) -> bool:
+            budget = self._task.keeps_budget
+            return self._is_within(goal, some) and (budget is None or self._passes(budget, some))
 
-def _record(before: ScoredOption[Option], after: ScoredOption[Option]) -> Repair:
-    group = before.option.group
-    return Repair(group.name, str(group.roundings[0]), str(after.option), decibels_of(before.harm))
+        return fewest(steps, suffices)
+
+    def _is_within(self, level: float, steps: Steps) -> bool:
+        return self._noise(steps) <= level or self._passes(self._task.is_restored, steps)
+
+    def _passes(self, test: Accepts | None, steps: Steps) -> bool:
+        return test is not None and test(self._context.changed(self._after(steps)).model)
+
+    def _noise(self, steps: Steps) -> float:
+        """With the settled changes and these."""
+        context, plan = self._context, self._after(steps)
+        if (key := frozenset(scored.option for scored in plan.values())) not in self._noises:
+            progress.step(f"trying {count(len(plan), 'change')}")
+            if context.objects:
+                self._noises[key] = context.objects(context.changed(plan).model)
+            elif self._trial is None:
+                groups = self._open_groups()
+                self._noises[key] = context.alternatives(groups).noise_as_it_is() if groups else 0.0
+            else:
+                stated = [each for group in context.unrounded.groups if group not in plan for each in group.roundings]
+                self._noises[key] = self._trial([*stated, *roundings_of(plan)])
+        return self._noises[key]
+
+    def _open_groups(self) -> list[TensorGroup]:
+        return [group for group in self._context.unrounded.groups if group not in self._plan]
+
+    def _ranked(self, alternatives: Alternatives) -> Steps:
+        options_by_group, self._trial = alternatives.rank(_GROSS)
+        self._harms |= {first.option.group: first.harm for first, *_ in options_by_group}
+
+        def dearer(scored: ScoredOption[Option], first: ScoredOption[Option]) -> ScoredOption[Option]:
+            # Only a few of a detector's layers may leave the integers, however little time they take.
+            lost = len(alternatives.in_float(scored.option)) / self._layer_count if self._context.objects else 0
+            return scored._replace(cost=max(scored.cost, first.cost) + _CHANGE + lost)
+
+        return steps_by_worth([first, *(dearer(each, first) for each in rest)] for first, *rest in options_by_group)
+
+    def _after(self, steps: Steps) -> Plan:
+        return self._plan | plan_after((), steps)
+
+    def _record(self, group: TensorGroup) -> Repair:
+        """A grid that the graph shows to be ruinous is not tried, and counts as leaving nothing."""
+        now = self._plan[group].option
+        return Repair(group.name, str(group.roundings[0]), str(now), decibels_of(self._harms.get(group, 1.0)))
 
 
 def decibels_of(harm: float) -> float:
-    return -10 * math.log10(harm) if harm else math.inf
+    return -10 * math.log10(harm) + 0.0 if harm else math.inf

@@ -11,6 +11,7 @@ from requant.backends.backend import Backend
 from requant.compilation import Compilation
 from requant.frontend.opening import lift_model
 from requant.graph.edit import copy_of
+from requant.graph.interface import Interface
 from requant.options import Options
 from requant.record import Finding, Report
 from requant.samples.samples import Samples
@@ -29,11 +30,13 @@ def ruin_of_input(compilation: Compilation, *, run: bool, repaired: bool) -> lis
 
 
 def measured_ruin(model: ir.Model, backend: Backend, samples: Samples) -> Iterator[Finding]:
-    from requant.recovery.repair import RUINED, RepairContext, decibels_of
+    from requant.recovery.repair import decibels_of
+    from requant.recovery.repair_context import RepairContext
 
-    context = RepairContext.of(model, backend, Options(), samples.at_most(4))
-    if context.noise > RUINED:
-        message = f"the model's activation scales leave its outputs {decibels_of(context.noise):.1f} dB"
-        worst = ", ".join(f"`{group.name}`" for group in context.options_by_group.noisiest(3))
+    context = RepairContext(model, backend, Options(), samples.at_most(4), Interface(model))
+    if context.noise > context.levels.ruined:
+        what = "detections" if context.objects else "outputs"
+        message = f"the model's activation scales leave its {what} {decibels_of(context.noise):.1f} dB"
+        worst = ", ".join(f"`{group.name}`" for group in context.alternatives(context.unrounded.groups).noisiest(3))
         notes = ("that is against the same weights with activations unrounded", f"the coarsest scales are on {worst}")
         yield Finding("ruinous-grid", "warning", message, notes=notes, help=REMEDY)

@@ -1,99 +1,80 @@
 """The same weights with activations unrounded: what `--repair` takes a model to have meant."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from requant.execution.observe import observe
 from requant.execution.session import Feed
-from requant.graph.constants import is_constant
 from requant.graph.edit import Edit, copy_of
 from requant.graph.lifted import PAIR, node_grid
-from requant.graph.nodes import connected, fixed_values, name_of, op_of, operand, producer_of, readers
-from requant.grid import Array, Grid, Interval
-from requant.kernels.layer import LAYER_OPS
-from requant.ops import before_moves, rule_of
+from requant.graph.names import values_by_name
+from requant.graph.nodes import connected, fixed_values, name_of, nodes_of, op_of, operand, producer_of, readers
+from requant.grid import Interval
+from requant.ops import rule_of
 from requant.passes.quantize.rounding import Rounding
 from requant.recovery.alternatives import TensorGroup
+from requant.recovery.clamps import Clamps, other_clamps, stated_clamp, usual_clamps
+from requant.recovery.dynamic import unround_dynamic
 
 _FEWEST_CODES = 127
 """A network has been trained for a grid with fewer, which is then a part of what it means."""
-_ACTIVATIONS = (Interval(0.0, 6.0), Interval(0.0, 1.0), Interval(-1.0, 1.0))
-"""Clips that quantizers leave to the grid after them, as they do a Relu."""
-_LINEAR = (*LAYER_OPS, "Add", "Sum", "BatchNormalization", "InstanceNormalization")
 
 
 class Unrounded:
-    def __init__(self, model: ir.Model, feeds: Iterable[Feed]) -> None:
+    def __init__(self, model: ir.Model, feeds: Sequence[Feed]) -> None:
         """`model` is lifted, and is not changed."""
-        pairs = _activation_pairs(model)
-        self.clamps = {name_of(pair.outputs[0]): _clamp_of(pair) for pair in pairs}
-        """By the output of each pair, the activation that it serves as."""
-        # A Softmax has the range of a Clip; and outliers make a step so wide that zero is the lowest code.
-        idle = [pair for pair in pairs if self._clamp(pair) != Interval() and not _lies_between_layers(pair)]
-        for tensors in observe(self._without(model), map(operand, idle), feeds) if idle else ():
-            idle = [pair for pair in idle if _is_within(tensors[name_of(operand(pair))], self._clamp(pair), pair)]
-        self.clamps |= {name_of(pair.outputs[0]): Interval() for pair in idle}
-        self.model = self._without(model)
-        self.groups = [
-            TensorGroup(name_of(operand(group[0])), tuple(Rounding(name_of(p.outputs[0]), node_grid(p)) for p in group))
-            for group in connected(pairs, _tied)
-        ]
+        self._lifted, self._values, self._feeds = model, values_by_name(model), feeds
+        fixed = fixed_values(model)
+        pairs = [node for node in nodes_of(model, PAIR) if operand(node) not in fixed and _has_many_codes(node)]
+        self._nested = {pair: stated_clamp(node_grid(pair)) for pair in pairs if pair.graph is not model.graph}
+        self._clamps = usual_clamps([pair for pair in pairs if pair.graph is model.graph], self._with_clamps, feeds)
+        self.model = self._with_clamps(self._clamps)
+        measured = [TensorGroup(name, tuple(each)) for name, each in unround_dynamic(Edit(copy_of(model))).items()]
+        outer = {node.name for node in model.graph}
+        inside = [x for x in measured if not all(outer.issuperset(each.layers) for each in x.roundings)]
+        self.groups = [*map(_group, connected(self._clamps, _tied)), *(x for x in measured if x not in inside)]
+        self.nested_groups = [*map(_group, connected(self._nested, _tied)), *inside]
+        """Those inside If, Loop and Scan."""
+
+    def find_other_clamps(self) -> bool:
+        """Tells whether there are any. It takes up to three runs that watch every rounded tensor."""
+        if found := other_clamps(self._clamps, self._with_clamps, self._feeds):
+            self._clamps |= found
+            self.model = self._with_clamps(self._clamps)
+        return bool(found)
 
     def unround(self, edit: Edit, pair: ir.Node) -> ir.Value:
-        """Put its clamp, or a copy, in the place of a pair."""
-        (low, high), at = self._clamp(pair), edit.at(pair, like=pair.outputs[0])
-        source = operand(pair)
-        new = at.Clip(source, low, high) if high < math.inf else at.Relu(source) if low == 0 else at.Identity(source)
-        producer_of(new).meta["was_pair"] = True
-        edit.rebuild(pair, new)
-        return new
+        """In any copy of the model, put its clamp or an Identity in the place of a pair."""
+        original = producer_of(self._values[name_of(pair.outputs[0])])
+        return _replace(edit, pair, self._nested.get(original) or self._clamps[original])
 
-    def _clamp(self, pair: ir.Node) -> Interval:
-        return self.clamps[name_of(pair.outputs[0])]
-
-    def _without(self, model: ir.Model) -> ir.Model:
-        edit = Edit(copy := copy_of(model))
-        for pair in _activation_pairs(copy):
-            self.unround(edit, pair)
+    def _with_clamps(self, clamps: Clamps) -> ir.Model:
+        edit, values = Edit(copy := copy_of(self._lifted)), values_by_name(copy)
+        for pair, clamp in (clamps | self._nested).items():
+            _replace(edit, producer_of(values[name_of(pair.outputs[0])]), clamp)
+        unround_dynamic(edit)
         return copy
 
 
-def _activation_pairs(model: ir.Model) -> list[ir.Node]:
-    fixed = fixed_values(model)
-    pairs = [node for node in model.graph if op_of(node) == PAIR and operand(node) not in fixed]
-    return [pair for pair in pairs if node_grid(pair).qmax - node_grid(pair).qmin >= _FEWEST_CODES]
+def _replace(edit: Edit, pair: ir.Node, clamp: Interval) -> ir.Value:
+    at, source = edit.at(pair, like=pair.outputs[0]), operand(pair)
+    if clamp == Interval(0.0):
+        new = at.Relu(source)
+    else:
+        limits = [limit if math.isfinite(limit) else None for limit in clamp]
+        new = at.Identity(source) if clamp == Interval() else at.Clip(source, *limits)
+    producer_of(new).meta["was_pair"] = True
+    edit.rebuild(pair, new)
+    return new
 
 
-def _clamp_of(pair: ir.Node) -> Interval:
-    grid: Grid = node_grid(pair)
-    if not grid.per_tensor:
-        starts_at_zero = (grid.zero_point == grid.qmin).all()
-        return Interval(0.0) if starts_at_zero else Interval()
-    low, high = grid.bounds
-    # A scale that is a power of two ends near 1 by itself.
-    for ends in _ACTIVATIONS if math.frexp(grid.step)[0] != 0.5 else ():
-        if abs(low - ends.low) <= grid.step * bool(ends.low) and abs(high - ends.high) <= grid.step * (
-            1 if ends.low else 0.1
-        ):
-            return ends
-    return Interval(0.0) if low == 0 else Interval()
+def _has_many_codes(pair: ir.Node) -> bool:
+    return node_grid(pair).qmax - node_grid(pair).qmin >= _FEWEST_CODES
 
 
-def _is_within(array: Array, clamp: Interval, pair: ir.Node) -> bool:
-    step = node_grid(pair).step
-    return bool(clamp.low - step < array.min(initial=0) and array.max(initial=0) < clamp.high + step)
-
-
-def _lies_between_layers(pair: ir.Node) -> bool:
-    """Whether the tensor lies between two layers, where there must have been an activation."""
-    after = list(readers(pair.outputs[0]))
-    for node in after:
-        if op_of(node) == PAIR or rule_of(node).commutes or op_of(node).endswith("Pool"):
-            after += [reader for reader in readers(node.outputs[0]) if reader not in after]
-    feeds_layer = any(op_of(node) in LAYER_OPS and is_constant(node.inputs[1]) for node in after)
-    return feeds_layer and op_of(before_moves(operand(pair)).producer()) in _LINEAR
+def _group(pairs: list[ir.Node]) -> TensorGroup:
+    return TensorGroup(name_of(operand(pairs[0])), tuple(Rounding(name_of(p.outputs[0]), node_grid(p)) for p in pairs))
 
 
 def _tied(pair: ir.Node) -> list[ir.Node]:
