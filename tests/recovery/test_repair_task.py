@@ -22,7 +22,7 @@ def head(tail, outputs, prior=-2.0):
         e = MatMul(a, w1)   f = Add(e, prior)   g = Round(f)   scores = Sigmoid(g)   {tail} }}"""
     numbers = {"ten": [10], "five": np.int64(5), "last": [-1], "times": [1, 1, 4], "parts": [4, 5]}
     weights = {"k0": codes(32, 4), "k1": codes(32, 5, seed=1), "s": grid(0.005, 0, np.int8)}
-    return quantized(text, images(), side=640.0, pixels=grid(2.4), prior=prior, **numbers, **weights)
+    return quantized(text, images(), side=640.0, most=[0.99], prior=prior, **numbers, **weights)
 
 
 RANKED = """flat = Flatten(among)   best, place = TopK(flat, ten)   upright = Unsqueeze(place, last)
@@ -50,8 +50,8 @@ def test_scores_and_classes_come_back_through_a_ranking(before):
 
 def test_scores_come_back_through_suppression():
     tail = """both = Concat<axis=2>(boxes, scores)   joined = Round(both)   places, among = Split<axis=2>(joined, parts)
-        turned = Transpose<perm=[0,2,1]>(among)   chosen = NonMaxSuppression<center_point_box=1>(places, turned, ten)
-        sure = GatherND(turned, chosen)   y = Pair(sure, pixels)"""
+        turned = Transpose<perm=[0,2,1]>(among)   chosen = NonMaxSuppression<center_point_box=1>(places, turned, ten, most)
+        sure = GatherND(turned, chosen)   y = Round(sure)"""
     model, plain = head(tail, "float[n] y")
     result, _ = optimized(model, samples=images(), repair=True)
     assert run(result, images(100))[0][0].max() == pytest.approx(run(plain, images(100))[0][0].max(), abs=0.03)
