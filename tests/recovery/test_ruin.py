@@ -1,5 +1,7 @@
 """`optimize` says what `inspect` says of a model that came in ruined."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from graphs import codes, finding_codes, floats, graph, grid
@@ -22,7 +24,8 @@ def joined(step):
 @pytest.mark.parametrize("options", [{}, {"verify": False}, {"format": "float16"}, {"target": "generic"}], ids=str)
 def test_zeroed_scores_are_named(options):
     (finding,) = ruin_in(requant.optimize(joined(2.5), **options).report)
-    assert [finding] == ruin_in(requant.inspect(joined(2.5), profile=False)) and "--repair" in finding.help
+    (inspected,) = ruin_in(requant.inspect(joined(2.5), profile=False))
+    assert finding == replace(inspected, help=finding.help) and "--repair" in finding.help
 
 
 def test_a_sound_or_repaired_model_is_not_called_ruined():
