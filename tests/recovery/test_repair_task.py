@@ -50,7 +50,8 @@ def test_scores_and_classes_come_back_through_a_ranking(before):
 
 def test_scores_come_back_through_suppression():
     tail = """both = Concat<axis=2>(boxes, scores)   joined = Round(both)   places, among = Split<axis=2>(joined, parts)
-        turned = Transpose<perm=[0,2,1]>(among)   chosen = NonMaxSuppression<center_point_box=1>(places, turned, ten, most)
+        turned = Transpose<perm=[0,2,1]>(among)
+        chosen = NonMaxSuppression<center_point_box=1>(places, turned, ten, most)
         sure = GatherND(turned, chosen)   y = Round(sure)"""
     model, plain = head(tail, "float[n] y")
     result, _ = optimized(model, samples=images(), repair=True)
