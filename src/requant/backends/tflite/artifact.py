@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from requant.analysis.support import Cause
@@ -54,6 +54,12 @@ INTERPRETER = Runner(
 )
 Runners = Callable[[Program, list[str]], list[Runner]]
 """The vendors' runtimes that can run a program, best first. It adds to the notes why others will not do."""
+
+
+def kept_for(whole: Program, write: Callable[[Program], bytes]) -> Callable[[Program], bytes]:
+    """Writes the whole program only once. A stream runs it again for each frame."""
+    content = cache(lambda: write(whole))
+    return lambda part: content() if part is whole else write(part)
 
 
 class FlatArtifact:

@@ -1,9 +1,10 @@
 """A Circle file. It is verified in onert where that can run it, and else in the interpreter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from requant.backends.backend import Artifact
-from requant.backends.tflite.artifact import FlatArtifact, Runner
+from requant.backends.tflite.artifact import FlatArtifact, Runner, kept_for
 from requant.backends.tflite.dialect import CIRCLE
 from requant.backends.tflite.runtimes import onert
 from requant.backends.tflite.serialize import serialize
@@ -32,11 +33,11 @@ def _runners(program: Program, notes: list[str]) -> list[Runner]:
     elif obstacle is not None:
         notes.append(f"onert cannot run the model: it has no {obstacle}")
     else:
-        runners.append(Runner("onert", _run_in_onert, optional=True))
+        runners.append(Runner("onert", partial(_run_in_onert, kept_for(program, _with_float_ports)), optional=True))
     return runners
 
 
-def _run_in_onert(program: Program, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
+def _with_float_ports(program: Program) -> bytes:
     """onert's Python binding cannot feed codes, so they cross as the floats that they stand for."""
     inputs, outputs = ([_real(x) for x in ports] for ports in (program.inputs, program.outputs))
     operators = [
@@ -44,8 +45,14 @@ def _run_in_onert(program: Program, feeds: Sequence[Sequence[Array]]) -> list[li
         *program.operators,
         *(Operator([x], [real], Kind.DEQUANTIZE) for real, x in zip(outputs, program.outputs, strict=True) if x.grid),
     ]
+    return serialize(Program(inputs, outputs, operators), CIRCLE)
+
+
+def _run_in_onert(
+    write: Callable[[Program], bytes], program: Program, feeds: Sequence[Sequence[Array]]
+) -> list[list[Array]]:
     fed = [[x.grid.dequantize(a) if x.grid else a for x, a in zip(program.inputs, feed, strict=True)] for feed in feeds]
-    rows = onert.run(serialize(Program(inputs, outputs, operators), CIRCLE), fed)
+    rows = onert.run(write(program), fed)
     return [[x.grid.quantize(a) if x.grid else a for x, a in zip(program.outputs, row, strict=True)] for row in rows]
 
 

@@ -1,11 +1,12 @@
 """A TFLite file for microcontrollers, verified in TFLite Micro."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from requant.backends.backend import Artifact
-from requant.backends.tflite.artifact import FlatArtifact, Runner
+from requant.backends.tflite.artifact import FlatArtifact, Runner, kept_for
 from requant.backends.tflite.dialect import MICRO, TFLITE, Dialect
 from requant.backends.tflite.encoding import encode
 from requant.backends.tflite.runtimes import litert, tflite_micro
@@ -52,13 +53,14 @@ def runners(program: Program, notes: list[str]) -> list[Runner]:
     elif not tflite_micro.is_installed():
         notes.append("TFLite Micro is not installed; the `tflite-micro` extra brings it")
     else:
-        return [Runner(_NAME, _run)]
-    in_litert = Runner("litert", lambda part, feeds: litert.run(serialize(part, TFLITE), feeds), optional=True)
+        return [Runner(_NAME, partial(_run, kept_for(program, lambda part: serialize(part, MICRO))))]
+    write = kept_for(program, lambda part: serialize(part, TFLITE))
+    in_litert = Runner("litert", lambda part, feeds: litert.run(write(part), feeds), optional=True)
     return [in_litert]
 
 
-def _run(program: Program, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
-    content = serialize(program, MICRO)
+def _run(write: Callable[[Program], bytes], program: Program, feeds: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    content = write(program)
     return tflite_micro.run(content, feeds, len(program.outputs), _ample_arena(program, content))
 
 

@@ -1,7 +1,7 @@
 """A TFLite file, verified in LiteRT."""
 
 from requant.backends.backend import Artifact
-from requant.backends.tflite.artifact import FlatArtifact, Runner
+from requant.backends.tflite.artifact import FlatArtifact, Runner, kept_for
 from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.runtimes import litert
 from requant.backends.tflite.serialize import serialize
@@ -15,4 +15,5 @@ def emit(job: Job, interface: Interface) -> Artifact:
 
 
 def _runners(program: Program, notes: list[str]) -> list[Runner]:
-    return [Runner("litert", lambda part, feeds: litert.run(serialize(part, TFLITE), feeds))]
+    write = kept_for(program, lambda part: serialize(part, TFLITE))
+    return [Runner("litert", lambda part, feeds: litert.run(write(part), feeds))]

@@ -70,7 +70,7 @@ def _fix_output(job: Job, node: ir.Node, ranges: Ranges) -> None:
     pair = sole_reader(output, PAIR)
     if pair is not None and origin_of(pair).how == "calibrated":
         if edit := job.editor.cheapest("fixed-grid", node, fixed, error=math.inf):
-            _replace_with_copies(edit, pair, fixed)
+            replace_with_copies(edit, pair, fixed)
             pair.meta["origin"] = target_origin(job, node)
         return
     stated = [grid for grid in reader_grids(output) if grid.per_tensor]
@@ -78,7 +78,7 @@ def _fix_output(job: Job, node: ir.Node, ranges: Ranges) -> None:
         return
     idle = pair is not None and job.editor.in_lossy_pass and _only_requantizes(job, node, pair, fixed)
     if pair and idle and (edit := job.editor.lossy("regrid", pair, GridChange(node_grid(pair), fixed), allow="regrid")):
-        _replace_with_copies(edit, pair, fixed)
+        replace_with_copies(edit, pair, fixed)
         pair.meta["origin"] = target_origin(job, node)
         return
     error = max(fixed.step / 2, overhang(_seen_range(output, ranges), fixed))
@@ -119,7 +119,7 @@ def _is_needed(job: Job, value: ir.Value, grid: Grid) -> bool:
     return value.is_graph_output()
 
 
-def _replace_with_copies(edit: Edit, pair: ir.Node, grid: Grid) -> None:
+def replace_with_copies(edit: Edit, pair: ir.Node, grid: Grid) -> None:
     old, pairs = node_grid(pair), [pair]
     for member in pairs:
         edit.set_grid(member, grid)

@@ -42,7 +42,7 @@ def open_inputs(t: Translation, values: Sequence[ir.Value]) -> list[Port]:
     found = []
     for value in values:
         t.node, t.node_type, t.hint = name_of(value), "the input", name_of(value)
-        order = _order(t, value, lambda value: ((node, node.outputs) for node in readers(value)))
+        order = _input_order(t, value)
         tensor = Tensor(name_of(value), _dtype(t, value), ordered(t.shape_of(value), order))
         t.program.inputs.append(tensor)
         found.append(Port(View.of(tensor, order)))
@@ -90,7 +90,15 @@ def _as_output(t: Translation, x: Tensor, name: str) -> Tensor:
     return x
 
 
+def _input_order(t: Translation, source: ir.Value) -> tuple[int, ...]:
+    return _order(t, source, lambda value: ((node, node.outputs) for node in readers(value)))
+
+
 def output_order(t: Translation, output: ir.Value) -> tuple[int, ...]:
+    """A state goes out as it came in, so that its bytes can be copied."""
+    for state, place in t.job.state_ports:
+        if t.job.model.graph.outputs[place] is output:
+            return _input_order(t, state)
     return _order(t, output, lambda value: [(node, node.inputs)] if (node := value.producer()) else [])
 
 
