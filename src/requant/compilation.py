@@ -18,6 +18,7 @@ from requant.backends.backend import Artifact, Backend, OnnxArtifact
 from requant.backends.record import Format
 from requant.backends.registry import pass_manager
 from requant.decoders.roles import Roles
+from requant.decoders.states import fix_states
 from requant.frontend.dialects import standardize
 from requant.frontend.inference import infer_operators
 from requant.frontend.load import ModelSource, display_name, load
@@ -37,10 +38,13 @@ from requant.passes.dialects import report_leftovers, standard_form
 from requant.passes.job import DynamicShapeModel, Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
+from requant.passes.quantize.states import state_port_names
 from requant.passes.spent_remedies import explain_spent_remedies
 from requant.record import Fidelity, Finding, Report, Rewrite, RewriteName, Verification
 from requant.report.units import count
+from requant.samples.extremes import with_extremes
 from requant.samples.fitted_samples import fitted_samples
+from requant.samples.measuring import Measuring, for_measuring
 from requant.samples.samples import Samples, SampleSource
 from requant.support import progress
 from requant.support.collector import collector_paused
@@ -101,6 +105,7 @@ class Compilation:
             self._interface = Interface(self.original, keep_output_shapes=not shapes)
             infer_shapes(self.original)
             infer_operators(self.original)
+            fix_states(self.original, Roles(self.original).states)
             self._read = Report()
             source_model = self._without_wrapping(self.original)
             calibrates = samples is not None and "calibrate" in options.allow
@@ -111,6 +116,10 @@ class Compilation:
                 self.samples: Samples | None = fitted_samples(self._dynamic.samples, self.original)
             else:
                 self.samples = None if samples is None else Samples(samples, self.original)
+            self._measuring = Measuring(self.samples, [])
+            if calibrates and self.samples is not None:
+                self._measuring = for_measuring(self.samples, self.original, options.max_positions)
+                self._read.findings += self._measuring.findings
             self.reference: Reference | None = None
             if verify or tune:
                 from requant.verification.reading import Reading
@@ -118,7 +127,7 @@ class Compilation:
 
                 progress.step("running the input")
                 self.reference = Reference.of(
-                    self.original, self.samples, self._untouched, positions=options.max_positions
+                    self.original, self._measuring.samples, self._untouched, positions=options.max_positions
                 )
                 if self.original is not source_model:
                     self._reading = Reading(source_model, self.reference, self._read.rewrites)
@@ -131,6 +140,8 @@ class Compilation:
         support = self.backend.kernel_support(self.backend.target)
         model = standard_form(model, support, self.options, Report(), calibrates="calibrate" in self.options.allow)
         given = Samples(samples, model)
+        if "calibrate" in self.options.allow:
+            given = with_extremes(given, model, self.options.max_positions)
         return DynamicShapeModel(lift_model(model, self.options, Report()).model, given)
 
     def _without_wrapping(self, model: ir.Model) -> ir.Model:
@@ -169,9 +180,11 @@ class Compilation:
         progress.step("rewriting")
         with collector_paused():
             dynamic = self._dynamic if exclusions.plan is None else None  # a budget keeps some samples to judge on
-            job = replace(self.backend.job(self.lifted(), self.samples), plan=exclusions.plan, dynamic=dynamic)
-            job, checkpoints = replace(job, widened=exclusions.widened), []
-            job.editor.exact_only = exclusions.exact_only | keep_nodes(job, exclusions.unchanged)
+            samples = self._measuring.among(self.samples)
+            job = replace(self.backend.job(self.lifted(), samples), plan=exclusions.plan, dynamic=dynamic)
+            ports = exclusions.exact_only & state_port_names(job)
+            job, checkpoints = replace(job, widened=exclusions.widened | ports), []
+            job.editor.exact_only = (exclusions.exact_only - ports) | keep_nodes(job, exclusions.unchanged)
             for node in self._unrunnable(job.model):
                 if not node.domain:  # no run could check a rewrite of it
                     keep(node)

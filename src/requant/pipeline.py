@@ -13,6 +13,7 @@ from requant import tuning
 from requant.accuracy import LabelSource, MetricSource
 from requant.backends.registry import check_options, find_format, load_backend
 from requant.compilation import Compilation
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, load, refuse_invalid
 from requant.options import Options, one_or_many, parse_allowances
@@ -43,6 +44,7 @@ def optimize(
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     input_values: Mapping[str, ArrayLike] | None = None,
+    states: StateNames | None = None,
     calibration: str = Options.calibration,
     preprocess: PreprocessSource | None = None,
     metric: MetricSource | None = None,
@@ -74,6 +76,7 @@ def optimize(
         verify: Run the result and compare it with the input, region by region.
         input_shapes: Sizes for symbolic dimensions, by input name.
         input_values: Values for inputs that are settings, by name. They become constants, and are inputs no more.
+        states: For each input that is fed back, its output, where the graph does not show it.
         calibration: How `calibrate` turns samples into a range: `minmax`, `percentile` or `mse`.
         preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
         metric: What the result is scored in, as for `evaluate`. By default, one that needs no labels.
@@ -119,13 +122,14 @@ def optimize(
     samples = open_optional(samples, preprocess, model)
     goal = AccuracyGoal.of(samples, metric, labels, max_drop, repair=repair, verify=verify, exact=exact)
     source, data_files = model, set[Path]()
-    if (outputs := one_or_many(outputs)) or input_values:
+    if (outputs := one_or_many(outputs)) or input_values or states:
         with blaming_invalid(model):
             source = load(model)
             if input_values:
                 fix_input_values(source, input_values)
             if outputs:
                 cut(source, outputs)
+            declare_states(source, states)
         data_files.update(source.meta["data_files"])
     # Verification and repair leave large arrays in cycles. Without them, one collection at the end is enough.
     with blaming_invalid(source), contextlib.nullcontext() if verify or repair or tune else collector_paused():

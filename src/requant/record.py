@@ -141,10 +141,11 @@ class Loss:
 
 @dataclass(frozen=True)
 class DecoderCheck:
-    """The worst output of a model with a cache, in one of its uses."""
+    """The worst output in one use of a model: a phase of a decoder, a stream, or inputs unlike the samples."""
 
     use: str
-    """`prefill`, `decode`, `far positions`, `padding`, or `feedback` of its own cache for several steps."""
+    """`prefill`, `decode`, `far positions`, `padding`, or `feedback` of its own cache for several steps; or `long
+    past`, `stream`, `rare rows`, `other branch`, `long input` or `short input`."""
     output: str
     sqnr_db: float
     """Signal to noise, where the mean counts for no signal."""

@@ -90,13 +90,15 @@ def test_every_use_is_checked_whatever_the_samples_hold(samples):
 )
 def test_a_result_that_is_wrong_in_one_phase_fails(fault, uses, samples):
     record = requant.verify(decoder(), decoder(fault), SAMPLES[samples])
-    assert not record and ruined(record) == uses
+    assert not record and [use for use in ruined(record) if use in USES] == uses
 
 
-@pytest.mark.parametrize(("fault", "use"), [({"at": "capped"}, "far positions"), ({"by": "all"}, "padding")])
-def test_what_no_sample_shows_is_found(fault, use):
+@pytest.mark.parametrize(
+    ("fault", "uses"), [({"at": "capped"}, ["far positions", "long past"]), ({"by": "all"}, ["padding"])]
+)
+def test_what_no_sample_shows_is_found(fault, uses):
     record = requant.verify(decoder(), decoder(**fault), SAMPLES["steps"])
-    assert not record and [check.use for check in record.decoding if check.loss] == [use]
+    assert not record and [check.use for check in record.decoding if check.loss] == uses
 
 
 @pytest.mark.parametrize("sizes", [("n", "past", "total"), (1, 12, 13)], ids=["growing", "sliding"])
@@ -114,7 +116,7 @@ def cases_of(model, samples=None, **options):
 
 
 def test_generated_steps_follow_each_other():
-    steps = cases_of(decoder()).rollout.steps
+    steps = cases_of(decoder()).rollouts[0].steps
     ids = np.concatenate([step.feed["input_ids"] for step in steps], 1)
     assert len(steps) == 5 and len(np.unique(ids)) > 10 and ids.min() >= 0 and ids.max() < WORDS
     assert np.concatenate([step.feed["position_ids"][0] for step in steps]).tolist() == list(range(ids.size))
@@ -123,7 +125,7 @@ def test_generated_steps_follow_each_other():
 
 
 def test_a_cache_of_fixed_length_forgets_its_oldest_rows():
-    first, second, *_ = cases_of(decoder(sizes=(2, 6, 8)), [feed(6, 2)]).rollout.steps
+    first, second, *_ = cases_of(decoder(sizes=(2, 6, 8)), [feed(6, 2)]).rollouts[0].steps
     assert np.array_equal(second.feed["past_key"], first.outputs[1][:, 2:])
     assert second.feed["position_ids"].tolist() == [[8, 9]]
 
@@ -136,7 +138,7 @@ def test_positions_stay_within_a_cache_that_is_written_in_place():
         query = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(present_key, query) }"""
     model = graph(text, g=CONSTANTS["g"], row=np.int64([1, 1, 4]))
     cases = cases_of(model)
-    assert [step.feed["cache_position"].item() for step in cases.rollout.steps] == list(range(5))
+    assert [step.feed["cache_position"].item() for step in cases.rollouts[0].steps] == list(range(5))
     assert [case.feed["cache_position"].item() for case in cases.all if case.name == "far positions"] == [11]
     assert optimized(model)[1].verification.passed
 
@@ -154,7 +156,7 @@ def test_an_added_mask_is_causal():
         keys = Transpose<perm = [0, 2, 1]>(present_key)  scores = MatMul(x, keys)  masked = Add(scores, mask)
         weights = Softmax(masked)  y = MatMul(weights, present_key) }"""
     model = graph(text, g=CONSTANTS["g"])
-    mask = cases_of(model).rollout.steps[0].feed["mask"][0]
+    mask = cases_of(model).rollouts[0].steps[0].feed["mask"][0]
     assert np.array_equal(mask == 0, np.tri(len(mask), dtype=bool)) and mask.min() < -1e30
     assert [check.use for check in optimized(model)[1].verification.decoding] == USES
 

@@ -15,6 +15,7 @@ from requant.execution.session import Feed
 from requant.grid import Array
 from requant.record import Score
 from requant.samples.samples import Samples
+from requant.samples.streams import on_own_state
 from requant.support import progress
 from requant.support.errors import InputError
 
@@ -70,6 +71,7 @@ def tally(
     """By model, and then by metric. With no metrics, the one that fits the first model's outputs is taken.
     `watch` sees each run of the last model, with the first metric."""
     tallies: list[list[Tally]] = []
+    predictors = list(map(on_own_state, predictors))
     for done, (position, feed) in enumerate(zip(samples.positions, samples, strict=True)):
         progress.step(f"scoring sample {done + 1} of {len(samples)}")
         images = len(samples.files_of(position))

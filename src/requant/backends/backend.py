@@ -57,8 +57,9 @@ class Backend:
     substitutes: ClassVar[Mapping[Run, Step]] = {}
 
     def job(self, editor: Editor, samples: Samples | None = None) -> Job:
-        ports = [(cache.past, cache.place) for cache in Roles(editor.model).caches]
-        return Job(editor, self.kernel_support(self.target), samples, cache_ports=ports)
+        roles = Roles(editor.model)
+        caches, states = [(cache.past, cache.place) for cache in roles.caches], list(roles.states.items())
+        return Job(editor, self.kernel_support(self.target), samples, cache_ports=caches, state_ports=states)
 
     def emit(self, job: Job, interface: Interface) -> Artifact:
         """For the `qdq` format."""

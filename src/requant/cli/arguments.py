@@ -42,6 +42,16 @@ def parse_values(texts: Iterable[str] | None) -> dict[str, list[float]]:
     return values
 
 
+def parse_states(texts: Iterable[str] | None) -> dict[str, str]:
+    states = {}
+    for text in texts or ():
+        taken, equals, given = text.partition("=")
+        if not (taken and equals):
+            raise InputError(f"cannot read the state `{text}`", "write it as INPUT=OUTPUT, such as h=hn")
+        states[taken] = given
+    return states
+
+
 def settings_file(name: str | None) -> Path | None:
     """A target or a preprocessing is a name or a file."""
     return Path(name) if name and name.lower().endswith((".toml", ".json")) else None

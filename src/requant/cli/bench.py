@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, parse_states, present, settings_file
 from requant.cli.terminal import working
 from requant.options import check_timing
 from requant.record import Report
@@ -17,6 +17,7 @@ def bench(
     threads: int = 1,
     seconds: float = 3.0,
     input_shape: Repeated = None,
+    state: Repeated = None,
     json: Flag = False,
     report: Path | None = None,
 ) -> None:
@@ -30,6 +31,7 @@ def bench(
         threads: How many threads each model may use.
         seconds: How long to keep timing, for all shapes together. Each model runs at least five times.
         input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        state: Feed an output back to an input, as INPUT=OUTPUT, if requant does not find that. Can be repeated.
         json: Print the report as JSON.
         report: Also write the report, to a .json or .html file.
     """
@@ -42,5 +44,13 @@ def bench(
         from requant.commands.bench import bench
         from requant.samples.sources import open_optional
 
-        timings = bench(models, open_optional(samples, preprocess, models[0]), runtime, threads, seconds, shapes)
+        timings = bench(
+            models,
+            open_optional(samples, preprocess, models[0]),
+            runtime,
+            threads,
+            seconds,
+            shapes,
+            parse_states(state),
+        )
     present(Report(timings[0].model, command="bench", timings=timings), report, json=json)

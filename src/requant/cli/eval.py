@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import requant
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, parse_states, present, settings_file
 from requant.cli.terminal import working
 from requant.execution import child
 
@@ -16,6 +16,7 @@ def eval(
     preprocess: str | None = None,
     runtime: str | None = None,
     input_shape: Repeated = None,
+    state: Repeated = None,
     json: Flag = False,
     report: Path | None = None,
 ) -> None:
@@ -29,6 +30,7 @@ def eval(
         preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         runtime: Where ONNX models run: onnxruntime, openvino, qnn or tvm.
         input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        state: Feed an output back to an input, as INPUT=OUTPUT, if requant does not find that. Can be repeated.
         json: Print the report as JSON.
         report: Also write the report, to a .json or .html file.
     """
@@ -44,5 +46,6 @@ def eval(
             runtime=runtime,
             preprocess=preprocess,
             input_shapes=shapes,
+            states=parse_states(state),
         )
     present(record, report, json=json)

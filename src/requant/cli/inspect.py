@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, parse_states, present, settings_file
 from requant.cli.terminal import working
 from requant.execution import child
 from requant.report.files import is_html
@@ -16,6 +16,7 @@ def inspect(
     samples: Path | None = None,
     preprocess: str | None = None,
     input_shape: Repeated = None,
+    state: Repeated = None,
     json: Flag = False,
     report: Path | None = None,
     no_profile: Flag = False,
@@ -28,6 +29,7 @@ def inspect(
         samples: Real inputs: an .npz or .npy file, a folder of .npz files or images, or a .txt file.
         preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        state: Feed an output back to an input, as INPUT=OUTPUT, if requant does not find that. Can be repeated.
         json: Print the report as JSON, with every node by name.
         report: Also write the report, to a .json or .html file.
         no_profile: Do not run the model.
@@ -40,6 +42,13 @@ def inspect(
 
         ranges = report is not None and is_html(report)
         record = inspect(
-            model, target, samples, input_shapes=shapes, preprocess=preprocess, profile=not no_profile, ranges=ranges
+            model,
+            target,
+            samples,
+            input_shapes=shapes,
+            states=parse_states(state),
+            preprocess=preprocess,
+            profile=not no_profile,
+            ranges=ranges,
         )
     present(record, report, json=json)

@@ -13,6 +13,7 @@ from requant.cli.arguments import (
     check_report_path,
     data_files_at_risk,
     parse_shapes,
+    parse_states,
     parse_values,
     present,
     settings_file,
@@ -39,6 +40,7 @@ def optimize(
     preprocess: str | None = None,
     scales: Path | None = None,
     input_shape: Repeated = None,
+    state: Repeated = None,
     input_value: Repeated = None,
     report: Path | None = None,
     rewrites: Flag = False,
@@ -75,6 +77,7 @@ def optimize(
         preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         scales: A table of tensor ranges that were measured elsewhere.
         input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        state: Feed an output back to an input, as INPUT=OUTPUT, if requant does not find that. Can be repeated.
         input_value: Replace an input with a constant, as NAME=16000, NAME=true or NAME=1,2. Can be repeated.
         report: Also write the report, to a .json or .html file.
         rewrites: List the rewrites that were made.
@@ -110,6 +113,7 @@ def optimize(
         "scales": scales,
         "verify": not no_verify,
         "input_values": values,
+        "states": parse_states(state),
         "calibration": calibration,
         "metric": metric,
         "max_drop": max_drop,
@@ -148,6 +152,7 @@ def optimize(
             source,
             shapes,
             values,
+            options["states"],
             target=target,
             run=not no_verify,
             page=page,

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import requant
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, parse_states, present, settings_file
 from requant.cli.terminal import working
 from requant.execution import child
 from requant.support.errors import VerificationError
@@ -24,6 +24,7 @@ def race(
     seconds: float = 3.0,
     preprocess: str | None = None,
     input_shape: Repeated = None,
+    state: Repeated = None,
     json: Flag = False,
     report: Path | None = None,
 ) -> None:
@@ -41,6 +42,7 @@ def race(
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
         preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        state: Feed an output back to an input, as INPUT=OUTPUT, if requant does not find that. Can be repeated.
         json: Print the report as JSON.
         report: Also write the report, to a .json or .html file.
     """
@@ -61,6 +63,7 @@ def race(
                 runtimes=runtime or (),
                 seconds=seconds,
                 input_shapes=shapes,
+                states=parse_states(state),
                 preprocess=preprocess,
                 libraries=libraries,
             )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, present, settings_file
+from requant.cli.arguments import Flag, Repeated, check_report_path, parse_shapes, parse_states, present, settings_file
 from requant.cli.terminal import working
 from requant.execution import child
 from requant.record import Report
@@ -18,6 +18,7 @@ def verify(
     preprocess: str | None = None,
     runtime: str | None = None,
     input_shape: Repeated = None,
+    state: Repeated = None,
     json: Flag = False,
     report: Path | None = None,
 ) -> int:
@@ -30,6 +31,7 @@ def verify(
         preprocess: How files become inputs: imagenet, unit, raw, a .toml or .json file, or module:function.
         runtime: Run the result in onnxruntime, openvino, qnn or tvm, with that runtime's optimizer on.
         input_shape: Fix an input's symbolic sizes, as NAME=1,3,224,224. Can be repeated.
+        state: Feed an output back to an input, as INPUT=OUTPUT, if requant does not find that. Can be repeated.
         json: Print the report as JSON, with every region.
         report: Also write the report, to a .json or .html file.
     """
@@ -41,7 +43,9 @@ def verify(
     with working():
         from requant.commands.verify import verify
 
-        record = verify(original, result, samples, runtime, input_shapes=shapes, preprocess=preprocess)
+        record = verify(
+            original, result, samples, runtime, input_shapes=shapes, states=parse_states(state), preprocess=preprocess
+        )
     alike = original.name == result.name and original != result
     names = (str(original), str(result)) if alike else (original.name, result.name)
     from requant.verification.gate import findings_of

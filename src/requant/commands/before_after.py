@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from requant.backends.backend import Profiled
 from requant.backends.registry import find_format, find_runtime, load_backend
 from requant.commands.speedup import speedup_of
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.session import time_interleaved
 from requant.frontend.load import load
 from requant.frontend.opening import Shapes, file_bytes, open_model
@@ -41,6 +42,7 @@ def surveying(
     samples: SampleSource | None,
     shapes: Shapes,
     values: Mapping[str, ArrayLike] | None = None,
+    states: StateNames | None = None,
     *,
     target: str | None,
     run: bool,
@@ -57,6 +59,8 @@ def surveying(
             fix_input_values(original := load(source), values)
         if outputs:  # and compute the same outputs
             cut(original := load(original), outputs)
+        if states:
+            declare_states(original := load(original), states, skip_unknown=True)
         if page:
             from requant.inspection.examine import examine
 

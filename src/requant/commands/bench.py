@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from requant.backends.registry import engine_of_file
 from requant.commands.loading import load_onnx, load_own_file, runtime_for_onnx
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.executable import Executable
 from requant.execution.session import Feed, time_interleaved
 from requant.frontend.load import refuse_invalid
@@ -30,7 +31,13 @@ _MOST_SHAPES = 12
 
 
 def bench(
-    paths: Sequence[Path], samples: SampleSource | None, runtime: str, threads: int, seconds: float, shapes: Shapes
+    paths: Sequence[Path],
+    samples: SampleSource | None,
+    runtime: str,
+    threads: int,
+    seconds: float,
+    shapes: Shapes,
+    states: StateNames | None = None,
 ) -> list[Timing]:
     """For each shape of the first model's inputs, a timing of each model. Those that can take that input all get it."""
     where = runtime_for_onnx(runtime, paths)
@@ -44,6 +51,7 @@ def bench(
         model = None if engine_of_file(path) else open_model(path, shapes, skip_unknown=True)
         try:
             loaded, load_seconds = _load(path, model, where, threads)
+            declare_states(loaded.model, states, skip_unknown=bool(models))
             shared = [loaded.fitted(feed) for feed in feeds[0]] if feeds else []
             own = [] if shared and all(shared) else feeds_to_time(loaded, samples, shapes)
             feeds.append([feed or own[min(at, len(own) - 1)] for at, feed in enumerate(shared)] or own)

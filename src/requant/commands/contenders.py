@@ -10,6 +10,7 @@ import onnx_ir as ir
 from requant.backends.record import Engine
 from requant.backends.registry import ENGINES, find_runtime
 from requant.commands.verify import verify
+from requant.decoders.states import StateNames
 from requant.execution.child import Crash
 from requant.execution.session import Feed, Session, time_once
 from requant.execution.watchdog import Hang, OutOfTime, time_limit
@@ -68,6 +69,7 @@ class Contenders:
     allow: frozenset[str]
     threads: int
     scratch: Path
+    states: StateNames | None = None
     entries: list[Entry] = field(default_factory=list)
 
     @property
@@ -95,7 +97,7 @@ class Contenders:
 
         def ready(runtime: Engine, entry: Entry) -> None:
             self._load(runtime, path, entry)
-            _judge(entry, verify(self.source, path, self.samples, input_shapes=self.shapes))
+            _judge(entry, verify(self.source, path, self.samples, input_shapes=self.shapes, states=self.states))
 
         self.entries.append(entry := Entry(Contender("native", path.name, True, "unverified")))
         self._attempt(ready, ENGINES["native"], entry, None)
@@ -143,6 +145,7 @@ class Contenders:
                 samples=self.samples,
                 verify=verify,
                 input_shapes=self.shapes,
+                states=self.states,
             )
 
         path = self.scratch / entry.record.file

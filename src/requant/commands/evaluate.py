@@ -15,6 +15,7 @@ from requant.accuracy.scoring import Predictor, labels_by_sample, tally
 from requant.backends.registry import engine_of_file
 from requant.commands.loading import load_executable, runtime_for_onnx
 from requant.decoders.roles import Roles
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.child import serving
 from requant.execution.executable import Executable, Outputs
 from requant.execution.session import Feed
@@ -42,6 +43,7 @@ def evaluate(
     runtime: str | None = None,
     preprocess: PreprocessSource | None = None,
     input_shapes: Shapes | None = None,
+    states: StateNames | None = None,
 ) -> Report:
     """Score models side by side. The report's `scores` has an entry for each model and metric.
 
@@ -53,6 +55,7 @@ def evaluate(
         runtime: Where ONNX models run: `onnxruntime` by default, `openvino`, `qnn` or `tvm`.
         preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
         input_shapes: Sizes for symbolic dimensions, by input name.
+        states: For each input that is fed back, its output, where the graph does not show it.
 
     Raises:
         RequantError: A model does not run, or the samples, the labels or a metric do not fit it.
@@ -71,6 +74,7 @@ def evaluate(
     inputs = {name_of(value) for each in loaded for value in fed_inputs(each.model)}
     for name in sorted(set(input_shapes or ()) - inputs):
         raise unknown_name("input", name, inputs)
+    declare_states(loaded[0].model, states)
     feeds = Samples(source, loaded[0].model, lazy=True)
     with _naming(names[0]):
         first = loaded[0].run(feed := next(iter(feeds)))

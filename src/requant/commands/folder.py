@@ -23,7 +23,7 @@ from requant.support import progress
 from requant.support.errors import InputError, VerificationError, unknown_name
 
 _NOT_PUBLISHED = (".git", ".cache")
-_FOR_ONE_MODEL = {"outputs": "--outputs", "scales": "--scales", "input_values": "--input-value"}
+_FOR_ONE_MODEL = {"outputs": "--outputs", "scales": "--scales", "input_values": "--input-value", "states": "--state"}
 _NEED_SAMPLES = {"metric": None, "max_drop": None, "labels": None, "repair": False}
 
 

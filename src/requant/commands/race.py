@@ -12,6 +12,7 @@ from requant.backends.record import Engine
 from requant.backends.registry import racing_engines
 from requant.commands.bench import feeds_to_time
 from requant.commands.contenders import FAR_BEHIND, Contenders, Entry
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.child import serving
 from requant.execution.executable import Executable
 from requant.execution.scratch import scratch_folder
@@ -49,6 +50,7 @@ def race(
     runtimes: Iterable[str] = (),
     seconds: float = 3.0,
     input_shapes: Shapes | None = None,
+    states: StateNames | None = None,
     preprocess: PreprocessSource | None = None,
     libraries: Iterable[str | os.PathLike[str]] = (),
 ) -> Report:
@@ -65,6 +67,7 @@ def race(
         runtimes: Race only these of `onnxruntime`, `openvino`, `litert`, `onert`, `tvm` and `native`.
         seconds: How long to keep timing. Each contender that is timed runs at least five times.
         input_shapes: Sizes for symbolic dimensions, by input name.
+        states: For each input that is fed back, its output, where the graph does not show it.
         preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
         libraries: Native libraries that were compiled from the model before, as further contenders.
 
@@ -76,7 +79,7 @@ def race(
     chosen, allowed = racing_engines(one_or_many(runtimes)), parse_allowances(allow)
     given, shapes, name = open_optional(samples, preprocess, model), input_shapes or {}, display_name(model)
     built = list(map(Path, libraries))
-    reference, report = _reference(model, given, shapes)
+    reference, report = _reference(model, given, shapes, states)
     feeds = feeds_to_time(
         Executable(reference.model, REFERENCE.name, reference_session(reference.model)), given, shapes
     )
@@ -90,7 +93,7 @@ def race(
             _prepare_folder(
                 Path(output), files, [source, *built, *reference.model.meta["data_files"], *sample_files(given)]
             )
-        contenders = Contenders(source, reference, feeds, given, shapes, allowed, threads, scratch)
+        contenders = Contenders(source, reference, feeds, given, shapes, allowed, threads, scratch, states)
         _enter_all(contenders, chosen, name)
         for library in built:
             contenders.enter_library(library)
@@ -108,11 +111,13 @@ def race(
     return report
 
 
-def _reference(model: ModelSource, given: Source | None, shapes: Shapes) -> tuple[Reference, Report]:
+def _reference(
+    model: ModelSource, given: Source | None, shapes: Shapes, states: StateNames | None
+) -> tuple[Reference, Report]:
     """What is wrong with the model or the samples is an error, and no contender's fault."""
     progress.step("running the input")
     with blaming_invalid(model):
-        opened = open_model(untouched := load(model), shapes)
+        declare_states(opened := open_model(untouched := load(model), shapes), states)
         samples = None if given is None else Samples(given, opened)
         reference = Reference.of(opened, samples, untouched)
         if (error := reference.error) is not None:

@@ -4,11 +4,13 @@ import onnx_ir as ir
 
 from requant.backends.registry import engine_of_file, find_runtime
 from requant.commands.verify_flat import verify_flat
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, load
 from requant.frontend.opening import Shapes, open_model
 from requant.graph.interface import fed_inputs
 from requant.record import Verification
+from requant.samples.extremes import with_extremes
 from requant.samples.preprocess import PreprocessSource
 from requant.samples.samples import Samples, SampleSource
 from requant.samples.sources import open_optional
@@ -27,6 +29,7 @@ def verify(
     runtime: str | None = None,
     *,
     input_shapes: Shapes | None = None,
+    states: StateNames | None = None,
     preprocess: PreprocessSource | None = None,
 ) -> Verification:
     """Compare two versions of a model layer by layer, each layer on the original's own inputs.
@@ -41,6 +44,7 @@ def verify(
         runtime: Where the result runs: `onnxruntime`, `openvino`, `qnn` or `tvm`. By default it runs as the
             original does, in ONNX Runtime with graph optimization off.
         input_shapes: Sizes for symbolic dimensions, by the original's input names.
+        states: For each input that is fed back, its output, where the graph does not show it.
         preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
 
     Raises:
@@ -51,15 +55,15 @@ def verify(
     if engine := engine_of_file(original) or engine_of_file(result):
         if runtime not in (None, engine.name):
             raise InputError(f"{runtime} runs no file for {engine.name}", "leave `--runtime` out")
-        return verify_flat(original, result, samples, input_shapes)
+        return verify_flat(original, result, samples, input_shapes, states)
     where = find_runtime(runtime) if runtime else REFERENCE
-    untouched = load(original)
+    declare_states(untouched := load(original), states)
     theirs, ours = open_model(untouched, input_shapes), open_model(result, input_shapes, skip_unknown=True)
     _match_interfaces(theirs, ours)
     progress.step("running the original")
     try:
         with blaming_invalid(original):
-            feeds = None if samples is None else Samples(samples, theirs)
+            feeds = None if samples is None else with_extremes(Samples(samples, theirs), theirs)
             reference = Reference.of(theirs, feeds, untouched, shown=ours)
             reference.require()
     except RunError as error:

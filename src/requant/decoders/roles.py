@@ -12,8 +12,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from requant.decoders.attention import FUSED, factors_of, is_product, keys_of
-from requant.decoders.caches import Cache, find_caches, recurrent_states
+from requant.decoders.caches import Cache, find_caches
 from requant.decoders.input_uses import Use, Uses, uses_of
+from requant.decoders.states import find_states
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import SIZE_OPS, is_float, name_of, needs, nodes_of, op_of, rank
 
@@ -44,8 +45,12 @@ class Roles:
 
     @cached_property
     def states(self) -> dict[ir.Value, int]:
-        """The states of recurrent layers, each with the place of the output that is fed back to it."""
-        return recurrent_states(self._model.graph, self._inputs)
+        """What a streaming model carries from frame to frame, each with the place of the output that is fed back."""
+        if len(self._inputs) < 2:
+            return {}
+        taken = {*(cache.past for cache in self.caches), *(self._model.graph.outputs[x.place] for x in self.caches)}
+        taken |= {*self.additive_masks, *self.binary_masks, *self.counts}
+        return find_states(self._model.graph, self._inputs, taken, self._activations)
 
     @cached_property
     def tokens(self) -> ir.Value | None:

@@ -25,6 +25,8 @@ from requant.graph.nodes import (
 )
 
 CONTRIB_PAIR_OPS = (f"{CONTRIB}.QuantizeLinear", f"{CONTRIB}.DequantizeLinear")
+DECLARED_SHAPE = "declared_shape"
+"""In an output's `meta`. It may be stale, so it is a hint and no proof."""
 _MISJUDGED = tuple(f"{CONTRIB}.QLinear{op}" for op in ("AveragePool", "GlobalAveragePool", "ReduceMean"))
 """The inference library gives these their input's shape."""
 _GUARDED = "requant.guarded"
@@ -53,6 +55,8 @@ def infer_shapes(model: ir.Model, disproved: Iterable[str] = ()) -> None:
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape(map(_usable_size, value.shape))
+    for value in model.graph.outputs:
+        value.meta.setdefault(DECLARED_SHAPE, value.shape)
     registry.collect()
     nodes, domains = list(nodes_of(model)), {}
     for node in nodes:

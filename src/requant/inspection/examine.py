@@ -13,6 +13,7 @@ from requant.analysis.unquantized import describe_unquantized, unquantized_tenso
 from requant.backends.backend import Backend
 from requant.backends.kernel_graph import KernelGraph
 from requant.backends.registry import find_format, load_backend, overflow_findings
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.child import serving
 from requant.frontend.load import ModelSource, blaming_invalid, display_name, refuse_invalid
 from requant.frontend.mend import mending_notes
@@ -42,6 +43,7 @@ def inspect(
     samples: SampleSource | None = None,
     *,
     input_shapes: Shapes | None = None,
+    states: StateNames | None = None,
     profile: bool = True,
     ranges: bool = False,
     preprocess: PreprocessSource | None = None,
@@ -53,6 +55,7 @@ def inspect(
         target: Where the model will run. For ONNX Runtime, kernels are read from its optimized graph.
         samples: Real inputs to time the model on. Without them, inputs are generated.
         input_shapes: Sizes for symbolic dimensions, by input name.
+        states: For each input that is fed back, its output, where the graph does not show it.
         profile: Run the model: time each kernel, rank the findings by time, and look for wrong kernels.
         ranges: Measure the values that reach each grid.
         preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
@@ -62,7 +65,7 @@ def inspect(
     """
     backend, samples = load_backend(target), open_optional(samples, preprocess, model)
     with blaming_invalid(model):
-        report = examine(model, backend, samples, input_shapes, profile=profile, ranges=ranges, forecast=True)
+        report = examine(model, backend, samples, input_shapes, states, profile=profile, ranges=ranges, forecast=True)
     report.findings = [_with_whole_command(finding, str(target), backend.format) for finding in report.findings]
     return report
 
@@ -81,6 +84,7 @@ def examine(
     backend: Backend,
     samples: SampleSource | None,
     shapes: Shapes | None,
+    states: StateNames | None = None,
     *,
     profile: bool,
     ranges: bool,
@@ -89,7 +93,7 @@ def examine(
     """The model as it stands, and with a `forecast`, what `optimize` would make of it."""
     report = Report(display_name(source), backend.target.name, command="inspect")
     progress.step("loading")
-    model = open_model(source, shapes)
+    declare_states(model := open_model(source, shapes), states)
     feeds = None if samples is None else Samples(samples, model)
     job = lifted_copy(model, backend)
     kernels, timed, future, floats = None, False, None, None

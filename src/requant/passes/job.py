@@ -41,11 +41,13 @@ class Job:
     editor: Editor
     support: KernelSupport
     samples: Samples | None = None
-    """The user's own samples. Generated inputs never decide a rewrite."""
+    """What scales are measured on: the user's samples, with the extremes that follow from them."""
     dynamic: DynamicShapeModel | None = None
     """What is measured where sizes were fixed, so that the graphs for prefill and decode get the same grids."""
     cache_ports: Sequence[tuple[ir.Value, int]] = ()
     """Each past, and the place of its present among the outputs, whose names do not last."""
+    state_ports: Sequence[tuple[ir.Value, int]] = ()
+    """The same for the states of a streaming model."""
     progress: Progress = field(default_factory=Progress)
     choices: Choices = field(default_factory=Choices)
     layers: LayerLedger = field(default_factory=LayerLedger)

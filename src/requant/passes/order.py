@@ -33,6 +33,7 @@ from requant.passes.quantize.masks import grid_masks, shorten_fills
 from requant.passes.quantize.planned import narrow_activations, place_planned_grids, scale_planned_rows
 from requant.passes.quantize.proved import grid_positional_values
 from requant.passes.quantize.scale_table import apply_encodings, propose_table_ranges, read_scale_table
+from requant.passes.quantize.states import share_state_grids
 from requant.passes.quantize.weights import recover_weight_grids, round_weights
 from requant.passes.simplify.boundaries import pair_boundaries
 from requant.passes.simplify.constants import fold_constants
@@ -126,6 +127,7 @@ _COMPLETE: Step = (
     _lossy(grid_skips),
     _lossy(offset_activations),
     Hook.COMPLETED,
+    _lossy(share_state_grids, then=(_SPREAD, _lossy(meet_kernel_grids))),
 )
 COMPLETE = Pass(_COMPLETE, needs=Stage.SIMPLIFIED, gives=Stage.COMPLETED)
 """Every lossy pass. It settles the function that the result computes."""

@@ -22,16 +22,15 @@ def stored_inputs(lowered: Lowered, feed: Feed) -> list[Array]:
 def judge_outputs(
     baseline: Baseline, record: Verification, cases: Cases, lowered: Lowered, run: Run, rows: Sequence[Sequence[Array]]
 ) -> None:
-    """`rows` are the program's outputs for each case. `run` makes more, where a decoder is fed its own cache."""
+    """`rows` are the program's outputs for each case. `run` makes more, for the rollouts."""
     columns = zip(lowered.outputs, zip(*rows, strict=True), cases.wants, strict=True)
     outputs = [[_as_onnx(port, got, want) for got, want in zip(*sides, strict=True)] for port, *sides in columns]
-    baseline.add_outputs(record, cases.decoded_by(partial(_run_once, lowered, run, cases)), outputs)
+    baseline.add_outputs(record, cases.rolled_out_by(partial(_run_once, lowered, run, cases)), outputs)
 
 
 def _run_once(lowered: Lowered, run: Run, cases: Cases, feed: Feed) -> list[Array]:
-    assert cases.rollout is not None
     (row,) = run(lowered.program, [stored_inputs(lowered, feed)])
-    return [_as_onnx(*each) for each in zip(lowered.outputs, row, cases.rollout.like(feed), strict=True)]
+    return [_as_onnx(*each) for each in zip(lowered.outputs, row, cases.like(feed), strict=True)]
 
 
 def _as_onnx(port: Port, stored: Array, like: Array) -> Array:

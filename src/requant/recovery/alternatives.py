@@ -16,6 +16,7 @@ from requant.execution.observe import observe
 from requant.execution.session import Feed
 from requant.graph.constants import array_of, is_constant
 from requant.graph.lifted import PAIR
+from requant.graph.lower import lowered_copy
 from requant.graph.names import values_by_name
 from requant.graph.nodes import dims, name_of, op_of, operand, rank, readers
 from requant.grid import INT16, UINT16, Array, Grid, Interval, Storage, grid_for_range
@@ -92,6 +93,8 @@ class Alternatives:
         *,
         new: bool = False,
     ) -> None:
+        if job.state_ports:  # a ruined model's states would not show how far the unrounded ones reach
+            samples = samples.with_states_fed_back(lowered_copy(job.model))
         self._job, self.values, self._samples = job, values_by_name(job.model), samples
         self._layers = {layer.node: layer for layer in layers_of(job.model) if layer.name not in fixed}
         placed = (each.tensor for group in groups for each in group.roundings)

@@ -1,7 +1,7 @@
 """Rank the lossy rewrites of a result by the harm that they do."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -18,9 +18,10 @@ from requant.graph.names import values_by_name
 from requant.graph.nodes import fixed_values, is_float, name_of, nodes_of, op_of, operand, producer_of, readers
 from requant.ops import Kind, rule_of
 from requant.ops.qoperators import is_layer
-from requant.record import Loss, Rewrite
+from requant.record import Loss, Rewrite, Verification
+from requant.samples.extremes import Use
 from requant.verification.baseline import Baseline
-from requant.verification.gate import losses
+from requant.verification.gate import losses, rollout_losses
 from requant.verification.regions import can_cut
 from requant.verification.replay import Anchor, replay_onnx
 
@@ -41,13 +42,21 @@ def foreseen_losses(compilation: Compilation, first: Attempt, exclusions: Exclus
     _, baseline = compilation.settle(exclusions)
     assert baseline is not None and first.baseline is not None
     cases = baseline.reference.cases
-    outputs = run_all(reference_session(baseline.intended), cases.feeds[: cases.typical])
-    return losses(baseline.reference, outputs, first.baseline.needed_db)
+    session, needed_db = reference_session(baseline.intended), first.baseline.needed_db
+    outputs, lost = run_all(session, cases.feeds[: cases.typical]), lost_uses(first.record)
+    yield from losses(baseline.reference, outputs, needed_db)
+    yield from rollout_losses(baseline.reference, session, outputs, needed_db, lost)
 
 
-def most_harmful_first(baseline: Baseline) -> list[Culprit]:
-    """By the noise in the nearest tensors that the original has too, when all before those is the original's."""
-    model, noise = baseline.checkpoints[-1], _local_decibels(baseline)
+def lost_uses(record: Verification) -> set[str]:
+    """The uses beyond the samples that have a loss."""
+    return {check.use for check in record.decoding if check.loss}.intersection(Use)
+
+
+def most_harmful_first(baseline: Baseline, uses: Container[str] = ()) -> list[Culprit]:
+    """By the noise in the nearest tensors that the original has too, when all before those is the original's. It is
+    measured on these `uses`, or with none on the typical cases."""
+    model, noise = baseline.checkpoints[-1], _local_decibels(baseline, uses)
     places = {name: [value] for name, value in values_by_name(model).items()}
     places |= {name_of(node): list(node.outputs) for node in nodes_of(model)}
 
@@ -62,7 +71,7 @@ def most_harmful_first(baseline: Baseline) -> list[Culprit]:
     return sorted(map(culprit, rewrites), key=lambda each: each.decibels)
 
 
-def _local_decibels(baseline: Baseline) -> Mapping[str, float]:
+def _local_decibels(baseline: Baseline, uses: Container[str]) -> Mapping[str, float]:
     original, intended, cases = baseline.original, baseline.intended, baseline.reference.cases
     known, fixed = values_by_name(original), fixed_values(intended)
     common = {
@@ -71,7 +80,8 @@ def _local_decibels(baseline: Baseline) -> Mapping[str, float]:
         for value in node.outputs
         if value.name in known and is_float(value) and can_cross(value) and value not in fixed and can_cut(value)
     }
-    replayed = replay_onnx(original, cases.feeds[: cases.typical], intended, load_reference, common, common)
+    feeds = [each.steps[-1].feed for each in cases.rollouts if each.use in uses] or cases.feeds[: cases.typical]
+    replayed = replay_onnx(original, feeds, intended, load_reference, common, common)
     return {name_of(value): sqnr_db(wants, gots) for value, wants, gots, _ in replayed}
 
 

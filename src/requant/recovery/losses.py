@@ -10,11 +10,12 @@ from functools import partial
 from requant.compilation import Attempt, Compilation
 from requant.passes.search import fewest
 from requant.record import Fidelity, Finding, Rewrite, RewriteName
-from requant.recovery.culprits import Culprit, after_joins, foreseen_losses, most_harmful_first, zones_of
+from requant.recovery.culprits import Culprit, after_joins, foreseen_losses, lost_uses, most_harmful_first, zones_of
 from requant.recovery.fallback import conservative_attempts, fall_back, is_faulty
 from requant.recovery.limits import refusals
-from requant.recovery.widening import widened_attempts
+from requant.recovery.widening import WORTHWHILE_DB, widened_attempts, with_steady_states
 from requant.report.units import count
+from requant.samples.extremes import Use
 from requant.support import progress
 from requant.support.errors import InputError
 from requant.verification.gate import findings_of
@@ -23,7 +24,6 @@ _MOST_NAMED = 3
 _FEW = 4
 _STILL_TRUE = ("backed-off", "fell-back")
 """These findings also hold for a later attempt, which inherits the exclusions."""
-_WORTHWHILE_DB = 3.0
 
 
 def spare_joins(compilation: Compilation, first: Attempt) -> Attempt:
@@ -33,7 +33,7 @@ def spare_joins(compilation: Compilation, first: Attempt) -> Attempt:
     names = after_joins(compilation.lifted().model, first.record.losses)
     culprits = [each for each in first.report.rewrites if each.node in names and each.fidelity != Fidelity.EXACT]
     attempt = _attempt_without(compilation, first, names, culprits) if culprits else None
-    return attempt if attempt is not None and _least_db(attempt) > _least_db(first) + _WORTHWHILE_DB else first
+    return attempt if attempt is not None and _least_db(attempt) > _least_db(first) + WORTHWHILE_DB else first
 
 
 def _least_db(attempt: Attempt) -> float:
@@ -43,13 +43,16 @@ def _least_db(attempt: Attempt) -> float:
 def recover_losses(compilation: Compilation, first: Attempt, *, budgeted: bool = False) -> Attempt:
     """The first attempt whose loss is acceptable, or else the nearest to what was asked for. It has a finding for each
     loss that is left. A budget does its own backing off."""
-    baseline, attempt, culprits = first.baseline, first, list[Culprit]()
-    if baseline is None or is_faulty(first):
+    if first.baseline is None or is_faulty(first):
         return first
+    compilation, first = with_steady_states(compilation, first)
+    baseline, attempt, culprits = first.baseline, first, list[Culprit]()
+    assert baseline is not None
     if first.record.has_loss and baseline.checkpoints:
         progress.step("looking for the cause of the loss")
-        culprits = most_harmful_first(baseline)
-    if first.record.has_loss and not budgeted:
+        culprits = most_harmful_first(baseline, () if first.record.losses else lost_uses(first.record))
+    # A budget is judged on the samples, and so knows nothing of a loss beyond them.
+    if first.record.has_loss and (not budgeted or (lost_uses(first.record) and not first.record.losses)):
         attempt = _without_few(compilation, first, culprits) or first
         candidates = itertools.chain([attempt], _costlier(compilation, first, culprits))
         attempt = next((each for each in candidates if _is_acceptable(compilation, each)), attempt)
@@ -57,6 +60,8 @@ def recover_losses(compilation: Compilation, first: Attempt, *, budgeted: bool =
     if culprits:
         notes = [f"the lossy rewrites that cost most are {_listed([each.rewrite for each in culprits])}"]
     help = "generated inputs may overstate it; `--samples FILE` gives real ones" if compilation.samples is None else ""
+    if Use.STREAM in lost_uses(attempt.record) and compilation.options.integer_io:
+        help = "without `--integer-io`, the state can stay in float"
     attempt.report.findings += findings_of(attempt.record, notes, help)
     return attempt
 
@@ -68,7 +73,7 @@ def _is_acceptable(compilation: Compilation, attempt: Attempt) -> bool:
 def _without_few(compilation: Compilation, first: Attempt, ranked: Sequence[Culprit]) -> Attempt | None:
     """The cheapest mending. Short of ruin, it keeps most of what was asked for, and it breaks no limit."""
     assert first.baseline is not None
-    if not first.record.losses:
+    if not first.record.losses:  # 16 bits come first for a loss beyond the samples, as they keep it on integers
         return None
     ruined = any(loss.ruined for loss in first.record.losses)
     if not ruined and not first.baseline.reference.sampled:  # a table was measured on real inputs

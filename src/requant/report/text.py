@@ -307,7 +307,8 @@ def _verdict(record: Verification) -> Iterator[str]:
         yield f"  and {len(outputs) - _MOST_ROWS} more outputs, none of them worse"
     if record.decoding:
         uses = ", ".join(f"{check.use} {decibels(check.sqnr_db)}" for check in record.decoding)
-        yield from wrap(f"as a decoder, in its worst output: {uses}", "  ", "    ")
+        how = "as a decoder" if any(x.use in ("prefill", "decode") for x in record.decoding) else "beyond the samples"
+        yield from wrap(f"{how}, in its worst output: {uses}", "  ", "    ")
     for note in record.notes:
         yield from wrap(note, "  note: ")
     if record.unexercised:

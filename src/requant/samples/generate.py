@@ -11,7 +11,7 @@ from requant.grid import Array, Interval, storage_of
 from requant.ops import Kind, Trait, has_trait, rule_of
 
 _SEARCH_LIMIT = 32
-_TABLE_AXES = {"Gather": "axis", "GatherBlockQuantized": "gather_axis"}
+TABLE_AXES = {"Gather": "axis", "GatherBlockQuantized": "gather_axis"}
 
 
 def generate(value: ir.Value, shape: list[int], rng: np.random.Generator, *, flat: bool) -> Array:
@@ -57,9 +57,9 @@ def expected_range(value: ir.Value) -> Interval | None:
     for current, node in reached(value):
         if node.op_type == "QuantizeLinear" and (span := grid_range(node)) is not None:
             return span
-        if node.op_type in _TABLE_AXES and node.inputs[1] is current:
+        if node.op_type in TABLE_AXES and node.inputs[1] is current:
             sizes = dims(operand(node))
-            rows = sizes[attribute(node, _TABLE_AXES[node.op_type], 0)] if sizes else None
+            rows = sizes[attribute(node, TABLE_AXES[node.op_type], 0)] if sizes else None
             return Interval(0, rows - 1) if rows else Interval(0, 0)
     return None
 

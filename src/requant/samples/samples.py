@@ -10,12 +10,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from requant.decoders.states import is_declared, likely_output
 from requant.execution.session import Feed
 from requant.graph.interface import fed_inputs
 from requant.graph.limits import MOST_ELEMENTS
@@ -26,10 +27,11 @@ from requant.record import Finding
 from requant.samples.images import ImageFolder, ImageInput
 from requant.samples.input_ranges import misfit_inputs
 from requant.samples.sources import UNNAMED, FileFeeds, SampleSource, Spool, as_array, open_source, sample_files
+from requant.samples.streams import States, Stream
 from requant.samples.texts import TextFile
 from requant.support.errors import InputError
 
-__all__ = ["SampleSource", "Samples"]
+__all__ = ["Extreme", "SampleSource", "Samples"]
 
 _FEW = 8
 _Column = tuple[tuple[int, ...], Callable[[int], Array]]
@@ -49,31 +51,52 @@ _DAMAGE = (
 _FORMAT = "samples are an .npz with one array per input, or a folder of them; axis 0 counts samples"
 
 
+class Extreme(NamedTuple):
+    """An input unlike the samples, which the model may still meet."""
+
+    use: str
+    feed: Feed
+
+
 class Samples(Iterable[Feed]):
     """Can be iterated many times. Unless they are `lazy`, all are read once at the start, so that a bad one is
-    refused before any work."""
+    refused before any work.
+
+    Those that leave out a model's state are a stream, whose feeds have the state that the model gave."""
+
+    extremes: Sequence[Extreme] = ()
+    """Measured scales must hold these too."""
 
     def __init__(self, source: SampleSource, model: ir.Model, *, lazy: bool = False) -> None:
         self._inputs = {name_of(value): value for value in fed_inputs(model)}
-        source = open_source(source)
+        self._graph, self._states = model.graph, States(model)
+        self._frames = [name for name in self._inputs if name not in self._states.places]
+        self._starts: set[int] = set()
+        self._stream: Stream | None = None
+        source, left_out = open_source(source), False
         self.source = source = Spool(source.feeds(model)) if isinstance(source, TextFile) else source
         self._parts: Iterable[Path | Mapping[str, ArrayLike]] = ()
         if isinstance(source, ImageFolder):
-            if len(self._inputs) != 1:
-                message = f"images fill one input, and the model has {len(self._inputs)}"
+            if len(self._frames) != 1:
+                message = f"images fill one input, and the model has {len(self._frames)}"
                 raise InputError(message, "give an .npz with one array per input")
-            self._image = ImageInput(fed_inputs(model)[0], source.preprocess)
-            count = math.ceil(len(source.files) / self._image.batch)
+            self._image = ImageInput(self._inputs[self._frames[0]], source.preprocess)
+            count, left_out = math.ceil(len(source.files) / self._image.batch), bool(self._states)
         else:
             in_memory = [source] if isinstance(source, Mapping) else None
             self._parts, count = source if isinstance(source, Spool) else in_memory or sample_files(source), 0
             for part in self._parts:
                 with self._open(part) as columns:
-                    count += self._layout(columns)[0]
+                    own, shapes, once = self._layout(columns)
+                self._starts.update([count] * (own > 1))  # a file of many frames is a recording
+                count, left_out = count + own, left_out or bool(once) or len(shapes) < len(self._inputs)
         if not count:
             raise InputError(f"{source if isinstance(source, Path) else 'the mapping'} holds no samples", _FORMAT)
         self.positions: Sequence[int] = range(count)
         """Where in the source each sample is."""
+        self._count = count
+        if left_out or (any(map(is_declared, self._inputs.values())) and self._has_blank_state()):
+            self._stream = self._stream_of(model)
         if not lazy:
             collections.deque(self, maxlen=0)
 
@@ -81,8 +104,15 @@ class Samples(Iterable[Feed]):
         return len(self.positions)
 
     def __iter__(self) -> Iterator[Feed]:
-        for arrays in self._images() if isinstance(self.source, ImageFolder) else self._arrays():
-            yield {name: _converted(array, self._inputs[name]) for name, array in arrays.items()}
+        return self._given(self.positions) if self._stream is None else self._stream.frames(self.positions)
+
+    def with_states_fed_back(self, model: ir.Model) -> "Samples":
+        """With the states that this version of the model gives, unless the samples hold real ones."""
+        if self._stream is None and not self._has_blank_state():
+            return self
+        streamed = copy.copy(self)
+        streamed._stream = self._stream_of(model)
+        return streamed
 
     def only(self, positions: Iterable[int]) -> "Samples":
         """The samples at these positions in the source."""
@@ -108,10 +138,10 @@ class Samples(Iterable[Feed]):
     def of_each_shape(self, most: int) -> list[Feed]:
         """The first sample of each shape, in their order. Of too many shapes, some from the smallest to the largest."""
         fixed = all(static_shape(value) is not None for value in self._inputs.values())
-        if fixed or isinstance(self.source, ImageFolder):
+        if fixed or self._stream or isinstance(self.source, ImageFolder):
             return [next(iter(self))]
         firsts: dict[tuple[tuple[int, ...], ...], int] = {}
-        for position, arrays in zip(self.positions, self._arrays(), strict=True):
+        for position, arrays in zip(self.positions, self._arrays(self.positions), strict=True):
             firsts.setdefault(tuple(array.shape for array in arrays.values()), position)
         by_size = sorted(firsts, key=lambda shapes: sum(map(math.prod, shapes)))
         places = np.linspace(0, len(by_size) - 1, min(most, len(by_size))).round().astype(int)
@@ -133,9 +163,25 @@ class Samples(Iterable[Feed]):
             yield Finding("skipped-files", "note", message, notes=(names + (" and more" if len(strays) > 3 else ""),))
         yield from misfit_inputs(self._inputs.values(), self.at_most(_FEW), images=images is not None)
 
-    def _images(self) -> Iterator[dict[str, Array]]:
-        name, value = next(iter(self._inputs.items()))
-        for position in self.positions:
+    def _given(self, positions: Sequence[int]) -> Iterator[Feed]:
+        for arrays in self._images(positions) if isinstance(self.source, ImageFolder) else self._arrays(positions):
+            yield {name: _converted(array, self._inputs[name]) for name, array in arrays.items()}
+
+    def _stream_of(self, model: ir.Model) -> Stream:
+        return Stream(model, self._states, lambda: self._given(range(self._count)), self._starts)
+
+    def _has_blank_state(self) -> bool:
+        """Whether a state is the same in all samples, as the zeros are that a stream starts with."""
+        feeds = self._given(range(self._count))
+        first, names = next(feeds) if self._states else {}, list(self._states.places)
+        for feed in feeds if names else ():
+            if not (names := [name for name in names if np.array_equal(feed[name], first[name])]):
+                break
+        return bool(names)
+
+    def _images(self, positions: Sequence[int]) -> Iterator[dict[str, Array]]:
+        value = self._inputs[name := self._frames[0]]
+        for position in positions:
             array = self._image.read(self.files_of(position))
             if (
                 value.dtype is not None
@@ -146,16 +192,17 @@ class Samples(Iterable[Feed]):
                 raise InputError(message, "`--preprocess raw` gives pixels from 0 to 255")
             yield {name: array}
 
-    def _arrays(self) -> Iterator[dict[str, Array]]:
-        wanted, position = set(self.positions), 0
+    def _arrays(self, positions: Sequence[int]) -> Iterator[dict[str, Array]]:
+        wanted, position = set(positions), 0
         for part in self._parts:
             with self._open(part) as columns:
-                count, shapes = self._layout(columns)
+                count, shapes, once = self._layout(columns)
                 for _ in range(count):
                     arrays = {name: columns[name][1](math.prod(shape)).reshape(shape) for name, shape in shapes.items()}
+                    shapes = {name: shape for name, shape in shapes.items() if name not in once}
                     if position in wanted:
                         yield arrays
-                    if (position := position + 1) > self.positions[-1]:
+                    if (position := position + 1) > positions[-1]:
                         return
 
     @contextlib.contextmanager
@@ -183,25 +230,29 @@ class Samples(Iterable[Feed]):
         except _DAMAGE as error:
             raise InputError(f"{part} does not hold whole arrays of numbers: {error}", _FORMAT) from error
 
-    def _layout(self, columns: dict[str, _Column]) -> tuple[int, dict[str, tuple[int, ...]]]:
-        """How many samples there are, and the shape of each input in one."""
-        if list(columns) == [UNNAMED] and len(self._inputs) == 1:
-            columns[next(iter(self._inputs))] = columns.pop(UNNAMED)
-        if missing := [name for name in self._inputs if name not in columns]:
+    def _layout(self, columns: dict[str, _Column]) -> tuple[int, dict[str, tuple[int, ...]], list[str]]:
+        """How many samples there are, the shape of each input in one, and the states that only the first one has."""
+        if list(columns) == [UNNAMED] and len(self._frames) == 1:
+            columns[self._frames[0]] = columns.pop(UNNAMED)
+        if missing := [name for name in self._frames if name not in columns]:
             have = ", ".join(f"`{name}`" for name in columns) or "nothing"
-            raise InputError(f"the samples have no array for the input `{missing[0]}`; they have {have}", _FORMAT)
-        shapes = {name: columns[name][0] for name in self._inputs}
+            output = likely_output(self._graph, self._inputs[missing[0]]) if self._frames[len(missing) :] else None
+            advice = f"; if it is fed back, give `--state {missing[0]}={output.name}`" if output else ""
+            message = f"the samples have no array for the input `{missing[0]}`; they have {have}"
+            raise InputError(message, _FORMAT + advice)
+        inputs = {name: value for name, value in self._inputs.items() if name in columns}
+        shapes = {name: columns[name][0] for name in inputs}
         if isinstance(self.source, FileFeeds):  # a file is one sample, so its batch axis may be left out
             shapes = {n: (1,) * (len(shape) + 1 == rank(self._inputs[n])) + shape for n, shape in shapes.items()}
-        if isinstance(self.source, Spool) and all(
-            v.shape is None or fits(v, shapes[n]) for n, v in self._inputs.items()
-        ):
-            return 1, shapes  # a feed is one run, whatever its batch
-        layouts = {name: _sample_layout(columns[name][0], value) for name, value in self._inputs.items()}
-        if len({count for count, _ in layouts.values()}) > 1:
+        if isinstance(self.source, Spool) and all(v.shape is None or fits(v, shapes[n]) for n, v in inputs.items()):
+            return 1, shapes, []  # a feed is one run, whatever its batch
+        layouts = {name: _sample_layout(columns[name][0], value) for name, value in inputs.items()}
+        most = max((count for count, _ in layouts.values()), default=1)
+        once = [name for name in self._states.places if name in layouts and layouts[name][0] == 1 < most]
+        if any(count != most for name, (count, _) in layouts.items() if name not in once):
             counts = ", ".join(f"{count} of `{name}`" for name, (count, _) in layouts.items())
             raise InputError(f"the inputs have different numbers of samples: {counts}", _FORMAT)
-        return max((count for count, _ in layouts.values()), default=1), {n: s for n, (_, s) in layouts.items()}
+        return most, {name: shape for name, (_, shape) in layouts.items()}, once
 
 
 def _is_blank(feed: Feed) -> bool:

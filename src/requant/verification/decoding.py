@@ -1,6 +1,6 @@
 """The inputs that a decoder meets in use: a prompt, single tokens on its cache, far positions and padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,43 +9,50 @@ from requant.decoders.feeding import Decoder
 from requant.execution.session import Feed, Session
 from requant.graph.nodes import name_of
 from requant.grid import Array
+from requant.samples.extremes import POSITIONS, Use
 from requant.support.errors import RunError
 from requant.verification.variations import PROMPT_LENGTH, Case, Variations
 
-_FAR = "far positions"
+_FAR, FEEDBACK = "far positions", "feedback"
 USES = {
     "prefill": "at prefill",
     "decode": "at decode",
     _FAR: "at far positions",
     "padding": "with padding",
-    "feedback": "with its own cache fed back",
+    FEEDBACK: "with its own cache fed back",
+    Use.PAST: "after a long past",
+    Use.STREAM: "over a stream, with its own state fed back",
+    Use.ROWS: "on the rare rows of a table",
+    Use.BRANCH: "on a branch that no sample takes",
+    Use.LONG: "on a long input",
+    Use.SHORT: "on a short input",
 }
 """The names of the cases, and how a message says them."""
-_POSITIONS = 1024
-"""How far positions go, where nothing says how many there are."""
 _STEPS = 4
 _LONG_PAST = 255
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """Steps of the reference, each on the cache of the one before. The tokens are the same for every model."""
+    """Steps of the reference that stand for one use of the model, and are judged end to end only."""
 
-    decoder: Decoder
+    use: str
     steps: Sequence[Case]
+    fed_back: Callable[[Feed, list[Array]], Feed] | None = None
+    """From a step's feed and outputs, what the next one takes over. The other inputs are the same for every model."""
+
+    @property
+    def judged(self) -> Sequence[Case]:
+        """Nothing is fed back to the first."""
+        return self.steps[bool(self.fed_back) :]
 
     def run(self, session: Session) -> list[list[Array]]:
-        """The outputs of another model on its own cache, for all steps but the first."""
+        """The outputs of another model, on its own cache or state, for the steps that are judged."""
         feed, rows = self.steps[0].feed, [session(self.steps[0].feed)]
         for step in self.steps[1:]:
-            feed = {**step.feed, **self.decoder.fed_back(feed, rows[-1])}
+            feed = {**step.feed, **(self.fed_back(feed, rows[-1]) if self.fed_back else {})}
             rows.append(session(feed))
-        return rows[1:]
-
-    def like(self, feed: Feed) -> list[Array]:
-        """The reference's outputs for the step that has the shapes of this feed."""
-        alike = (step for step in self.steps if all(step.feed[name].shape == feed[name].shape for name in feed))
-        return next(alike, self.steps[-1]).outputs
+        return rows[bool(self.fed_back) :]
 
 
 class Decoding:
@@ -74,7 +81,7 @@ class Decoding:
         """The last positions. A model that counts them itself gets a long past."""
         decoder, feed = self._decoder, self.steps[-1].feed
         past, count = decoder.lengths(feed)
-        last = self._variations.positions or _POSITIONS
+        last = self._variations.positions or POSITIONS
         if decoder.positions:
             ends = (end for end in (last, past * decoder.in_place) if end > decoder.next_position(feed))
             return next(filter(None, (self._tried(decoder.placed(feed, end - count), _FAR) for end in ends)), [])

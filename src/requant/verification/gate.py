@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from requant.execution.session import Session
 from requant.graph.nodes import name_of
 from requant.grid import Array
 from requant.record import DecoderCheck, Failure, FailureKind, Finding, Loss, Severity, Verification
+from requant.samples.extremes import Use
 from requant.support.errors import RunError
 from requant.verification.decoding import USES
 from requant.verification.kinds import after_decisions, holds_amounts
@@ -27,6 +29,8 @@ RUINED_DB = 3.0
 """Under this, an output tells little more than its mean does."""
 _MARGIN_DB = 6.0
 """A loss of up to twice the model's own noise is no loss."""
+_BEYOND_DB = 20.0
+"""What must be left on inputs unlike the samples, unless the samples themselves keep little more."""
 _FEW = 16
 _COVER = "if scales were measured, give samples of prompts and of single steps"
 Rows = Sequence[list[Array]]
@@ -117,8 +121,14 @@ def _judged(
 
 
 def _uses(reference: Reference, cases: Cases, gots: list[Column], needed_db: float) -> Iterator[DecoderCheck]:
-    """Each use of a decoder on its own: among the many tokens of a prompt, a wrong step would be drowned."""
+    """Each use on its own: among the many tokens of a prompt, a wrong step would be drowned."""
     dithered = functools.cache(reference.rounding_noise.dithered_session)
+
+    def needed_for(name: str, position: int) -> float:
+        if name not in tuple(Use):
+            return needed_db
+        wants, got = cases.wants[position][: cases.typical], gots[position][: cases.typical]
+        return min(_BEYOND_DB, _judged(reference, position, wants, got, lambda: None, -math.inf)[0] - _MARGIN_DB)
 
     def check(name: str, steps: Sequence[Case], rows: Rows, run: Callable[[Session], Rows]) -> DecoderCheck:
         @functools.cache
@@ -132,15 +142,26 @@ def _uses(reference: Reference, cases: Cases, gots: list[Column], needed_db: flo
         sides = zip(_by_output([step.outputs for step in steps]), _by_output(rows), strict=True)
         for at, (value, (wants, got)) in enumerate(zip(reference.model.graph.outputs, sides, strict=True)):
             if wants[0].dtype.kind not in "OU":
-                found.append(DecoderCheck(name, name_of(value), *_judged(reference, at, wants, got, dither, needed_db)))
+                judged = _judged(reference, at, wants, got, dither, needed_for(name, at))
+                found.append(DecoderCheck(str(name), name_of(value), *judged))
         return min(found, key=_gravity)
 
     for name in dict.fromkeys(case.name for case in cases.all if case.name):
         places = [at for at, case in enumerate(cases.all) if case.name == name]
         steps, rows = [cases.all[at] for at in places], [[column[at] for column in gots] for at in places]
         yield check(name, steps, rows, functools.partial(_each, steps))
-    if cases.rollout and cases.fed_back:
-        yield check("feedback", cases.rollout.steps[1:], cases.fed_back, cases.rollout.run)
+    for rollout in (each for each in cases.rollouts if each.use in cases.rolled_out):
+        yield check(rollout.use, rollout.judged, cases.rolled_out[rollout.use], rollout.run)
+
+
+def rollout_losses(
+    reference: Reference, session: Session, gots: list[Column], needed_db: float, uses: Container[str]
+) -> Iterator[Loss]:
+    """The losses of a model in the rollouts of these uses. `gots` are its outputs on the typical cases."""
+    cases = reference.cases
+    for rollout in (each for each in cases.rollouts if each.use in uses):
+        one = replace(cases, all=[case._replace(name="") for case in cases.all[: cases.typical]], rollouts=[rollout])
+        yield from (check.loss for check in _uses(reference, one.rolled_out_by(session), gots, needed_db) if check.loss)
 
 
 def _each(cases: Sequence[Case], session: Session) -> Rows:
@@ -206,7 +227,8 @@ def fail_by_loss(record: Verification, loss: Loss) -> None:
 
 
 def fail_by_use(record: Verification, check: DecoderCheck) -> None:
-    record.fail_at(describe_use(check), check.output)
+    kind = FailureKind.NOISE if check.use in tuple(Use) else FailureKind.WRONG
+    record.fail(describe_use(check), Failure(kind, (check.output,)))
 
 
 def findings_of(record: Verification, notes: Sequence[str] = (), help: str = "") -> Iterator[Finding]:
@@ -220,4 +242,5 @@ def findings_of(record: Verification, notes: Sequence[str] = (), help: str = "")
     for check in record.decoding:
         if check.loss and (check.loss.ruined or check.output not in known):
             severity = "error" if check.loss.ruined else "warning"
-            yield Finding("output-loss", severity, describe_use(check), check.output, help=help or _COVER)
+            cover = "if scales were measured, give such inputs among the samples" if check.use in tuple(Use) else _COVER
+            yield Finding("output-loss", severity, describe_use(check), check.output, help=help or cover)

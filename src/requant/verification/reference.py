@@ -1,29 +1,35 @@
 """Run the user's model, as it is, on the inputs that a verdict rests on."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
-from requant.decoders.roles import Roles
 from requant.execution.session import Feed, Session
 from requant.frontend.inference import infer_operators
 from requant.graph.interface import fed_inputs
 from requant.graph.nodes import name_of
 from requant.graph.shapes import infer_shapes
 from requant.grid import Array
+from requant.samples.extremes import Use, stream_of
 from requant.samples.samples import Samples
+from requant.samples.streams import States
 from requant.support.errors import RunError
-from requant.verification.decoding import Decoding, Rollout
+from requant.verification.decoding import FEEDBACK, Decoding, Rollout
 from requant.verification.harness.harness import Harness, fitted_feed, harnesses
+from requant.verification.harness.ports import odd_ports
 from requant.verification.replay import Column
 from requant.verification.rounding_noise import RoundingNoise
-from requant.verification.variations import Case, Variations
+from requant.verification.table_rows import differing_rows
+from requant.verification.variations import Case, Variations, generated_frames
 from requant.verification.watcher import Watcher
 
 MOST_SAMPLES = 4
+_MOST_EXTREMES = 8
+"""Of each use."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,9 @@ class Cases:
     typical: int = 0
     empty_output_feeds: Sequence[Feed] = ()
     """Inputs for which every output is empty. There is nothing to compare, but they should run."""
-    rollout: Rollout | None = None
-    fed_back: Sequence[list[Array]] = ()
-    """What a result gave for the rollout, once it is `decoded_by` that."""
+    rollouts: Sequence[Rollout] = ()
+    rolled_out: Mapping[str, Sequence[list[Array]]] = field(default_factory=dict)
+    """By use, what a result gave for the rollouts, once they are `rolled_out_by` that."""
 
     @property
     def feeds(self) -> list[Feed]:
@@ -58,12 +64,18 @@ class Cases:
         def filled(feed: Feed) -> bool:
             return all(array.size or not any(each[name].size for each in typical) for name, array in feed.items())
 
-        rollout = self.rollout and replace(self.rollout, steps=[s for s in self.rollout.steps if filled(s.feed)])
-        return replace(self.keeping(filled), empty_output_feeds=(), rollout=rollout)
+        rollouts = [replace(each, steps=[s for s in each.steps if filled(s.feed)]) for each in self.rollouts]
+        return replace(self.keeping(filled), empty_output_feeds=(), rollouts=rollouts)
 
-    def decoded_by(self, session: Session) -> "Cases":
-        """With what a result gives when its own cache is fed back."""
-        return replace(self, fed_back=self.rollout.run(session)) if self.rollout and self.rollout.steps[1:] else self
+    def rolled_out_by(self, session: Session) -> "Cases":
+        """With what a result gives in each rollout."""
+        return replace(self, rolled_out={each.use: each.run(session) for each in self.rollouts if each.judged})
+
+    def like(self, feed: Feed) -> list[Array]:
+        """The reference's outputs for the step of a rollout that has the shapes of this feed."""
+        steps = [step for each in self.rollouts for step in each.steps]
+        alike = (step for step in steps if all(step.feed[name].shape == feed[name].shape for name in feed))
+        return next(alike, steps[-1]).outputs
 
 
 @dataclass
@@ -94,7 +106,8 @@ class Reference:
         shown: ir.Model | None = None,
         positions: int | None = None,
     ) -> "Reference":
-        """What runs is the `untouched` model, unless it holds stale shapes that stop it."""
+        """What runs is the `untouched` model, unless it holds stale shapes that stop it. `shown` is the model that it
+        will be compared with."""
         chosen = [] if samples is None else [fitted_feed(feed, model) for feed in samples.spread(MOST_SAMPLES)]
         errors: dict[bool, RunError] = {}
         for harness in harnesses(model, sampled=samples is not None):
@@ -104,6 +117,8 @@ class Reference:
                     reference = Reference(fitted, samples is not None, positions=positions, harness=harness)
                     watcher = Watcher(fitted if runnable is model else harness.fit(runnable), fitted)
                     reference._run(watcher, chosen, vary, shown)
+                    if vary:
+                        reference._go_beyond(watcher, None if odd_ports(model) else samples, shown)
                 except RunError as error:
                     errors.setdefault(harness.input_loads, error)
                     continue
@@ -130,14 +145,14 @@ class Reference:
             samples = [missing_ports.usual(given=feed).feed for feed in samples]
         variations, empty_output_feeds = Variations(watcher, self.model, samples, shown, self.positions), list[Feed]()
         cases = [Case(feed, watcher(feed, given=True)) for feed in samples] or [variations.usual()]
-        typical, rollout = len(cases), None
+        typical, rollouts = len(cases), list[Rollout]()
         if variations.decoder and (vary or not samples):
             decoding = Decoding(variations.decoder, variations, cases)
             cases, typical = decoding.cases(sampled=bool(samples))
-            rollout = Rollout(variations.decoder, decoding.steps)
+            rollouts = [Rollout(FEEDBACK, decoding.steps, variations.decoder.fed_back)]
             cases += [*decoding.far(), *decoding.padded()] if vary else []
         cases += variations.other() if vary or not samples else []
-        typical = typical if samples or rollout else len(cases)
+        typical = typical if samples or rollouts else len(cases)
         if vary:
             edges = variations.edges()
             cases += [case for case in edges if any(map(np.size, case.outputs))]
@@ -146,8 +161,34 @@ class Reference:
             while watcher.untaken and (case := next(more, None)):
                 cases += [case] * (len(watcher.untaken) < missing)
                 missing = len(watcher.untaken)
-        self.cases, self.disproved = Cases(cases, typical, empty_output_feeds, rollout), list(watcher.disproved)
+        self.cases, self.disproved = Cases(cases, typical, empty_output_feeds, rollouts), list(watcher.disproved)
         self.unexercised = [*variations.unvaried(self.cases.feeds), *watcher.unseen_branches()]
         self.unexercised += self.harness.unexercised()
-        for state, place in Roles(self.model).states.items():
-            self.unexercised.append(f"feeding `{self.model.graph.outputs[place].name}` back as `{state.name}`")
+
+    def _go_beyond(self, watcher: Watcher, samples: Samples | None, shown: ir.Model | None) -> None:
+        """Add a stream, the extremes of the samples, and the rows in which the two models differ."""
+        cases, rollouts = list(self.cases.all), list(self.cases.rollouts)
+        if states := States(self.model):
+            frames = samples or generated_frames(self.model, states.without(cases[0].feed), shown)
+            steps = [Case(*step) for step in stream_of(self.model, watcher, frames)]
+            if steps[1:]:
+                rollouts.append(Rollout(Use.STREAM, steps, lambda _, outputs: states.after(outputs)))
+            else:
+                self.unexercised += [f"feeding the state `{name}` back" for name in states.places]
+            if steps[1:] and not self.sampled:  # a generated state is none that the model would give
+                typical = steps[len(steps) // MOST_SAMPLES - 1 :: len(steps) // MOST_SAMPLES or 1][:MOST_SAMPLES]
+                cases, self.cases = [*typical, *cases], replace(self.cases, typical=len(typical))
+        extremes = [each for each in samples.extremes if each.use != Use.STREAM] if samples else []
+        for use in dict.fromkeys(each.use for each in extremes):
+            feeds = [each.feed for each in extremes if each.use == use]
+            some = feeds[:_MOST_EXTREMES] if use == Use.ROWS else feeds[:: -(-len(feeds) // _MOST_EXTREMES)]
+            rollouts.append(Rollout(use, list(_cases(watcher, some))))
+        if shown is not None:
+            cases += _cases(watcher, differing_rows(self.model, shown, cases[0].feed))
+        self.cases = replace(self.cases, all=cases, rollouts=rollouts)
+
+
+def _cases(session: Session, feeds: Iterable[Feed]) -> Iterator[Case]:
+    for feed in feeds:
+        with contextlib.suppress(RunError):
+            yield Case(feed, session(feed))

@@ -17,6 +17,7 @@ from requant.graph.interface import fed_inputs
 from requant.graph.nodes import is_float, name_of
 from requant.graph.save import weight_bytes
 from requant.grid import Array
+from requant.samples.extremes import TURNS
 from requant.samples.fitted_samples import resized
 from requant.samples.generate import compared_with, expected_range, generate, is_switch
 from requant.samples.guesses import Guesses, full_lengths, guessed, guesses
@@ -40,6 +41,7 @@ _MOST_TRIALS, _FEWEST_TRIALS, _TRIAL_BYTES = 500, 24, 1 << 34
 _HEAD_SIZES = (64, 128, 32, 96, 80, 256, 16, 8)
 """Tried for what a decoder leaves free besides its lengths."""
 PROMPT_LENGTH = 16
+_GENERATED_FRAMES = 32
 _MOST_ELEMENTS = 2**27
 
 
@@ -64,9 +66,7 @@ class Variations:
     ):
         self._session, self._samples, self._rng = session, samples, np.random.default_rng(0)
         self._model, self._inputs = model, fed_inputs(model)
-        types = {value.name: value.type for value in self._inputs}
-        twins = {v.name: v for v in fed_inputs(shown) if v.type == types.get(v.name)} if shown else {}
-        self._ranged = {v: v if expected_range(v) or v.name not in twins else twins[v.name] for v in self._inputs}
+        twins, self._ranged = _twins(model, shown), _ranged(model, shown)
         self._free = FreeSizes(model)
         self.decoder = Decoder.of(model)
         counted = self.decoder.positions if self.decoder else ()
@@ -144,8 +144,7 @@ class Variations:
         """Inputs that may turn a test on the data: of one sign, faint and blank, and around what is tested for."""
         feed = self._feed(self._usual)
         floats = {name: array for name, array in feed.items() if array.dtype.kind == "f"}
-        turns = (np.abs, lambda x: -np.abs(x), lambda x: x / 64, np.zeros_like)
-        changes = [{name: np.asarray(turn(array)) for name, array in floats.items()} for turn in turns if floats]
+        changes = [{name: np.asarray(turn(array)) for name, array in floats.items()} for turn in TURNS if floats]
         for value in self._inputs:
             numbers = (number + offset for number in compared_with(value)[:MOST_SYMBOLS] for offset in (0, 1, -1))
             changes += [{name_of(value): np.full_like(feed[name_of(value)], number)} for number in numbers]
@@ -302,6 +301,31 @@ class Variations:
         if self.decoder and not self._samples:
             usual = self.decoder.attending(self.decoder.placed(usual))
         return {**usual, **{name: _cleared(usual[name]) for name in map(name_of, cleared)}}
+
+
+def generated_frames(model: ir.Model, like: Feed, shown: ir.Model | None) -> list[Feed]:
+    """Feeds with other data than this one, and the same settings."""
+    rng = np.random.default_rng(0)
+    data = {
+        name_of(value): ranged
+        for value, ranged in _ranged(model, shown).items()
+        if value.name in like and (expected_range(ranged) or (is_float(value) and like[name_of(value)].size > 1))
+    }
+    return [
+        {**like, **{name: generate(value, list(like[name].shape), rng, flat=False) for name, value in data.items()}}
+        for _ in range(_GENERATED_FRAMES)
+    ]
+
+
+def _twins(model: ir.Model, shown: ir.Model | None) -> dict[str | None, ir.Value]:
+    types = {value.name: value.type for value in fed_inputs(model)}
+    return {v.name: v for v in fed_inputs(shown) if v.type == types.get(v.name)} if shown else {}
+
+
+def _ranged(model: ir.Model, shown: ir.Model | None) -> dict[ir.Value, ir.Value]:
+    """For each input, the one whose range it takes."""
+    twins = _twins(model, shown)
+    return {v: v if expected_range(v) or v.name not in twins else twins[v.name] for v in fed_inputs(model)}
 
 
 def usual_feed(session: Session, model: ir.Model, samples: Samples | None) -> Feed:

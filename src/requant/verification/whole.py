@@ -13,6 +13,7 @@ from requant.graph.save import weight_bytes
 from requant.grid import Array
 from requant.record import Verification
 from requant.support.errors import RunError
+from requant.verification.decoding import USES
 from requant.verification.reference import Cases, Reference
 from requant.verification.replay import Column
 from requant.verification.runtime import Runtime
@@ -50,7 +51,7 @@ def run_whole(
     if refused:
         raise _refusal(refused)
     cases = cases.keeping(lambda feed: id(feed) in rows)
-    cases = _decoded(record, cases, session, untouched)
+    cases = _rolled_out(record, cases, session, untouched)
     record.variation_count = len(cases.all) + len(cases.empty_output_feeds) - cases.typical
     runs = [[list(column) for column in zip(*rows.values(), strict=True)]]
     # Left to choose, a runtime takes every core.
@@ -60,16 +61,20 @@ def run_whole(
     return cases, runs
 
 
-def _decoded(record: Verification, cases: Cases, session: Session, untouched: Callable[[], Session]) -> Cases:
+def _rolled_out(record: Verification, cases: Cases, session: Session, untouched: Callable[[], Session]) -> Cases:
     try:
-        return cases.decoded_by(session)
+        return cases.rolled_out_by(session)
     except RunError as error:
         try:
-            cases.decoded_by(untouched())
+            cases.rolled_out_by(untouched())
         except RunError:
-            record.unexercised.append("feeding the cache back, for which the runtime cannot run the input either")
+            record.unexercised.append(f"running {_uses(cases)}, for which the runtime cannot run the input either")
             return cases
-        raise RunError(f"{error.message} (with its cache fed back)") from error
+        raise RunError(f"{error.message} ({_uses(cases)})") from error
+
+
+def _uses(cases: Cases) -> str:
+    return " or ".join(USES[each.use] for each in cases.rollouts)
 
 
 def _refusal(refused: Sequence[tuple[Feed, RunError]]) -> Refusal:

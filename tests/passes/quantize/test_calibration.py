@@ -62,7 +62,8 @@ def test_mse_has_less_error_than_min_max_on_heavy_tails():
 
 @pytest.mark.parametrize("method", ["minmax", "percentile", "mse"])
 def test_a_tensor_of_zeros_gets_a_usable_grid(method):
-    low, high = copy_of(np.zeros((3, 10), np.float32), calibration=method)
+    model = graph("(float[1,10] x) => (float[1,10] y) { none = Sub(x, x) y = Sin(none) }")
+    low, high = calibrated(model, {"x": floats(3, 10)}, calibration=method)[1].range_after("Sub")
     assert low <= 0 < high < np.inf
 
 
@@ -192,13 +193,13 @@ def test_memory_does_not_grow_with_the_number_of_samples(tmp_path):
     assert peak(160) < peak(16) + 1_000_000
 
 
-def test_a_branch_is_measured_on_the_samples_that_take_it():
+def test_a_branch_is_measured_whether_or_not_samples_take_it():
     text = """(float[1,9] x, bool c) => (float[1,9] y) {
         y = If(c) <then_branch = t () => (float[1,9] a) { s = Sin(x) a = Tanh(s) },
                    else_branch = e () => (float[1,9] b) { never = Cos(x) b = Erf(never) }> }"""
     _, result, report = calibrated(graph(text), {"x": floats(20, 9, spread=3), "c": np.ones(20, bool)})
     assert result.range_after("Sin") == pytest.approx((-1, 1), abs=0.02)
-    assert "never" in {each.tensor for each in report.holes}
+    assert result.range_after("Cos") == pytest.approx((-1, 1), abs=0.02) and not report.holes
 
 
 def test_a_loop_is_measured_over_all_its_trips():

@@ -90,7 +90,7 @@ def check_float16(
     _check_stripping(record, baseline.original, stripped, grids, feeds)
     typical = [column[: cases.typical] for column in outputs]
     _add_drift(record, result, run_all(load_reference(stripped), feeds[: cases.typical]), typical)
-    baseline.add_outputs(record, cases.decoded_by(reference_session(device)) if cases.rollout else cases, outputs)
+    baseline.add_outputs(record, cases.rolled_out_by(reference_session(device)) if cases.rollouts else cases, outputs)
 
 
 def _grids(stripped: ir.Model) -> dict[str, Grid]:

@@ -1,5 +1,6 @@
 """Measure the grids that neither the model nor mathematics gives. Stated grids stay, and are in effect."""
 
+import itertools
 import statistics
 
 import numpy as np
@@ -10,9 +11,11 @@ from requant.analysis.ranges import Ranges
 from requant.analysis.unquantized import leaders_of, tensors_to_quantize
 from requant.decoders.mask_ranges import masked_values
 from requant.decoders.positions import positional_values
+from requant.decoders.states import state_loop
 from requant.execution.observe import observe
 from requant.execution.subgraph_probes import with_probes
 from requant.graph.lifted import PAIR, node_grid
+from requant.graph.lower import lowered_copy
 from requant.graph.names import values_by_name
 from requant.graph.nodes import attribute, name_of, nodes_of, op_of, rank, readers, sole_reader
 from requant.graph.opset import opset_of
@@ -24,13 +27,17 @@ from requant.passes.job import Job, ProposedGrid
 from requant.passes.legalize.edges import is_narrow_factor
 from requant.passes.quantize.activation_curve import activation_curve
 from requant.passes.quantize.backoff import Verdict, judge
+from requant.passes.quantize.beyond import Beyond
 from requant.passes.quantize.fill import usual_storage
 from requant.passes.quantize.grid_choice import GridChoice
 from requant.passes.quantize.histogram import Histogram
 from requant.passes.simplify.leaky import leak_after
 from requant.record import Finding, RewriteName
 from requant.report.units import count
+from requant.samples.extremes import with_extremes
+from requant.samples.measuring import are_blank
 from requant.samples.samples import Samples
+from requant.support.errors import InputError
 
 _COUNTED = 1 << 17
 """How many values of a tensor min-max counts in each sample. It needs their spread only roughly."""
@@ -82,7 +89,11 @@ def propose_measured_grids(job: Job) -> None:
 
 
 def measured_grids(job: Job, values: list[ir.Value], samples: Samples, storage: Storage) -> dict[ir.Value, Grid]:
-    """For those to which the samples give a finite range."""
+    """For those to which the samples and their extremes give a finite range."""
+    if values and are_blank(samples, job.model):
+        raise InputError("the samples are blank, so no scale can be measured on them", "give real inputs")
+    if values and not samples.extremes:
+        samples = with_extremes(samples, lowered_copy(job.model), job.editor.options.max_positions)
     return _choose(job, _measure(job, job.model, values, samples), storage)[0]
 
 
@@ -94,8 +105,11 @@ def _wanted(job: Job, refused: set[ir.Value] | None = None) -> list[ir.Value]:
 
 
 def _is_forced(job: Job, value: ir.Value) -> bool:
-    is_port = value.is_graph_input() or value.is_graph_output()
-    return job.target.complete == "all" or (job.editor.options.integer_io and is_port)
+    return job.target.complete == "all" or _is_integer_port(job, value)
+
+
+def _is_integer_port(job: Job, value: ir.Value) -> bool:
+    return job.editor.options.integer_io and (value.is_graph_input() or value.is_graph_output())
 
 
 def _histograms(job: Job, unquantized: list[ir.Value]) -> dict[ir.Value, Histogram]:
@@ -107,11 +121,20 @@ def _measure(job: Job, model: ir.Model, unquantized: list[ir.Value], samples: Sa
     probe, names = with_probes(model, unquantized)
     histograms, known = {value: Histogram() for value in names}, values_by_name(probe)
     thinned = job.editor.options.calibration == "minmax"
-    for tensors in observe(probe, [known[name] for name in names.values()], samples) if names else ():
+    if not names:
+        return {}
+    feeds = itertools.chain(samples, (each.feed for each in samples.extremes))
+    runs = observe(probe, [known[name] for name in names.values()], feeds)
+    for tensors in itertools.islice(runs, len(samples)):
         for value, histogram in histograms.items():
             array = _as_softmax_sees(value, tensors[names[value]])
             histogram.add(array, (array.size // _COUNTED) | 1 if thinned else 1)
-    return {value: histogram for value, histogram in histograms.items() if histogram.usable}
+    beyond = Beyond(histograms, usual_storage(job).bits)
+    for extreme, tensors in zip(samples.extremes, runs, strict=True):
+        for value in histograms:
+            beyond.add(value, extreme.use, _as_softmax_sees(value, tensors[names[value]]))
+    unbounded = set() if job.target.integer_io else {v for v in beyond.unbounded(job) if not _is_integer_port(job, v)}
+    return {value: histogram for value, histogram in histograms.items() if histogram.usable and value not in unbounded}
 
 
 def _as_softmax_sees(value: ir.Value, array: Array) -> Array:
@@ -130,15 +153,16 @@ def _choose(
     """Each tensor's grid, and its own ratio of signal to noise on it."""
     ranges, target = Ranges(job.model), job.target
     roomy = _can_spare_a_bit(job, list(histograms)) if usual.bits == 16 else set()
+    # A state sums up the past, so a stream unlike the samples takes it further than any one frame would.
+    carried = {value for state, place in job.state_ports for value in state_loop(state, job.model.graph.outputs[place])}
     grids, clarity = {}, {}
     for value, histogram in histograms.items():
         assert value.dtype is not None
         storage = (target.activation_storage(INT16) if value.name in job.widened else None) or usual
         curve = activation_curve(value, histogram.extent, opset_of(job.model))
         window = ranges[value].clamped(downstream_tolerance(value, ranges).window)
-        choice = GridChoice(
-            histogram, curve, window, storage, target.symmetric(storage), value.dtype.numpy(), 1 + (value in roomy)
-        )
+        room = 1 + (value in roomy or (value in carried and storage.bits == 16))
+        choice = GridChoice(histogram, curve, window, storage, target.symmetric(storage), value.dtype.numpy(), room)
         stated = [node_grid(node) for node in readers(value) if op_of(node) == PAIR]
         usable = [grid for grid in stated if grid.per_tensor and grid.stable and target.takes_activation(grid)]
         if (grid := choice.best(job.editor.options.calibration, usable)).stable:

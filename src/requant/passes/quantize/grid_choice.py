@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from requant.grid import Array, Grid, Interval, Storage, grid_for_range
+from requant.passes.legalize.edges import overhang
 from requant.passes.quantize.activation_curve import ActivationCurve
 from requant.passes.quantize.histogram import Histogram
 
@@ -32,9 +33,16 @@ class GridChoice:
 
     def best(self, method: str, neighbours: Iterable[Grid] = ()) -> Grid:
         """`neighbours` are the grids through which some readers already see the tensor."""
+        needed = self.curve.trimmed(self.histogram.needed.clamped(self.window))
         span = self._span(method)
-        grid = min([self._covering(span), *self._aligned(span)], key=self.error)
-        shared = min(neighbours, key=self.error, default=None)
+        if any(self.histogram.needed):
+            span = span.hull(Interval(*(end * (1 + _MOST_HEADROOM) for end in needed)).clamped(self.window))
+
+        def holds_needed(grid: Grid) -> bool:
+            return not any(self.histogram.needed) or overhang(needed, grid) <= grid.step
+
+        grid = min([self._covering(span), *filter(holds_needed, self._aligned(span))], key=self.error)
+        shared = min(filter(holds_needed, neighbours), key=self.error, default=None)
         return shared if shared is not None and self.error(shared) <= _SHARING_PENALTY * self.error(grid) else grid
 
     def error(self, grid: Grid) -> float:

@@ -22,6 +22,8 @@ class Histogram:
         self._zeros = 0.0
         self._lows: list[float] = []
         self._highs: list[float] = []
+        self.needed = Interval(0.0, 0.0)
+        """What a grid must hold besides the values that are counted."""
 
     def add(self, sample: Array, stride: int = 1) -> None:
         """Only one value in `stride` is counted, but the extremes are those of all."""
@@ -57,6 +59,12 @@ class Histogram:
     def runners_up(self) -> Interval:
         """The extent if the sample that set each end had been left out."""
         return Interval(max(self._lows, default=0.0), min(self._highs, default=0.0))
+
+    @property
+    def power(self) -> float:
+        """The mean square."""
+        values, shares = self.points()
+        return float(shares @ np.square(values))
 
     def points(self) -> tuple[Array, Array]:
         """Values in rising order, and the share of the tensor at each."""

@@ -21,6 +21,7 @@ from requant.grid import Array, Grid
 from requant.kernels.layer import layers_of
 from requant.ops import Trait, has_trait
 from requant.passes.quantize.rounding import Rounding
+from requant.samples.streams import OnOwnState, States
 
 _MOST_AHEAD = 1 << 28
 """Weights."""
@@ -33,7 +34,8 @@ class SwitchableModel:
         """A `quick` one takes more memory, and may order its sums otherwise than the reference does."""
         copy = model.clone()
         edit, known = Edit(copy), values_by_name(copy)
-        edit.expose(watched := watched_values(copy))
+        watched, self._outputs = watched_values(copy), len(copy.graph.outputs) if States(copy) else 0
+        edit.expose([*copy.graph.outputs[: self._outputs], *watched])
         alive = [rounding for rounding in roundings if rounding.tensor in known and known[rounding.tensor].uses()]
         # Those for some readers come first, while the readers still read the tensor itself.
         alive.sort(key=lambda rounding: not rounding.layers)
@@ -46,10 +48,13 @@ class SwitchableModel:
         self._session = load(copy) if watched else None
 
     def run(self, on: Collection[Rounding], feeds: Iterable[Feed]) -> list[list[Array]]:
-        """The watched values, for each feed."""
+        """The watched values, for each feed. The frames of a stream run on the state that these roundings leave."""
         on = set(on)
         switches = {name: np.array(rounding in on) for rounding, name in self._switches.items()}
-        return [self._session({**feed, **switches}) if self._session else [] for feed in feeds]
+        if (session := self._session) is None:
+            return [[] for _ in feeds]
+        run = OnOwnState(lambda _, feed: session({**feed, **switches}), lambda outputs: outputs)
+        return [run(position, feed)[self._outputs :] for position, feed in enumerate(feeds)]
 
 
 class Trial:
