@@ -1,6 +1,7 @@
 """Small stand-ins for the files that the manual's examples name."""
 
 import functools
+import wave
 
 import attention
 import detectors
@@ -8,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from graphs import codes, graph, grid
+from graphs import codes, floats, graph, grid
 from repositories import text_encoder, write_tokenizer
 
 from requant.demo import demo_network
@@ -66,6 +67,24 @@ def _save_voice_detector(path):
     onnx.save(graph(text, g=grid(0.05, 0, np.int8), k=codes(8, 4), h=grid(0.005, 0, np.int8), rate=16000), path)
 
 
+def _save_streaming_detector(path):
+    """It has the inputs and outputs of Silero's, and a state that follows how loud the frames are."""
+    text = """(float[batch,576] input, float[2,batch,128] state, int64 sr)
+        => (float[batch,1] output, float[2,batch,128] stateN) {
+        a = Pair(input, g)   w = Weight(k, h)   p = MatMul(a, w)   level = Abs(p)   old = Mul(state, keep)
+        stateN = Add(old, level)   last = Gather(stateN, one)   v = Weight(m, h)   score = Gemm(last, v, bias)
+        output = Sigmoid(score) }"""
+    constants = {"k": codes(576, 128), "m": codes(128, 1, low=0), "bias": [-3.0], "keep": 0.5, "one": 1}
+    onnx.save(graph(text, g=grid(0.004, 0, np.int8), h=grid(0.002, 0, np.int8), **constants), path)
+
+
+def _save_speech(path):
+    loudness = np.repeat([30, 3000, 30, 2000], 4096)
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((floats(loudness.size) * loudness).astype("<i2").tobytes())
+
+
 WRITERS = {
     "model.onnx": _save_classifier,
     "mobilenetv2.onnx": _save_classifier,
@@ -79,5 +98,7 @@ WRITERS = {
     "decoder.onnx": lambda path: onnx.save(attention.attention(), path),
     "steps": _save_steps,
     "vad.onnx": _save_voice_detector,
+    "silero_vad.onnx": _save_streaming_detector,
+    "speech.wav": _save_speech,
 }
 """By the name of a file or folder, the function that writes it to a path."""

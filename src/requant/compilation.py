@@ -38,7 +38,7 @@ from requant.passes.dialects import report_leftovers, standard_form
 from requant.passes.job import DynamicShapeModel, Job
 from requant.passes.order import COMPLETE, FIT, SIMPLIFY
 from requant.passes.quantize.rounding import Rounding
-from requant.passes.quantize.states import state_port_names
+from requant.passes.quantize.states import spared_ports
 from requant.passes.spent_remedies import explain_spent_remedies
 from requant.record import Fidelity, Finding, Report, Rewrite, RewriteName, Verification
 from requant.report.units import count
@@ -182,7 +182,7 @@ class Compilation:
             dynamic = self._dynamic if exclusions.plan is None else None  # a budget keeps some samples to judge on
             samples = self._measuring.among(self.samples)
             job = replace(self.backend.job(self.lifted(), samples), plan=exclusions.plan, dynamic=dynamic)
-            ports = exclusions.exact_only & state_port_names(job)
+            ports = spared_ports(job, exclusions.exact_only)
             job, checkpoints = replace(job, widened=exclusions.widened | ports), []
             job.editor.exact_only = (exclusions.exact_only - ports) | keep_nodes(job, exclusions.unchanged)
             for node in self._unrunnable(job.model):

@@ -12,12 +12,12 @@ PARAMETERS = {
     "optimize": (
         "model target format exact allow samples scales verify",
         "input_shapes calibration tune standard_ops integer_io channels_last_io float16_limit float16_headroom"
-        " strict preprocess metric labels keep_float outputs repair max_drop max_positions input_values",
+        " strict preprocess metric labels keep_float outputs repair max_drop max_positions input_values states",
     ),
-    "inspect": ("model target samples", "input_shapes profile ranges preprocess"),
-    "verify": ("original result samples runtime", "input_shapes preprocess"),
-    "evaluate": ("models samples", "labels metrics runtime preprocess input_shapes"),
-    "race": ("model samples", "allow threads output runtimes seconds input_shapes preprocess"),
+    "inspect": ("model target samples", "input_shapes profile ranges preprocess states"),
+    "verify": ("original result samples runtime", "input_shapes preprocess states"),
+    "evaluate": ("models samples", "labels metrics runtime preprocess input_shapes states"),
+    "race": ("model samples", "allow threads output runtimes seconds input_shapes preprocess states"),
     "quantize": ("x y_scale y_zero_point", "axis block_size output_dtype saturate precision"),
     "dequantize": ("x x_scale x_zero_point", "axis block_size output_dtype"),
     "save_report": ("report path", ""),

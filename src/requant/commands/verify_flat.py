@@ -50,7 +50,7 @@ def verify_flat(
     reference = Reference.of(model, feeds, untouched)
     cases = reference.require().without_empty().keeping(lambda feed: flat.fitted(feed) is not None)
     record, names = new_record(reference, flat.runtime), list(map(name_of, model.graph.outputs))
-    record.variation_count, record.notes = len(cases.all) - cases.typical, [_END_TO_END]
+    record.variation_count, record.notes = len(cases.all) - cases.typical, [_END_TO_END, *reference.notes]
     if len(cases.all) < len(reference.cases.all):
         record.unexercised.append("the sizes that only the ONNX model takes")
     try:

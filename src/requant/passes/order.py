@@ -114,6 +114,7 @@ _COMPLETE: Step = (
     Pass((_unmeasured(grid_positional_values), Pass(tabulate_rotations, when=wants_tables)), then=_SPREAD),
     _unmeasured(share_cache_grids, then=_SPREAD),
     Hook.UNMEASURED,
+    _unmeasured(share_state_grids, then=_SPREAD),
     propose_measured_grids,
     _PLACE_PROPOSED,
     _lossy(borrow_grids, then=_SPREAD),

@@ -108,7 +108,7 @@ def new_record(reference: Reference, runtime: str) -> Verification:
     cases = reference.cases
     record = Verification("passed", runtime, "samples" if reference.sampled else "generated", cases.typical)
     record.variation_count, record.unexercised = len(cases.all) - cases.typical, list(reference.unexercised)
-    record.notes += reference.harness.remarks()
+    record.notes += [*reference.notes, *reference.harness.remarks()]
     return record
 
 

@@ -89,6 +89,7 @@ class Reference:
     disproved: list[str] = field(default_factory=list)
     """The nodes whose inferred shapes the runs contradict."""
     unexercised: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     untouched: bool = False
     """Whether the untouched model is what ran."""
     positions: int | None = None
@@ -173,6 +174,9 @@ class Reference:
             steps = [Case(*step) for step in stream_of(self.model, watcher, frames)]
             if steps[1:]:
                 rollouts.append(Rollout(Use.STREAM, steps, lambda _, outputs: states.after(outputs)))
+                names = [name_of(value) for value in self.model.graph.outputs]
+                pairs = ", ".join(f"`{names[place]}` to `{name}`" for name, place in states.places.items())
+                self.notes.append(f"over a stream of {len(steps)} frames, each model's state was fed back: {pairs}")
             else:
                 self.unexercised += [f"feeding the state `{name}` back" for name in states.places]
             if steps[1:] and not self.sampled:  # a generated state is none that the model would give

@@ -30,10 +30,10 @@ def share_state_grids(job: Job) -> None:
             job.editor.find(Finding("state-scales-differ", "warning" if exact else "error", message, help=remedy))
 
 
-def state_port_names(job: Job) -> frozenset[str]:
-    """Those that must hold integers. They cannot be spared a grid, and get 16 bits in its place."""
-    ports = (each for state, place in job.state_ports for each in (state, job.model.graph.outputs[place]))
-    return frozenset(map(name_of, ports)) if job.has_integer_ports else frozenset()
+def spared_ports(job: Job, spared: frozenset[str]) -> frozenset[str]:
+    """Both ports of each state that is to be spared a grid. If they must hold integers, they get 16 bits instead."""
+    pairs = [{name_of(state), name_of(job.model.graph.outputs[place])} for state, place in job.state_ports]
+    return frozenset(name for pair in pairs if job.has_integer_ports and pair & spared for name in pair)
 
 
 def _holding_samples(job: Job, state: ir.Value, grid: Grid) -> Grid:
@@ -58,7 +58,7 @@ def _round_input(job: Job, state: ir.Value, grid: Grid) -> bool:
     pair = sole_reader(state, PAIR)
     if not state.uses() or (pair is not None and node_grid(pair).full == grid):
         return True
-    if pair is not None and origin_of(pair).how == "calibrated":
+    if pair is not None and origin_of(pair).how in ("calibrated", "cache"):
         if edit := job.editor.lossy(_REWRITE, state, GridChange(node_grid(pair), grid), allow=""):
             replace_with_copies(edit, pair, grid)
             pair.meta["origin"] = Origin("cache")
