@@ -74,7 +74,7 @@ def _save_streaming_detector(path):
         a = Pair(input, g)   w = Weight(k, h)   p = MatMul(a, w)   level = Abs(p)   old = Mul(state, keep)
         stateN = Add(old, level)   last = Gather(stateN, one)   v = Weight(m, h)   score = Gemm(last, v, bias)
         output = Sigmoid(score) }"""
-    constants = {"k": codes(576, 128), "m": codes(128, 1, low=0), "bias": [-3.0], "keep": 0.5, "one": 1}
+    constants = {"k": codes(576, 128), "m": codes(128, 1, low=0), "bias": [-0.7], "keep": 0.5, "one": 1}
     onnx.save(graph(text, g=grid(0.004, 0, np.int8), h=grid(0.002, 0, np.int8), **constants), path)
 
 
