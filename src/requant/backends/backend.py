@@ -23,6 +23,7 @@ from requant.graph.save import save
 from requant.grid import Grid
 from requant.passes.job import Job
 from requant.passes.legalize.opset import lower_opset, report_new_opset
+from requant.passes.legalize.twins import unshare_outputs
 from requant.passes.manager import Hook, Run, Step
 from requant.record import StepTime, Verification
 from requant.samples.samples import Samples
@@ -56,8 +57,9 @@ class Backend:
     substitutes: ClassVar[Mapping[Run, Step]] = {}
 
     def job(self, editor: Editor, samples: Samples | None = None) -> Job:
-        ports = [(cache.past, cache.place) for cache in Roles(editor.model).caches]
-        return Job(editor, self.kernel_support(self.target), samples, cache_ports=ports)
+        roles = Roles(editor.model)
+        caches, states = [(cache.past, cache.place) for cache in roles.caches], list(roles.states.items())
+        return Job(editor, self.kernel_support(self.target), samples, cache_ports=caches, state_ports=states)
 
     def emit(self, job: Job, interface: Interface) -> Artifact:
         """For the `qdq` format."""
@@ -68,6 +70,7 @@ class Backend:
         interface.restore(edit)
         lower_opset(job)
         report_new_opset(job)
+        unshare_outputs(job)
         return OnnxArtifact(job.model)
 
     def guard(self, job: Job, artifact: OnnxArtifact) -> Artifact:

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from requant.accuracy import LabelSource, MetricSource
+from requant.accuracy.chance import at_chance
 from requant.accuracy.labels import read_labels
 from requant.accuracy.metrics import METRICS, Metric, find_metric, fitting_metric
-from requant.accuracy.outputs import Run, main_name, token_ids
+from requant.accuracy.outputs import Run, fed_back_outputs, main_name, token_ids
 from requant.accuracy.scoring import Predictor, labels_by_sample, tally
 from requant.backends.registry import engine_of_file
 from requant.commands.loading import load_executable, runtime_for_onnx
 from requant.decoders.roles import Roles
+from requant.decoders.states import StateNames, declare_states
 from requant.execution.child import serving
 from requant.execution.executable import Executable, Outputs
 from requant.execution.session import Feed
@@ -41,6 +43,7 @@ def evaluate(
     runtime: str | None = None,
     preprocess: PreprocessSource | None = None,
     input_shapes: Shapes | None = None,
+    states: StateNames | None = None,
 ) -> Report:
     """Score models side by side. The report's `scores` has an entry for each model and metric.
 
@@ -52,6 +55,7 @@ def evaluate(
         runtime: Where ONNX models run: `onnxruntime` by default, `openvino`, `qnn` or `tvm`.
         preprocess: For images: `imagenet`, `unit`, `raw`, a .toml or a .json file. For any files: a function.
         input_shapes: Sizes for symbolic dimensions, by input name.
+        states: For each input that is fed back, its output, where the graph does not show it.
 
     Raises:
         RequantError: A model does not run, or the samples, the labels or a metric do not fit it.
@@ -70,6 +74,7 @@ def evaluate(
     inputs = {name_of(value) for each in loaded for value in fed_inputs(each.model)}
     for name in sorted(set(input_shapes or ()) - inputs):
         raise unknown_name("input", name, inputs)
+    declare_states(loaded[0].model, states)
     feeds = Samples(source, loaded[0].model, lazy=True)
     with _naming(names[0]):
         first = loaded[0].run(feed := next(iter(feeds)))
@@ -87,13 +92,14 @@ def evaluate(
         names.insert(0, "reference")
         loaded.insert(0, load_executable(sources[0], REFERENCE, input_shapes))
     predictors = [_predictor(name, each, feeds, first) for name, each in zip(names, loaded, strict=True)]
-    tallies = tally(predictors, chosen, feeds, by_sample, tokens)
+    tallies = tally(predictors, chosen, feeds, by_sample, tokens, fed_back_outputs(loaded[0].model))
     report = Report(names[0], command="eval", findings=list(feeds.findings(labels)))
     for position, (name, model, own) in enumerate(zip(names, loaded, tallies, strict=True)):
         report.scores += [
             ours.score(name, model.runtime, theirs if position else None)
             for ours, theirs in zip(own, tallies[0], strict=True)
         ]
+    report.findings += filter(None, (at_chance(each, first, names[0]) for each in tallies[0]))
     empty = dict.fromkeys(score.metric for score in report.scores if math.isnan(score.value))
     report.notes += [f"the samples give `{metric}` nothing to count" for metric in empty]
     return report

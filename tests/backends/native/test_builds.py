@@ -22,7 +22,7 @@ from native_cases import (
     worst_inputs,
 )
 
-from requant.backends.native import shared_library, toolchain
+from requant.backends.native import linking, toolchain
 from requant.backends.native.library import Library
 from requant.backends.native.platforms import PATHS, Platform, host
 from requant.backends.native.sources import kernel_files
@@ -87,7 +87,7 @@ def test_no_kernel_touches_foreign_memory_or_has_undefined_behaviour(tmp_path, m
     subprocess.run(["gcc", *WARNINGS[:3], "-c", HARNESS], cwd=tmp_path, check=True)
     link = toolchain.link_library
     monkeypatch.setattr(
-        shared_library, "link_library", lambda *given: toolchain.write_files(tmp_path, given[1]) or link(*given)
+        linking, "link_library", lambda *given: toolchain.write_files(tmp_path, given[1]) or link(*given)
     )
     assert b"__asan_report_load" in (tmp_path / "avx2.o").read_bytes()
     for model, feed in cases(every_op=1):

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from requant.accuracy.fixed_noise import with_fixed_noise
 from requant.execution.metrics import sqnr_db
 from requant.execution.ort import load_reference, open_session
 from requant.execution.ort_child import Settings
@@ -20,6 +21,7 @@ from requant.grid import Array, Grid
 from requant.kernels.layer import layers_of
 from requant.ops import Trait, has_trait
 from requant.passes.quantize.rounding import Rounding
+from requant.samples.streams import OnOwnState, States
 
 _MOST_AHEAD = 1 << 28
 """Weights."""
@@ -32,7 +34,8 @@ class SwitchableModel:
         """A `quick` one takes more memory, and may order its sums otherwise than the reference does."""
         copy = model.clone()
         edit, known = Edit(copy), values_by_name(copy)
-        edit.expose(watched := watched_values(copy))
+        watched, self._outputs = watched_values(copy), len(copy.graph.outputs) if States(copy) else 0
+        edit.expose([*copy.graph.outputs[: self._outputs], *watched])
         alive = [rounding for rounding in roundings if rounding.tensor in known and known[rounding.tensor].uses()]
         # Those for some readers come first, while the readers still read the tensor itself.
         alive.sort(key=lambda rounding: not rounding.layers)
@@ -45,18 +48,22 @@ class SwitchableModel:
         self._session = load(copy) if watched else None
 
     def run(self, on: Collection[Rounding], feeds: Iterable[Feed]) -> list[list[Array]]:
-        """The watched values, for each feed."""
+        """The watched values, for each feed. The frames of a stream run on the state that these roundings leave."""
         on = set(on)
         switches = {name: np.array(rounding in on) for rounding, name in self._switches.items()}
-        return [self._session({**feed, **switches}) if self._session else [] for feed in feeds]
+        if (session := self._session) is None:
+            return [[] for _ in feeds]
+        run = OnOwnState(lambda _, feed: session({**feed, **switches}), lambda outputs: outputs)
+        return [run(position, feed)[self._outputs :] for position, feed in enumerate(feeds)]
 
 
 class Trial:
     """What new pairs do to the signal to noise of the outputs."""
 
     def __init__(self, model: ir.Model, grids: Mapping[ir.Value, Grid], feeds: Sequence[Feed]) -> None:
+        steady = with_fixed_noise(model)
         self._roundings = {value: Rounding(name_of(value), grid) for value, grid in grids.items()}
-        self._switchable, self._feeds = SwitchableModel(model, self._roundings.values(), quick=False), feeds
+        self._switchable, self._feeds = SwitchableModel(steady, self._roundings.values(), quick=False), feeds
         self._reference = self._switchable.run((), feeds)
 
     def decibels(self, rounded: Collection[ir.Value], count: int | None = None) -> float:
