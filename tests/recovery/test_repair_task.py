@@ -8,7 +8,9 @@ from graphs import codes, finding_codes, floats, graph, grid, kernels, optimized
 from ruined import noise, quantized
 
 import requant
+from requant.backends.registry import find_runtime
 from requant.cli import main
+from requant.execution.metrics import sqnr_db
 
 
 def images(seed=0, count=8):
@@ -157,6 +159,17 @@ def test_a_dynamic_product_gets_a_scale_for_each_row(form):
     assert not kernels(result)["MatMul"] and kernels(result)["DynamicQuantizeMatMul"] == 1
     assert "ruinous-grid" in finding_codes(optimized(model, samples=samples)[1])
     assert not optimized(dynamic(form, 1), samples=samples, repair=True)[1].repairs
+
+
+@pytest.mark.parametrize("options", [{"target": "ort-native"}, {"format": "native"}], ids=str)
+def test_native_kernels_take_a_scale_for_each_row(options):
+    pytest.importorskip("ziglang")
+    samples = ruined.outliers()[2]
+    result = requant.optimize(dynamic("integer", batch="n"), samples=samples, repair=True, **options)
+    assert [repair.now for repair in result.report.repairs] == ["uint8 with run-time scales"]
+    assert [layer.integer for layer in result.report.layers] == [True, True]
+    session = result.artifact.load(find_runtime("onnxruntime")).session
+    assert sqnr_db([want for (want,) in run(dynamic("float"), samples)], [session(feed)[0] for feed in samples]) > 30
 
 
 @pytest.mark.parametrize("form", ["integer", "fused"])
