@@ -36,7 +36,7 @@ def measured_ruin(model: ir.Model, backend: Backend, samples: Samples) -> Iterat
     context = RepairContext(model, backend, Options(), samples.at_most(4), Interface(model))
     if context.noise > context.levels.ruined:
         what = "detections" if context.objects else "outputs"
-        message = f"the model's activation scales leave its {what} {decibels_of(context.noise):.1f} dB"
+        message = f"with its activation scales, the model's {what} keep only {decibels_of(context.noise):.1f} dB"
         worst = ", ".join(f"`{group.name}`" for group in context.alternatives(context.unrounded.groups).noisiest(3))
         notes = ("that is against the same weights with activations unrounded", f"the coarsest scales are on {worst}")
         yield Finding("ruinous-grid", "warning", message, notes=notes, help=REMEDY)
