@@ -10,7 +10,7 @@ from requant.report.units import figure
 
 _GUESSES = {"top1": 1, "top5": 5}
 _LEAST_SKILL, _SURE_SKILL = 0.05, 0.25
-"""Parts of the way from chance to a perfect score. Labels that are off by one still hit a few similar classes."""
+"""Fractions of the way from chance to a perfect score. Labels that are off by one still score a little."""
 _CHECK_LABELS = (
     "check that the labels count from 0 as the model's classes do, with or without a background class, and that the "
     "samples are prepared as in training; `agreement` needs no labels"

@@ -6,7 +6,7 @@ from requant.accuracy.detector_outputs import CONFIDENT, Candidates
 from requant.grid import Array
 
 _SAME_OBJECT = 0.5
-"""Intersection over union, for suppression and for matching. Masks, keypoints and offsets must be as much alike."""
+"""Intersection over union, for suppression and for matching. Masks, keypoints and offsets need the same likeness."""
 _FAINT, _FAINTEST = 0.1, 0.02
 """The scores from which `noise` counts an object, and looks for its partner."""
 _OTHER_CLASS = 0.6
@@ -133,7 +133,7 @@ def _overlaps(first: Array, second: Array) -> Array:
 
 
 def _closeness(table: Array, at: int, row: Array) -> float:
-    """One less the error of a row, in units of the spread of its table's columns."""
+    """1 minus the error of a row, in units of the spread of its table's columns."""
     sampled = table[:: len(table) // _MOST + 1].astype(np.float64)
     spread = max(sampled.var(0).mean(), np.square(sampled).mean() / 100, 1e-30)
     return max(0.0, 1 - float(np.sqrt(np.square(row - table[at].astype(np.float64)).mean() / spread)))

@@ -13,7 +13,7 @@ _MEANS = ("ReduceMean", "ReduceMax", "ReduceMin")
 
 
 def length_readers(model: ir.Model) -> dict[ir.Node, bool]:
-    """Those that work along an axis of no fixed size, each with whether it sums over it, and so may grow with it."""
+    """The nodes that work along a symbolic axis. True marks those that sum over it, and so may grow with it."""
     found = {}
     for node in nodes_of(model):
         if has_trait(node, Trait.RECURRENT) or op_of(node) in ("Loop", "Scan", "Range", *FUSED):

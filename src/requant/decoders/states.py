@@ -15,9 +15,9 @@ from requant.ops import rule_of
 from requant.support.errors import InputError, unknown_name
 
 StateNames = Mapping[str, str]
-"""From an input to the output that is fed back to it. An empty name says that the input is no state."""
+"""From an input to the output that is fed back to it. An empty name says that the input is not a state."""
 _PLACE, _DECLARED = "fed_by", "declared_state"
-"""In an input's `meta`: the place of its output or None if it is no state, and whether the user said so."""
+"""Keys of an input's `meta`: its output's index (None if it is not a state), and whether `--state` named it."""
 _LAYER_LENGTH = 1000
 """A path through a layer counts as longer than any path without one."""
 
@@ -55,7 +55,7 @@ def fix_states(model: ir.Model, states: Mapping[ir.Value, int]) -> None:
 def find_states(
     graph: ir.Graph, inputs: Sequence[ir.Value], others: Collection[ir.Value], activations: Container[ir.Value]
 ) -> dict[ir.Value, int]:
-    """Each state, with the place of its output. `others` are the inputs and outputs that have another role."""
+    """Each state, with the index of its output. `others` are the inputs and outputs that have another role."""
     found = {value: place for value in inputs if (place := value.meta.get(_PLACE)) is not None}
     free = [value for value in inputs if _PLACE not in value.meta]
     found |= {value: place for value, place in recurrent_states(graph, free).items() if place not in found.values()}
@@ -154,7 +154,7 @@ def _carries_data(value: ir.Value) -> bool:
 
 
 def _has_fixed_size(value: ir.Value) -> bool:
-    """But for a batch."""
+    """One size of several may be symbolic, as a batch is."""
     return (sizes := dims(value)) is not None and sizes.count(None) < min(2, len(sizes))
 
 
@@ -172,7 +172,7 @@ def _can_hold(state: ir.Value, output: ir.Value) -> bool:
 
 
 def _sizes(output: ir.Value) -> list[int | None] | None:
-    """Where inference gives up, the file may still say."""
+    """The inferred sizes, or else those that the file declares."""
     shape = output.meta.get(DECLARED_SHAPE) if output.shape is None else output.shape
     return None if shape is None else [size if isinstance(size, int) and size >= 0 else None for size in shape]
 

@@ -36,7 +36,7 @@ _FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
 
 @dataclass(frozen=True, order=True)
 class Atom:
-    """A symbol, or a function of two sizes."""
+    """A symbol, or a function of two sizes. The function `either` gives the size that two broadcast to."""
 
     text: str
     low: float = field(compare=False)
@@ -189,7 +189,7 @@ def broadcast_size(a: Size, b: Size) -> Size:
 
 @functools.cache
 def may_repeat(size: Size, other: Size) -> bool:
-    """Whether `size` can be 1 where `other` is not. It tries small inputs, so a No must be checked at run time."""
+    """Whether `size` can be 1 where `other` is not. It tries only small inputs, so False needs a run-time check."""
     names = sorted(symbols_in((size, other)))
     trials = (dict(zip(names, each, strict=True)) for each in itertools.product(_PROBES, repeat=len(names)))
     return len(names) > _MOST_PROBED_SYMBOLS or any(evaluate(size, at) == 1 != evaluate(other, at) for at in trials)

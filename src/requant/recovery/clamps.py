@@ -30,7 +30,7 @@ _OFTEN = 0.02
 """A range that cuts off a smaller share of the values may have been set by a percentile."""
 _MOST_MISFITS = 0.05
 _OVERFLOW, _UNDERFLOW = 1.25, 0.6
-"""The parts of a calibrated range that other samples of the same kind may fill."""
+"""The most and the least of a calibrated range that other samples of the same kind may fill."""
 
 
 @dataclass
@@ -129,7 +129,7 @@ def _usual_clamp(grid: Grid) -> Interval:
 
 
 def _has_round_width(grid: Grid) -> bool:
-    """As from 0 to 20. No measured range has one, though a scale that is itself a round number does."""
+    """A round width, as from 0 to 20, suggests a Clip and not a measured range, unless the scale is round too."""
     width = grid.step * (grid.qmax - grid.qmin)
     has_round_step = math.frexp(grid.step)[0] == 0.5 or math.isclose(grid.step, float(f"{grid.step:.2g}"), rel_tol=2e-7)
     is_round = width <= _WIDEST_ROUND and math.isclose(width, round(width / _ROUND_UNIT) * _ROUND_UNIT, rel_tol=2e-7)

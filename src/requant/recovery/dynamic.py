@@ -16,10 +16,10 @@ from requant.passes.quantize.rounding import Rounding
 
 @dataclass(frozen=True)
 class DynamicRounding(Rounding):
-    """On one grid for the whole tensor, which is measured in each run. Its own `grid` gives only the type."""
+    """Rounding to one grid that is measured over the whole tensor in each run. Its own `grid` gives only the type."""
 
     def on(self, array: Array) -> Rounding:
-        """What it comes to for these values."""
+        """The fixed rounding that these values would get."""
         span = Interval(float(array.min(initial=0)), float(array.max(initial=0)))
         return Rounding(self.tensor, grid_for_range(span, UINT8, symmetric=False) if span.finite else self.grid)
 

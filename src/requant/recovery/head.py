@@ -47,7 +47,7 @@ def ruinous_in_head(model: ir.Model) -> set[str]:
 def with_fixed_decisions(
     model: ir.Model, rounded: Container[str], feeds: Sequence[Feed]
 ) -> tuple[ir.Model, Sequence[Feed]]:
-    """A ranking jumps at the least noise, so what follows it cannot be compared. This copy is fed the indices that the
+    """Any noise can reorder a ranking, so what follows it cannot be compared. This copy is fed the indices that the
     model itself picks, and also gives the scores that were ranked. If none of the `rounded` tensors follows a
     decision, it is the model itself."""
     decided = after_decisions(model)

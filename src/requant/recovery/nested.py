@@ -72,7 +72,7 @@ def _is_dynamic(group: TensorGroup) -> bool:
 
 
 def _by_row(context: RepairContext, group: TensorGroup) -> Option | None:
-    """A scale for each row needs no measuring, and so can be given where nothing can be watched."""
+    """A scale for each row needs no calibration, so it works inside a body, whose tensors cannot be observed."""
     target = context.target
     if (
         not _is_dynamic(group)

@@ -11,7 +11,7 @@ from requant.execution.metrics import differences
 from requant.grid import Array
 
 _MISS = 0.2
-"""What a wrong class counts as: scores at 20 dB change about one class in twenty."""
+"""The noise that one wrong class counts as: scores at 20 dB change about one class in twenty."""
 _FEW = 16
 
 

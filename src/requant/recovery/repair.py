@@ -20,7 +20,7 @@ from requant.report.units import count
 from requant.support import progress
 
 _GROSS = 0.02
-"""One grid that does this much harm is at fault, whatever the others do."""
+"""Harm is noise over signal; this is 17 dB. One grid that does so much is at fault, whatever the others do."""
 _CHANGE = 2e-5
 """What it costs to touch a stated grid at all, as a part of the run time."""
 _DYNAMIC_GOAL = 0.006
@@ -87,7 +87,7 @@ class _Search:
             findings.append(Finding("too-few-samples", "warning", message, help="give samples that show its objects"))
         what = "detections" if context.objects else "outputs"
         if not self._plan:
-            kept = f"its activation scales leave the {what} {decibels_of(context.noise):.1f} dB"
+            kept = f"with its activation scales the {what} keep {decibels_of(context.noise):.1f} dB"
             if not context.noise or context.unrounded.nested_groups:
                 kept = "rounding activations costs it little"
             findings.append(Finding("not-repaired", "note", f"the model needs no repair: on the samples, {kept}"))
@@ -146,7 +146,7 @@ class _Search:
         return test is not None and test(self._context.changed(self._after(steps)).model)
 
     def _noise(self, steps: Steps) -> float:
-        """With the settled changes and these."""
+        """The noise with the settled changes and these steps."""
         context, plan = self._context, self._after(steps)
         if (key := frozenset(scored.option for scored in plan.values())) not in self._noises:
             progress.step(f"trying {count(len(plan), 'change')}")
@@ -178,7 +178,7 @@ class _Search:
         return self._plan | plan_after((), steps)
 
     def _record(self, group: TensorGroup) -> Repair:
-        """A grid that the graph shows to be ruinous is not tried, and counts as leaving nothing."""
+        """A grid that the graph shows to be ruinous is not tried, and is reported as 0 dB."""
         now = self._plan[group].option
         return Repair(group.name, str(group.roundings[0]), str(now), decibels_of(self._harms.get(group, 1.0)))
 

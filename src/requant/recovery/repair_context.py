@@ -79,7 +79,7 @@ class RepairContext:
 
     @cached_property
     def noise(self) -> float:
-        """Of the model as it came."""
+        """The noise of the model before any repair."""
         return self.objects(self.model) if self.objects else self._output_noise
 
     @property
@@ -124,7 +124,7 @@ class RepairContext:
         return Changed(self.lowered(editor.model), report, frozenset(exact_only))
 
     def _lifted(self, measured: frozenset[str]) -> Editor:
-        """A target keeps dynamic layers as they are, unless their input is among the `measured` ones."""
+        """The lifted model. Dynamic layers that the target keeps stay whole, unless `measured` names their input."""
         if measured not in self._editors:
             standard = standardize(self.model, lambda x: self._keeps(x, measured), self._options, report := Report())
             self._editors[measured] = lift_model(copy_of(standard), self._options, report)

@@ -19,12 +19,12 @@ from requant.samples.samples import Samples
 from requant.support.errors import VerificationError
 
 _SLACK = {"cosine": 0.005, "kl": 0.02}
-"""What a restored metric may still lack. Any other may lack a hundredth of its value."""
+"""How much worse than the unrounded model's a score may be and count as restored. For other metrics, 1%."""
 _WORKING = 0.5
 """A model that gets this share of the labels right has usable weights."""
 _MOST_SCORED = 512
 _FEWEST_COUNTED = 32
-"""A share of fewer may be full by luck."""
+"""On fewer rows, a metric such as top-1 may look restored by luck."""
 
 
 def repair_to_task(

@@ -20,11 +20,11 @@ from requant.report.units import count
 _FEWEST_STEPS = 4
 """A channel whose largest weight is under this many steps has at most two bits left."""
 _FEWEST_CODES = 127
-"""A network has been trained for weights with fewer."""
+"""Weights with fewer codes were probably trained that way."""
 _SUSPECT = 0.1
-"""The share of a layer's channels that are so starved."""
+"""A layer is suspect if this share of its channels is under `_FEWEST_STEPS`."""
 _EVIDENT = 0.75
-"""The share of a layer's channels that are left with one step or none."""
+"""A layer is reported in any case if this share of its channels has one step or none."""
 _RUINED = 0.5
 """Noise over signal."""
 _REMEDY = "quantize the float model again, with one weight scale for each output channel"
@@ -46,7 +46,7 @@ class _Dither(Rounding):
 
 
 def ruined_weights(context: RepairContext) -> Iterator[Finding]:
-    """An error if the outputs hang on what the weights have lost, unless the model may have been trained that way."""
+    """An error if the outputs depend on what the weights have lost, unless the model may have been trained that way."""
     model = context.unrounded.model
     peaks = {layer: each for layer in layers_of(model) if (each := _peaks(layer, model)) is not None}
     dithers = {

@@ -42,22 +42,22 @@ class Use(StrEnum):
 
 
 TURNS: Sequence[Callable[[Array], Array]] = (np.abs, lambda x: -np.abs(x), lambda x: x / 64, np.zeros_like)
-"""Changes to floats that may turn a test on the data: to one sign, to faint and to blank."""
-_TURNS: Sequence[Callable[[Array], Array]] = (*TURNS, lambda x: 4 * x)
+"""Changes to float inputs that may flip an If's condition: all positive, all negative, faint and blank."""
+_TURNS_AND_LOUDER: Sequence[Callable[[Array], Array]] = (*TURNS, lambda x: 4 * x)
 POSITIONS = 1024
-"""How far a length goes, where nothing says how far it can."""
+"""The greatest length that is tried, unless the model or the user gives a limit."""
 _MOST_FEEDS, _FEWEST_FEEDS, _BYTES_READ = 32, 2, 1 << 29
-"""Each kind gets as many feeds as read so many bytes of weights, within these counts."""
+"""Each run reads all weights, so a kind gets `_BYTES_READ` / their size feeds, within these counts."""
 _MOST_FRAMES, _FEWEST_FRAMES = 256, 32
 _MOST_SETTINGS = 8
 _LENGTHS = (POSITIONS, 512, 256, 128, 64)
 _MOST_ELEMENTS = 1 << 22
 _CHUNK, _MOST_CHUNKS, _BYTES_FOR_PAST = 128, 64, 1 << 36
-"""A past is written in chunks of tokens, until they have together read so many bytes of weights."""
+"""A cache is filled in chunks of tokens, until tokens times bytes of weights exceeds `_BYTES_FOR_PAST`."""
 
 
 def with_extremes(samples: Samples, model: ir.Model, positions: int | None = None) -> Samples:
-    """With those on which the model runs, and gives finite values. A decoder gets no more than so many `positions`."""
+    """A copy with the extremes on which the model runs and gives finite values. `positions` limits a decoder's."""
     extended = copy.copy(samples)
     # A Loop may never end on an input that the user did not give, and verification reports a model that does not run.
     if all(map(_has_trip_count, nodes_of(model, "Loop"))):
@@ -114,7 +114,7 @@ class _Extremes:
             return False
 
     def _rare_rows(self) -> Iterator[Feed]:
-        """Every row of a small table. Of a large one, those that reach furthest."""
+        """Every row of a small table. Of a large one, the most extreme."""
         counted = set(map(name_of, self._decoder.positions)) if self._decoder else set()
         for lookup in (each for each in lookups(self._model) if each.input not in counted):
             like = max(self._feeds, key=lambda feed: feed[lookup.input].size)
@@ -141,7 +141,7 @@ class _Extremes:
             return {(at, bool(np.all(way))) for feed in feeds for at, way in enumerate(session(feed))}
 
         taken = ways(feeds)
-        for turn in _TURNS if len(taken) < 2 * len(ifs) else ():
+        for turn in _TURNS_AND_LOUDER if len(taken) < 2 * len(ifs) else ():
             turned = [{n: np.asarray(turn(x)) if x.dtype.kind == "f" else x for n, x in f.items()} for f in self._feeds]
             yield from (new := [feed for feed in filter(self._runs, turned) if ways([feed]) - taken])
             taken |= ways(new)

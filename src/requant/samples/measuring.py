@@ -16,7 +16,7 @@ from requant.samples.generate import expected_range, generate
 from requant.samples.samples import Samples
 
 _NARROW = 1 / 16
-"""Samples that span less of an input's stated range show nothing of the values that it is meant for."""
+"""Samples that span a smaller fraction of an input's stated range are unlike its real inputs."""
 _FEWEST_ELEMENTS = 4
 """An input with fewer is a setting, which may well be the same in all samples."""
 _STAND_INS, _OWN = 32, 4
@@ -27,7 +27,7 @@ class Measuring(NamedTuple):
     samples: Samples | None
     findings: list[Finding]
     stand_ins: bool = False
-    """Whether they take the place of the user's, and so have other positions."""
+    """Whether the samples were made to replace the user's, so that their `positions` do not match."""
 
     def among(self, given: Samples | None) -> Samples | None:
         """Those that stand for a part of the user's samples."""
@@ -35,8 +35,8 @@ class Measuring(NamedTuple):
 
 
 def for_measuring(samples: Samples, model: ir.Model, positions: int | None = None) -> Measuring:
-    """With their extremes. Blank states are fed back. An input that is blank or far too narrow is spread over its
-    stated range, and if all are blank and state none, there is nothing to measure."""
+    """The samples with their extremes, and with blank states fed back. An input that is blank or far too narrow is
+    spread over its stated range. If all inputs are blank and have no such range, there is nothing to measure."""
     spans = _spans(samples, _data_inputs(model))
     stated = {value: span for value in spans if (span := expected_range(value))}
     narrow = [value for value in stated if _width(spans[value]) < _NARROW * _width(stated[value])]
@@ -69,7 +69,7 @@ def _data_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def _spans(samples: Samples, data: list[ir.Value]) -> dict[ir.Value, Interval]:
-    """Of the floats. Reading stops once each has shown itself wide enough."""
+    """The range of each float input. Reading stops once all are wide enough."""
     spans, inputs = dict[ir.Value, Interval](), list(filter(is_float, data))
     enough = {value: _NARROW * _width(span) if (span := expected_range(value)) else 0.0 for value in inputs}
     for feed in samples if inputs else ():
@@ -82,7 +82,7 @@ def _spans(samples: Samples, data: list[ir.Value]) -> dict[ir.Value, Interval]:
 
 
 def _spread(value: ir.Value, array: Array, seen: Interval, rng: np.random.Generator, turn: int) -> Array:
-    """In turns the sample itself, stretched to the stated range, and generated values."""
+    """On even turns, the sample stretched to the stated range. On odd turns, or if it is blank, generated values."""
     stated = expected_range(value)
     assert stated is not None
     if not _width(seen) or turn % 2:

@@ -30,7 +30,7 @@ class States:
     def __init__(self, model: ir.Model) -> None:
         found = Roles(model).states
         self.places = {name_of(value): place for value, place in found.items()}
-        """By input, the place of its output."""
+        """For each state input, the index of its output."""
         self._inputs = {name_of(value): value for value in fed_inputs(model)}
         decoder = Decoder.of(model) if found else None
         self._growing = {name_of(past): axis for past, axis in decoder.axes.items()} if decoder else {}
@@ -99,7 +99,7 @@ class Stream:
 
     def frames(self, positions: Collection[int]) -> Iterator[Frame]:
         wanted, last, before = set(positions), max(positions), deque[Feed](maxlen=_LEAD_IN)
-        # A file that is no ONNX model has no graph to run. Those who run it feed its state back.
+        # A TFLite file or a library has no graph to run here. Its caller feeds the state back.
         recorded = iter(self._recorded) if last and len(self._model.graph) else None
         for position, (sample, starts) in enumerate(self._recordings()):
             if starts:
@@ -134,8 +134,8 @@ class Stream:
 
 
 class OnOwnState(Generic[T]):
-    """Runs a version of the model on the state that it gave itself. Frames that come in order go on from each other,
-    and any other gets its lead-in first. A feed that is no frame runs as it is."""
+    """Runs a version of the model on the state that it gave itself. A frame continues from the last one that ran,
+    if it can, and otherwise its lead-in runs first. A feed that is not a `Frame` runs as it is."""
 
     def __init__(self, run: Callable[[int, Feed], T], outputs: Callable[[T], Sequence[Array]]) -> None:
         self._run, self._outputs = run, outputs

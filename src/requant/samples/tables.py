@@ -16,7 +16,7 @@ from requant.grid import Array
 from requant.samples.generate import TABLE_AXES, reached
 
 _SKETCH = 32
-"""So many random sums of a row tell it from another."""
+"""The number of random projections that serve as a row's fingerprint."""
 
 
 class Lookup(NamedTuple):

@@ -14,7 +14,7 @@ from requant.support.errors import RunError
 _STANDS_OUT = 3.0
 """Rounding moves all rows about alike. A row that moved so many times as far as most did not just round."""
 _LEAST = 0.01
-"""Of a row's length."""
+"""A fraction of a row's norm."""
 
 
 def differing_rows(original: ir.Model, result: ir.Model, like: Feed) -> Iterator[Feed]:

@@ -52,7 +52,7 @@ class CodeChecks:
         self, record: Verification, graph: ir.Model, feeds: list[Feed], inputs: Rows, outputs: Sequence[ir.Value] = ()
     ) -> list[list[Array]]:
         """Regions are cut at every pair, and so run unfused. The whole must give the bits of the unfused program.
-        `inputs` are the program's for each feed, `outputs` those of an island, and it gives the program's outputs."""
+        `inputs` hold the program's inputs for each feed, and `outputs` are an island's. Gives the program's outputs."""
         rows = self.run(program := self.lowered.program, inputs)
         add_checks(record, check_operators(self.lowered, graph, feeds, self.run, outputs=outputs))
         if program.operators[1:]:

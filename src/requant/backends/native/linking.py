@@ -16,7 +16,7 @@ STEM = "model"
 
 
 def describe(plan: Plan, platform: Platform, whole: Lowered | None = None) -> Description:
-    """Only the `whole` model's ports have its names. A region's have numbers, since their tensors' need not differ."""
+    """The ports of a `whole` model keep their names. A region's are numbered, since two may share a name."""
     program = plan.program
     if whole is not None and program is whole.program:
         inputs, outputs = (

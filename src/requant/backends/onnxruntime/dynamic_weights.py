@@ -1,4 +1,4 @@
-"""Give dynamic matrix products int8 weights. With uint8 ones they miss VNNI's product, and take twice as long."""
+"""Give dynamic matrix products int8 weights. With uint8 ones they cannot use VNNI, and are slower."""
 
 import numpy as np
 import onnx_ir as ir

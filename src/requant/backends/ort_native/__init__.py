@@ -3,7 +3,7 @@
 from requant.backends.record import Engine, Record, deferred
 
 LIBRARY_ENDING = ".kernels"
-"""What the stem of a model's library has after the model's own."""
+"""Added to a model's stem to name its library: `fast.onnx` has `fast.kernels.so`."""
 
 RECORD = Record(
     {"ort-native": f"{__name__}.backend:OrtNative"},

@@ -100,7 +100,7 @@ def _check_regions(record: Verification, regions: Sequence[Region], fitted: ir.M
 
 
 def _check_the_rest(record: Verification, fitted: ir.Model, result: ir.Model, cases: Cases, runtime: Runtime) -> None:
-    """The regions of ONNX Runtime's own ops. They read the reference's tensors in the place of a custom op's."""
+    """Verify the ops that stay with ONNX Runtime. They read the reference's values in place of a custom op's."""
     known, values = values_by_name(fitted), [value for node in result.graph for value in node.outputs]
     given = {value: Anchor(*value.meta[GIVEN_BY_REGION]) for value in values if GIVEN_BY_REGION in value.meta}
     anchors = anchors_of(result, fitted)

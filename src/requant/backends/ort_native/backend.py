@@ -47,7 +47,7 @@ class _SharedKernels(CpuKernels):
 
     def _for(self, layer: Layer) -> CpuKernels | NativeKernels:
         return (
-            _runtimes_own(self)
+            _onnxruntime_kernels(self)
             if is_in_body(layer.node)
             else NativeKernels(replace(self.target, weight_zero_points="any"))
         )
@@ -65,7 +65,7 @@ class _SharedKernels(CpuKernels):
         return self._for(layer).why_float(layer)
 
 
-def _runtimes_own(support: KernelSupport) -> CpuKernels:
+def _onnxruntime_kernels(support: KernelSupport) -> CpuKernels:
     return CpuKernels(replace(support.target, activation_types=("uint8",)))
 
 
@@ -83,12 +83,12 @@ class OrtNative(OnnxRuntime):
         fitted, regions = lowered_copy(job.model), find_regions(job)
         library = KernelLibrary(regions, platform)
         put_custom_ops(job, library)
-        rest = replace(job, support=_runtimes_own(job.support))
+        rest = replace(job, support=_onnxruntime_kernels(job.support))
         for layer in layers_of(job.model):
             job.layers.decide(layer, rest.why_float(layer))
         PassManager(rest).run(OnnxRuntime.hooks[Hook.DECIDED])
         return WithKernels(super().emit(rest, interface), library, fitted)
 
     def guard(self, job: Job, artifact: OnnxArtifact) -> Artifact:
-        """Even the input model comes with a library, so that an application's line to register it holds."""
+        """A result that falls back to the original gets an empty library, so an application can still register it."""
         return WithKernels(super().guard(job, artifact), KernelLibrary([], Platform.named(job.target.platform)), None)

@@ -29,7 +29,7 @@ from requant.program.lower.ports import Port
 from requant.support.errors import InputError
 
 MARK = "requant custom ops: "
-"""In a library, it stands before the name of the domain."""
+"""This text precedes the domain's name in a library, and shows that requant wrote the file."""
 GIVEN_BY_REGION = "given_by_region"
 """A key of `meta`. The value is the name that the tensor has in the graph that the regions came from."""
 _UINT8 = int(ir.DataType.UINT8)
@@ -41,6 +41,7 @@ class _CustomOp(NamedTuple):
     ports: list[tuple[int, int]]
     """The type and the rank of each input and output, and last of the workspace."""
     size_places: list[int]
+    """For each symbolic size, its index among the dimensions of all ports."""
 
 
 class KernelLibrary:
@@ -63,7 +64,7 @@ class KernelLibrary:
 
     @cached_property
     def here(self) -> bytes:
-        """For this machine."""
+        """The library, built for this machine."""
         return self.linked(host())
 
 

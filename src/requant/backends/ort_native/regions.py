@@ -24,7 +24,7 @@ from requant.support.errors import InputError, Unsupported
 _TYPES = frozenset(ir.DataType[name] for name in "FLOAT BOOL INT8 UINT8 INT16 UINT16 INT32 INT64".split())
 _NARROW_INDICES = frozenset("GatherElements GatherND Mod OneHot ScatterElements ScatterND".split())
 """Their native forms count in 32 bits, and wrap an index that ONNX Runtime would refuse."""
-_ONE_AT_A_TIME = frozenset(
+_SLOW_KINDS = frozenset(
     {
         *(Kind.POW, Kind.LOG, Kind.SIN, Kind.COS, Kind.FLOOR, Kind.CEIL, Kind.SIGN, Kind.FLOOR_MOD, Kind.ATAN2),
         *(Kind.SELECT, Kind.AND, Kind.OR, Kind.NOT, Kind.CUMSUM, Kind.TOP_K, Kind.ARG_MAX, Kind.ARG_MIN),
@@ -33,9 +33,9 @@ _ONE_AT_A_TIME = frozenset(
 )
 """The kinds whose kernels use no vectors, or pack an operand at each run."""
 _FEW = 2048
-"""So few values take less time in any kernel than a way out of the region and back does."""
+"""On so few values, even a slow kernel takes less time than leaving the region and coming back."""
 _LONG = 256
-"""What a free size other than the batch counts as."""
+"""The value assumed for a symbolic size other than the batch, when kernels are compared."""
 _LARGE_FLOATS = 1 << 20
 """A float table or matrix of this size gains nothing, and may be tied to another that ONNX Runtime holds."""
 _MOST_WEIGHT_BYTES = 500 << 20
@@ -86,7 +86,7 @@ def _candidates(job: Job) -> set[ir.Node]:
 
 def _phases(graph: ir.Graph, native: Collection[ir.Node]) -> dict[ir.Node, int]:
     """Native nodes get odd phases, and the others even ones, each as early as it can. No path then leaves a phase and
-    comes back to it. What the runtime needs before any layer, such as a mask, it computes all by itself."""
+    comes back to it. If ONNX Runtime needs a value before any layer, such as a mask, it computes all of it."""
     after_layers, early = set[ir.Node](), set[ir.Node]()
     sources = {node: [each for value in needs(node) if (each := value.producer())] for node in graph}
     for node in graph:
@@ -159,11 +159,11 @@ def _is_slower(operator: Operator, sizes: Mapping[str, int]) -> bool:
         return singly or (x.is_constant and x.is_float and x.size > _LARGE_FLOATS)
     if operator.kind == Kind.CAST:
         return x.dtype.itemsize > 2 or result.dtype != FLOAT
-    return operator.kind in _ONE_AT_A_TIME
+    return operator.kind in _SLOW_KINDS
 
 
 def _gains(job: Job, program: Program) -> bool:
-    """A step of a decoder gains from nothing but integer products."""
+    """Whether it has an integer layer, a 4-bit product or attention. A decoder's attention alone gains nothing."""
     return any(
         (operator.kind in LAYERS and operator.inputs[0].grid is not None)
         or operator.kind == Kind.BLOCK_PRODUCT

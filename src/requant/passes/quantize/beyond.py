@@ -1,4 +1,4 @@
-"""Widen the ranges that samples show, to hold what else the graph shows to be possible."""
+"""Widen the ranges measured on samples, so that they also hold the inputs of `samples/extremes.py`."""
 
 import itertools
 from collections import defaultdict
@@ -18,11 +18,11 @@ from requant.samples.extremes import Use
 _GROWTH = 1.8
 """A tensor whose usual size is so many times larger on a long input grows with the length."""
 _CLIPPING = 4.0
-"""A range is widened once clipping brings so many times the noise of rounding to the wider one."""
+"""A range is widened if its clipping noise is this many times the rounding noise of the wider range."""
 
 
 class Beyond:
-    """Takes the values that tensors have on extreme inputs."""
+    """Collects the values that tensors have on extreme inputs."""
 
     def __init__(self, histograms: Mapping[ir.Value, Histogram], bits: int) -> None:
         self._histograms, self._levels = histograms, 2.0**bits
@@ -30,7 +30,7 @@ class Beyond:
         self._powers: dict[tuple[ir.Value, str], list[float]] = defaultdict(list)
 
     def add(self, value: ir.Value, use: str, array: Array) -> None:
-        """Samples keep the say in how finely a tensor is rounded, unless their range would clip much of this one."""
+        """The range from the samples stays, unless it would clip this array badly."""
         histogram, values = self._histograms[value], np.asarray(array, np.float32).ravel()
         if value not in self._sampled:  # it lies in a branch that no sample takes
             return histogram.add(values)
@@ -60,7 +60,7 @@ class Beyond:
 
 
 def _grew(before: Sequence[float], after: Sequence[float], factor: float = _GROWTH) -> bool:
-    """From mean squares."""
+    """Whether the magnitude rose by `factor`. Both sequences hold mean squares."""
     return bool(before and after and np.mean(after) > factor**2 * np.mean(before))
 
 

@@ -13,7 +13,7 @@ from requant.record import Finding
 
 _REWRITE = "state-grid"
 _CLIPPED = 0.1
-"""Samples may hold states from the float model, which pass the output's range by about this part of it."""
+"""Samples may hold states from the float model, which exceed the output's range by about this fraction."""
 
 
 def share_state_grids(job: Job) -> None:
@@ -37,7 +37,7 @@ def spared_ports(job: Job, spared: frozenset[str]) -> frozenset[str]:
 
 
 def _holding_samples(job: Job, state: ir.Value, grid: Grid) -> Grid:
-    """A first state of the user's may lie beyond all that the model writes."""
+    """The grid, widened if the samples give a state that lies well outside it."""
     span = own = Interval(*grid.bounds)
     for array in (feed[name_of(state)] for feed in job.samples or ()):
         span = span.hull(Interval(float(array.min(initial=0)), float(array.max(initial=0))))

@@ -1,7 +1,7 @@
 """Shapes as formulas in the sizes of a program's inputs, for a back end that computes them before each run.
 
-Inferred shapes will not do for that. They name sizes that an island cannot see, and leave out what must hold for a
-kernel to stay inside its tensors. So the ops whose translators ask for their output's shape have a rule here.
+Inferred shapes will not do for that. They name sizes that a part of a graph cannot see, and leave out what must hold
+for a kernel to stay inside its tensors. So the ops whose translators ask for their output's shape have a rule here.
 """
 
 from __future__ import annotations
