@@ -30,7 +30,7 @@ _SOURCES = {
     "table": "taken from the table of scales",
     "proved": "derived: it covers every position and every length",
     "mask": "derived: it reaches so low that a masked slot gets no attention",
-    "cache": "taken from the rows that are written to this cache",
+    "cache": "shared with the output that is fed back to this cache or state",
     "target": "required by the target",
 }
 

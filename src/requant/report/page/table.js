@@ -2,13 +2,15 @@ const PAGE_ROWS = 50;
 
 function tableRows() {
   const nodes = graphs.length ? graphs.at(-1)[1].nodes : [];
+  // A result that is no ONNX model has no graph, so the nodes are then the original's.
+  const nodeKind = graphs.length && graphs.at(-1)[1] === record.before && record.after ? "original node" : "node";
   const told = (finding) => [finding.message, ...finding.notes, finding.help].filter(Boolean).join("; ");
   return [
     ...record.findings.map((finding) => [finding.severity, finding.code, finding.node, told(finding)]),
     ...record.rewrites.map((rewrite) => [rewrite.fidelity, rewrite.name, rewrite.node, rewrite.detail]),
     ...record.withheld.map((rewrite) => ["withheld", rewrite.name, rewrite.node, rewrite.allow ? `needs --allow ${rewrite.allow}` : "refused by --exact"]),
     ...record.verification.regions.map((check) => [check.passed ? "region" : "wrong", check.op, check.node, describeRegion(check)]),
-    ...nodes.map((node) => ["node", node.op, node.name, describeNode(node)]),
+    ...nodes.map((node) => [nodeKind, node.op, node.name, describeNode(node)]),
   ].map((cells) => ({ cells, text: cells.join(" ").toLowerCase() }));
 }
 
