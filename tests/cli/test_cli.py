@@ -358,9 +358,11 @@ def test_the_summary_leads_with_the_verdict_and_names_rewrites_on_request(run):
 
 def test_the_advice_of_inspect_is_a_whole_command_for_its_target(run):
     ir.save(demo_network(np.ones((1, 3, 64, 64), np.float32)), "gpu.onnx")
-    advice = re.search("`requant (optimize [^`]*)` puts it", words(run("inspect gpu.onnx --target rknn")[1]))[1]
+    told = words(run("inspect gpu.onnx --target rknn")[1])
+    advice = re.search("`requant (optimize [^`]*)` puts it", told)[1]
     status, text, _ = run(advice.replace("MODEL", "gpu.onnx"))
-    assert status == 0 and "for rknn" in text and "8 of 8 run on integers" in text
+    assert status == 0 and "for rknn" in text
+    assert "would put 7 of 8 layers" in told and "7 of 8 run on integers" in text
 
 
 def test_advice_under_exact_says_to_leave_it_out(run):

@@ -42,10 +42,12 @@ def self_test(folder):
     return subprocess.run([folder / "test"]).returncode
 
 
-def test_it_gives_the_bits_of_the_library(tmp_path):
+def test_it_gives_the_codes_of_the_library(tmp_path):
     result = compiled(MODEL, "c", verify=True)
     assert result.report.verification.runtime == "c"
-    assert all(map(np.array_equal, run_c(result, tmp_path, FEED), Library(compiled(MODEL).model).run(None, FEED)))
+    (*rounded, shares), (*wants, want) = run_c(result, tmp_path, FEED), Library(compiled(MODEL).model).run(None, FEED)
+    assert rounded and all(map(np.array_equal, rounded, wants))
+    np.testing.assert_array_max_ulp(shares, want, 16)  # only the library's exponential fuses its multiply-adds
 
 
 @pytest.mark.parametrize("name", ["first", "grouped", "zero points", "depthwise 5x5", "16 bits", "beyond int32"])

@@ -243,10 +243,10 @@ def test_all_that_cannot_be_written_is_one_error():
     assert [cause.split()[0] for cause in caught.value.causes] == ["Det", "NonZero", "RandomNormalLike"]
 
 
-def test_symbolic_sizes_ask_for_a_shape():
+def test_symbolic_sizes_need_a_shape_only_in_firmware():
     model = graph("(float[N,4] x) => (float[N,4] y) { y = Relu(x) }")
     with pytest.raises(requant.InputError, match="--input-shape x=1,4"):
-        compiled(model)
+        compiled(model, "c")
     assert verified(model, input_shapes={"x": (3, 4)}).report.footprint.ports[1].shape == (3, 4)
 
 

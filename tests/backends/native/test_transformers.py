@@ -69,7 +69,8 @@ def test_a_dynamic_product_rounds_as_the_model_does(dtype):
     text = f"(float[n,t,100] x) => (float[n,t,70] y) {{ {dynamic_layer('a', 'x', 'y')} }}"
     result = compiled(model := graph(text, **dynamic_constants("a", 100, 70, dtype)), verify=True)
     assert kernels_of(result) == ["ranges", "measure", "divide_by_measured", "conv_u8"]
-    assert all(layer.integer for layer in result.report.layers) and not result.report.findings
+    assert all(layer.integer for layer in result.report.layers)
+    assert [finding.code for finding in result.report.findings] == ["batch-dependent"]
     inputs = [floats(2, 9, 100), floats(1, 400, 100) + 9, -np.abs(floats(1, 1, 100)), floats(1, 2, 100) * 0]
     check(model, result, [{"x": x} for x in (*inputs, np.rint(floats(3, 5, 100) * 40).clip(-255, 255))], 120)
     for x in inputs:

@@ -15,6 +15,7 @@ from requant.backends.tflite.dialect import TFLITE
 from requant.backends.tflite.runtimes import litert
 from requant.program.builder import Builder
 from requant.program.layout import View
+from requant.program.sizes import is_fixed
 
 interpreter = pytest.importorskip("ai_edge_litert.interpreter")
 
@@ -160,7 +161,7 @@ def test_symbolic_sizes_stay_free(shape, nodes, format):
     constants = {"k": codes(144, 3, low=-9, high=9), "rest": ints(-1, 4), "last": ints(-1)}
     model = shaped(after_conv(nodes, shape, twice=np.array([1, 1, 2, 2], np.float32), **constants))
     result, flat = convert(model, format)
-    assert [size == "?" for size in flat.inputs[0].shape] == [size.isalpha() for size in shape.split(",")]
+    assert [not is_fixed([size]) for size in flat.inputs[0].shape] == [size.isalpha() for size in shape.split(",")]
     assert not float_kinds(flat)
     sizes = [(3, 4, 6, 6), (1, 4, 6, 6)] if "H" not in shape else [(2, 4, 7, 10), (1, 4, 4, 5)]
     inputs = [{"x": floats(*size)} for size in sizes if format == "tflite"]
