@@ -5,8 +5,10 @@ import math
 import numpy as np
 import onnx
 import pytest
+import transformer_cases
 from graphs import codes, feeds, floats, graph, grid, kernels, largest_error, ops, optimized, rewrites, run
 
+import requant
 from requant.backends.onnxruntime import attention_tiles
 
 STEP = 0.0517
@@ -128,3 +130,11 @@ def test_long_attention_runs_in_tiles(heads, scores, monkeypatch):
     assert "tile-attention" in rewrites(report) and ops(whole)["Softmax"] == 1 < ops(tiled)["Softmax"] <= 32
     inputs = feeds(model)
     np.testing.assert_array_equal(run(tiled, inputs, optimized=True), run(whole, inputs, optimized=True))
+
+
+def test_no_calibration_is_advised_for_attention_that_it_would_leave_in_float():
+    plain = requant.optimize(transformer_cases.encoder(), verify=False).report
+    given = {"samples": [transformer_cases.sentences(2, 9)], "allow": ["calibrate"]}
+    calibrated = requant.optimize(transformer_cases.encoder(), verify=False, **given).report
+    assert [layer.integer for layer in plain.layers] == [layer.integer for layer in calibrated.layers]
+    assert [finding.help for finding in plain.findings if finding.code == "no-input-grid"] == ["", ""]
