@@ -115,12 +115,12 @@ def test_a_threshold_may_turn_a_few_pixels(options):
     assert optimized(model, **options)[1].verification.passed
 
 
-def test_help_gives_the_cause_in_the_place_of_flags_that_were_given():
+def test_a_note_gives_the_cause_where_no_flag_would_help():
     text = """(float[1,4,4] x) => (float[1,4,4] y) { d = Pair(x, g)  q = Add(d, a)  k = Sin(d)  m = MatMul(q, k)
         y = Pair(m, g) }"""
     _, report = optimized(graph(text, g=G, a=floats(4)), samples={"x": floats(8, 4, 4)}, allow=["calibrate"])
     (finding,) = report.findings
-    assert not finding.help and "did not change this" in finding.notes[-1]
+    assert not finding.help and "calibration leaves a product of two activations" in finding.notes[-1]
 
 
 def test_a_learnt_gain_near_zero_makes_no_part():

@@ -132,8 +132,8 @@ class KernelSupport:
                 return Cause("no-input-grid", "its input is rounded on a scale that is found at run time", _CALIBRATE)
             origin = "is a graph input" if source is None else f"comes from {source.op_type} `{source.name}`"
             note = f"its input `{name_of(value)}` {origin}, and is not quantized"
-            # On a CPU, calibration leaves a product of two activations in float.
             remedy = None if self.picks_by_speed and not is_constant(layer.weight) else _CALIBRATE
+            note += "" if remedy else "; for this target, calibration leaves a product of two activations in float"
             return Cause("no-input-grid", note, remedy, (name_of(value), name_of(source or value)))
         return self.operand_cause(layer, grid, weight_grid) or self._sum_cause(layer) or self._output_cause(layer)
 
