@@ -186,3 +186,14 @@ def test_the_own_noise_of_one_number_is_not_left_to_one_draw():
         steady.append(abs(noise.dithered[0][0] - want).item())
         single.append(abs(noise.dithered_session()(feeds[0])[0] - want).item())
     assert np.std(steady) < 0.7 * np.std(single) and min(steady) > 0.04
+
+
+def test_help_gives_the_cause_in_the_place_of_flags_that_were_given():
+    text = """(float[1,64] x, float[1,1,4,4] image) => (float[1,1,8,4] y) {
+        a = Pair(x, g)   s = Sin(a)   w = Weight(k, h)   m = MatMul(s, w)   places = Reshape(m, shape)
+        y = GridSample(image, places) }"""
+    model = graph(text, g=G, k=codes(64, 64), h=grid(0.01, 0, np.int8), shape=[1, 8, 4, 2])
+    samples = {"x": floats(4, 1, 64), "image": floats(4, 1, 1, 4, 4)}
+    _, report = optimized(model, samples=samples, allow=["calibrate"], target="rknn", verify=False)
+    spent = [each for each in report.findings if each.notes and "did not change this" in each.notes[-1]]
+    assert spent and not any(each.help for each in spent)
