@@ -79,7 +79,8 @@ class OrtNative(OnnxRuntime):
     }
 
     def emit(self, job: Job, interface: Interface) -> Artifact:
-        zig_command(platform := Platform.named(job.target.platform))
+        platform = Platform.named(job.target.platform)
+        zig_command(platform)  # a missing compiler is reported before the slow search for regions
         fitted, regions = lowered_copy(job.model), find_regions(job)
         library = KernelLibrary(regions, platform)
         put_custom_ops(job, library)

@@ -50,7 +50,9 @@ class KernelLibrary:
         self._tables = [Table(each.plan, self.constants, f"region_{at}") for at, each in enumerate(regions)]
         self.ops = [_custom_op(at, region.plan.program) for at, region in enumerate(regions)]
         # With a domain of its own, no other model's library can be taken for it, and both can be registered at once.
-        self.domain = NATIVE_KERNELS + hashlib.sha256(self._source("") + self.constants.content).hexdigest()[:16]
+        digest = hashlib.sha256(self._source(""))
+        digest.update(self.constants.content)
+        self.domain = NATIVE_KERNELS + digest.hexdigest()[:16]
 
     def _source(self, domain: str) -> bytes:
         most_ports = max((len(op.ports) for op in self.ops), default=1)
@@ -127,7 +129,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def load(source: Path, like: ir.Model | None = None, threads: int = 0) -> Executable:
-    """A model, by the path of its library. A library is code, so none is loaded that the user did not name."""
+    """Load STEM.onnx by its library's path. A library is code, so none is loaded that the user did not name."""
     path = Path(source).with_name(Path(source).stem.removesuffix(LIBRARY_ENDING) + ".onnx")
     if not Path(source).is_file():
         raise InputError(f"there is no file {source}", "check the path")

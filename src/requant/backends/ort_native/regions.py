@@ -98,7 +98,8 @@ def _phases(graph: ir.Graph, native: Collection[ir.Node]) -> dict[ir.Node, int]:
     phases: dict[ir.Node, int] = {}
     for node in graph:
         latest = max(map(phases.__getitem__, sources[node]), default=0)
-        phases[node] = latest + (latest % 2 != (node in native and node not in early))
+        wants_odd = node in native and node not in early
+        phases[node] = latest if latest % 2 == wants_odd else latest + 1
     return phases
 
 
